@@ -1,0 +1,3 @@
+//! The `tricklefs` command.
+
+fn main() {}

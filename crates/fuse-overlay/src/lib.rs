@@ -1,0 +1,7 @@
+//! A FUSE overlay filesystem with controlled writeback.
+
+mod error;
+mod options;
+
+pub use error::Error;
+pub use options::Options;
