@@ -1,0 +1,61 @@
+//! What the integration tests stand on.
+//!
+//! ```ignore
+//! #[test]
+//! fn example() {
+//!     Sandbox::new().user(User::Ordinary).run(|f| {
+//!         f.lower(&["etc/motd=hello", "empty/", "link->etc"]);
+//!         f.mount(); // and enter: relative paths now lie in the overlay
+//!         append("etc/motd", " again");
+//!         f.expect_tree(&["etc/motd=hello again", "empty/", "link->etc"]);
+//!     });
+//! }
+//! ```
+//!
+//! The closure runs in a process of its own, in new mount, PID and network namespaces with an empty
+//! `/run`, so it may mount, fork and change directory freely. `tricklefs` is on its `PATH`.
+//! Behaviour that holds on every kind of mount is written as `fn(&mut Fixture)` and listed in `cases!`.
+//!
+//! | Variable | Effect |
+//! |---|---|
+//! | `CI=true` | a test that cannot run on this machine fails instead of being skipped |
+//! | `TRICKLEFS_TEST_CASE=TEXT` | the matrix runs only the cases whose name contains TEXT |
+//! | `TRICKLEFS_TEST_KERNEL=1` | fixtures mount kernel overlay, to check a test's expectations |
+
+#![allow(dead_code, unused_imports)]
+
+mod command;
+mod files;
+mod fixture;
+mod layers;
+mod sandbox;
+mod skip;
+mod storage;
+mod sys;
+mod users;
+
+pub use command::{BINARY, eventually, sh, succeed, tricklefs, wait_for_exit};
+pub use files::*;
+pub use fixture::{Ability, Fixture, Program};
+pub use layers::{Format, Snapshot, populate, tree};
+pub use rustix::io::Errno;
+pub use sandbox::{Case, Sandbox};
+pub use skip::{require_tool, skip};
+pub use storage::{Storage, bind, is_mounted, mount_tmpfs, unmount};
+pub use sys::Mapping;
+pub use users::{TESTER, User, as_user};
+
+/// Makes each function a test on the default mount, and a member of the module's `CASES` for the matrix.
+#[allow(unused_macros)]
+macro_rules! cases {
+    ($($name:ident),* $(,)?) => {
+        pub const CASES: &[crate::harness::Case] = &[$((stringify!($name), $name)),*];
+
+        mod case {
+            $(#[test]
+            fn $name() {
+                crate::harness::Sandbox::new().run(super::$name);
+            })*
+        }
+    };
+}

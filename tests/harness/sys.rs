@@ -1,0 +1,64 @@
+//! The tests' only `unsafe` code.
+
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::ptr;
+
+use rustix::mm::{MapFlags, MsyncFlags, ProtFlags};
+
+/// A mapping of the start of a file. It hands out no reference, since others may change the bytes.
+pub struct Mapping {
+    start: *mut u8,
+    length: usize,
+    writable: bool,
+}
+
+impl Mapping {
+    pub fn shared(file: &File, length: usize) -> Self {
+        Self::new(file, length, true, MapFlags::SHARED)
+    }
+
+    pub fn read_only(file: &File, length: usize) -> Self {
+        Self::new(file, length, false, MapFlags::SHARED)
+    }
+
+    pub fn private(file: &File, length: usize) -> Self {
+        Self::new(file, length, true, MapFlags::PRIVATE)
+    }
+
+    fn new(file: &File, length: usize, writable: bool, flags: MapFlags) -> Self {
+        let protection =
+            if writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
+        // SAFETY: the kernel picks the address, so no existing memory is replaced.
+        let start =
+            unsafe { rustix::mm::mmap(ptr::null_mut(), length, protection, flags, file, 0) };
+        Self { start: start.expect("mapping the file").cast(), length, writable }
+    }
+
+    pub fn load(&self, offset: usize, length: usize) -> String {
+        assert!(offset + length <= self.length);
+        let mut bytes = vec![0; length];
+        // SAFETY: the range lies in the mapping, and `bytes` has room for it.
+        unsafe { ptr::copy_nonoverlapping(self.start.add(offset), bytes.as_mut_ptr(), length) };
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+
+    pub fn store(&self, offset: usize, text: &str) {
+        assert!(self.writable && offset + text.len() <= self.length);
+        // SAFETY: the range lies in the mapping, which is writable.
+        unsafe { ptr::copy_nonoverlapping(text.as_ptr(), self.start.add(offset), text.len()) };
+    }
+
+    pub fn sync(&self) {
+        // SAFETY: this is the range that `new` mapped.
+        unsafe { rustix::mm::msync(self.start.cast(), self.length, MsyncFlags::SYNC) }.unwrap();
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this is the range that `new` mapped, and nothing refers to it.
+        unsafe { rustix::mm::munmap(self.start.cast(), self.length) }.unwrap();
+    }
+}
