@@ -4,4 +4,4 @@ mod error;
 mod options;
 
 pub use error::Error;
-pub use options::Options;
+pub use options::{OptionGroup, OptionSpec, Options};

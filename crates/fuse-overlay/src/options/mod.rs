@@ -1,9 +1,33 @@
 //! What a mount is made of, and how it behaves.
 
-use std::path::PathBuf;
+mod flags;
+mod parse;
+mod syntax;
+mod table;
+#[cfg(test)]
+mod tests;
+mod values;
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use crate::error::{Error, Result};
+
+pub(crate) use flags::{Access, MountFlags};
+pub use table::{OptionGroup, OptionSpec};
+
 /// The layers and settings of one overlay.
+///
+/// The layers have builder methods. Everything else is set as on a command line, by
+/// [`parse`](Self::parse).
+///
+/// ```
+/// let mut options = fuse_overlay::Options::new().lower("image").upper("upper").work("work");
+/// let warnings = options.parse("flush_rate=32M,index=on")?;
+/// assert!(warnings.is_empty());
+/// # Ok::<(), fuse_overlay::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Options {
     /// Topmost first.
@@ -36,6 +60,9 @@ pub struct Options {
     /// `None` picks a number that suits the machine.
     pub(crate) threads: Option<usize>,
     pub(crate) disabled: Vec<Feature>,
+    pub(crate) mount: MountFlags,
+    log_file: Option<PathBuf>,
+    debug: bool,
 }
 
 impl Default for Options {
@@ -65,11 +92,74 @@ impl Default for Options {
             timeout: Duration::from_secs(365 * 24 * 3600),
             threads: None,
             disabled: Vec::new(),
+            mount: MountFlags::default(),
+            log_file: None,
+            debug: false,
         }
     }
 }
 
 impl Options {
+    /// The defaults, with no layer yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a read-only layer below those added before.
+    #[must_use]
+    pub fn lower(mut self, directory: impl Into<PathBuf>) -> Self {
+        self.lowers.push(directory.into());
+        self
+    }
+
+    /// Sets the layer that takes the changes. Without one the mount is read-only.
+    #[must_use]
+    pub fn upper(mut self, directory: impl Into<PathBuf>) -> Self {
+        self.upper = Some(directory.into());
+        self
+    }
+
+    /// Sets the staging directory, which must be on the upper layer's filesystem.
+    #[must_use]
+    pub fn work(mut self, directory: impl Into<PathBuf>) -> Self {
+        self.work = Some(directory.into());
+        self
+    }
+
+    /// Sets the name that the mount table shows as the mount's source, as `fsname=` does.
+    #[must_use]
+    pub fn source(mut self, name: impl Into<OsString>) -> Self {
+        self.mount.source = name.into();
+        self
+    }
+
+    /// The file named by `log_file=`. The library logs through the `log` crate; where that goes
+    /// is up to the program.
+    pub fn log_file(&self) -> Option<&Path> {
+        self.log_file.as_deref()
+    }
+
+    /// Whether `debug` was given.
+    pub fn is_debug(&self) -> bool {
+        self.debug
+    }
+
+    /// Checks that the options fit together, without looking at any directory.
+    pub fn check(&self) -> Result<()> {
+        if self.lowers.is_empty() {
+            return Err(Error::new("no lower layer is given").remedy("name one with lowerdir=DIR"));
+        }
+        if self.upper.is_some() && self.work.is_none() {
+            return Err(Error::new("upperdir needs a workdir")
+                .remedy("add workdir=DIR, an empty directory on the same filesystem"));
+        }
+        if self.io == IoMode::Passthrough && self.writeback_cache {
+            return Err(Error::new("io=passthrough cannot be combined with writeback=1")
+                .remedy("drop one of them"));
+        }
+        Ok(())
+    }
+
     pub(crate) fn allows(&self, feature: Feature) -> bool {
         !self.disabled.contains(&feature)
     }
@@ -137,4 +227,27 @@ pub enum Feature {
     UpperXattrs,
     /// Relying on the upper filesystem's journal to keep metadata changes in order.
     OrderedJournal,
+}
+
+impl Feature {
+    const NAMES: &[(&str, Self)] = &[
+        ("no_open", Self::NoOpen),
+        ("no_opendir", Self::NoOpendir),
+        ("readdirplus", Self::Readdirplus),
+        ("cache_symlinks", Self::CacheSymlinks),
+        ("parallel_dirops", Self::ParallelDirops),
+        ("killpriv_v2", Self::KillprivV2),
+        ("direct_create", Self::DirectCreate),
+        ("passthrough", Self::Passthrough),
+        ("xattr_at", Self::XattrAt),
+        ("cachestat", Self::Cachestat),
+        ("reflink", Self::Reflink),
+        ("copy_file_range", Self::CopyFileRange),
+        ("tmpfile", Self::Tmpfile),
+        ("rename_whiteout", Self::RenameWhiteout),
+        ("rename_flags", Self::RenameFlags),
+        ("whiteout_devices", Self::WhiteoutDevices),
+        ("upper_xattrs", Self::UpperXattrs),
+        ("ordered_journal", Self::OrderedJournal),
+    ];
 }

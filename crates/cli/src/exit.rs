@@ -1,0 +1,56 @@
+//! How a command ends: one line on stderr, and a status that means the same everywhere.
+//!
+//! A command returns `anyhow::Result<ExitCode>`. Any error gives [`FAILURE`], unless it is one of
+//! the types here or a closed pipe.
+
+use std::io;
+use std::process::ExitCode;
+
+use crate::output;
+
+pub const FAILURE: u8 = 1;
+/// The same as clap's.
+pub const USAGE: u8 = 2;
+pub const TIMED_OUT: u8 = 3;
+/// What a shell reports for a program that SIGPIPE ended.
+const CLOSED_PIPE: u8 = 141;
+
+/// The command line is wrong, and nothing was tried.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Usage(String);
+
+/// The work goes on, but the time allowed for waiting is over.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct TimedOut(pub String);
+
+pub fn usage(problem: impl ToString) -> anyhow::Error {
+    Usage(problem.to_string()).into()
+}
+
+/// Prints the error and chooses the exit status.
+pub fn report(error: &anyhow::Error) -> ExitCode {
+    let mut causes = error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>());
+    if causes.any(|cause| cause.kind() == io::ErrorKind::BrokenPipe) {
+        return CLOSED_PIPE.into();
+    }
+    output::error(describe(error));
+    match error {
+        _ if error.is::<Usage>() => USAGE.into(),
+        _ if error.is::<TimedOut>() => TIMED_OUT.into(),
+        _ => FAILURE.into(),
+    }
+}
+
+/// The error and its causes on one line, without the error numbers.
+pub fn describe(error: &anyhow::Error) -> String {
+    let parts = error.chain().map(|cause| {
+        let mut text = cause.to_string();
+        if cause.is::<io::Error>() {
+            text.truncate(text.find(" (os error").unwrap_or(text.len()));
+        }
+        text
+    });
+    parts.collect::<Vec<_>>().join(": ")
+}

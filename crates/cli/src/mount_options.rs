@@ -1,0 +1,95 @@
+//! The flags that every mounting command shares, and the help on mount options.
+
+use std::ffi::OsString;
+
+use anyhow::Result;
+use fuse_overlay::Options;
+
+use crate::exit;
+use crate::output::{self, HEADING};
+
+/// `-o` and the budget flags, to be flattened into a command's arguments.
+#[derive(clap::Args, Debug)]
+pub struct MountOptions {
+    /// Mount options, separated by commas; `tricklefs --help` lists them
+    #[arg(short = 'o', long = "options", value_name = "OPTIONS")]
+    options: Vec<OsString>,
+    #[command(flatten)]
+    budget: BudgetFlags,
+}
+
+impl MountOptions {
+    /// Parses the flags and prints any warnings. The caller adds the layers.
+    pub fn to_options(&self) -> Result<Options> {
+        let mut options = parse(&self.options)?;
+        for (name, value) in self.budget.settings() {
+            // Quoted, so that a comma in the value cannot start another option.
+            options.parse(format!("{name}=\"{value}\"")).map_err(exit::usage)?;
+        }
+        Ok(options)
+    }
+}
+
+#[derive(clap::Args, Debug)]
+pub struct BudgetFlags {
+    /// The most bytes on their way to the disk, such as 1M
+    #[arg(long, value_name = "SIZE", help_heading = BUDGET)]
+    flush_inflight: Option<String>,
+    /// The most bytes flushed per second, such as 64M
+    #[arg(long, value_name = "SIZE", help_heading = BUDGET)]
+    flush_rate: Option<String>,
+    /// The most flush operations per second
+    #[arg(long, value_name = "N", help_heading = BUDGET)]
+    flush_iops: Option<String>,
+    /// How long data may rest before it is flushed, such as 500ms
+    #[arg(long, value_name = "TIME", help_heading = BUDGET)]
+    flush_age: Option<String>,
+    /// The backlog at which this mount's writers are slowed, such as 1.5G
+    #[arg(long, value_name = "SIZE", help_heading = BUDGET)]
+    max_dirty: Option<String>,
+}
+
+const BUDGET: &str = "Writeback budget";
+
+impl BudgetFlags {
+    /// The flags that were given, as names and values of mount options.
+    pub fn settings(&self) -> impl Iterator<Item = (&'static str, &str)> {
+        let flags = [
+            ("flush_inflight", &self.flush_inflight),
+            ("flush_rate", &self.flush_rate),
+            ("flush_iops", &self.flush_iops),
+            ("flush_age", &self.flush_age),
+            ("max_dirty", &self.max_dirty),
+        ];
+        flags.into_iter().filter_map(|(name, value)| Some((name, value.as_deref()?)))
+    }
+}
+
+/// Reads the arguments of each `-o` and the environment, and prints any warnings.
+pub fn parse(lists: &[OsString]) -> Result<Options> {
+    let mut options = Options::new();
+    options.read_environment();
+    for list in lists {
+        options.parse(list).map_err(exit::usage)?.into_iter().for_each(output::warn);
+    }
+    Ok(options)
+}
+
+/// Every mount option, for `--help`.
+pub fn help() -> String {
+    const COLUMN: usize = 24;
+    let mut help = String::new();
+    for group in Options::REFERENCE {
+        let title = group.title.to_lowercase();
+        help += &format!("\n{HEADING}Mount options, {title}:{HEADING:#}\n");
+        for option in group.options {
+            let equals = if option.value.is_empty() { "" } else { "=" };
+            let mut form = format!("{}{equals}{}", option.names.join(", "), option.value);
+            if form.len() > COLUMN {
+                form += &format!("\n  {:COLUMN$}", "");
+            }
+            help += &format!("  {form:COLUMN$}  {}\n", option.summary);
+        }
+    }
+    help
+}

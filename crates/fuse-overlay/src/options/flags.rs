@@ -1,0 +1,57 @@
+//! The options that go to the kernel with the mount, rather than to the overlay.
+
+use std::ffi::OsString;
+
+use nix::mount::MsFlags;
+
+#[derive(Clone, Debug)]
+pub(crate) struct MountFlags {
+    pub source: OsString,
+    /// Switched on by name.
+    set: MsFlags,
+    /// Switched off by name, which overrides a default.
+    cleared: MsFlags,
+    /// `None` is everyone for uid 0, and the owner for others.
+    pub access: Option<Access>,
+    pub max_read: Option<u32>,
+    /// SELinux's options, as name and label.
+    pub contexts: Vec<(&'static str, String)>,
+}
+
+/// Who may enter the mount. File permissions apply on top of this.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Access {
+    OwnerAndRoot,
+    Everyone,
+}
+
+impl Default for MountFlags {
+    fn default() -> Self {
+        Self {
+            source: "tricklefs".into(),
+            set: MsFlags::empty(),
+            cleared: MsFlags::empty(),
+            access: None,
+            max_read: None,
+            contexts: Vec::new(),
+        }
+    }
+}
+
+impl MountFlags {
+    pub(super) const ATIME: MsFlags =
+        MsFlags::MS_NOATIME.union(MsFlags::MS_RELATIME).union(MsFlags::MS_STRICTATIME);
+    pub(super) const NOSYMFOLLOW: MsFlags = MsFlags::from_bits_retain(libc::MS_NOSYMFOLLOW);
+
+    pub(super) fn switch(&mut self, flags: MsFlags, on: bool) {
+        self.set.set(flags, on);
+        self.cleared.set(flags, !on);
+    }
+
+    /// The flags for mount(2), defaults included.
+    pub fn bits(&self, as_root: bool) -> MsFlags {
+        let mut defaults = MsFlags::MS_NOATIME | MsFlags::MS_NODEV;
+        defaults.set(MsFlags::MS_NOSUID, !as_root);
+        defaults.difference(self.cleared).union(self.set)
+    }
+}
