@@ -1,5 +1,261 @@
-//! Tracks dirty files and makes them durable on a budget.
+//! Tracks dirty files and makes them durable on a budget, without a filesystem-wide sync.
+//!
+//! A program writes to its files as usual and tells a [`Writeback`] what it changed. A background thread lets the
+//! changes rest, paces them out with `sync_file_range` under a bound on the bytes in flight, and then makes them durable
+//! with `fsync`, in batches. Other users of the disk never wait behind more than that bound. `examples/trickle.rs` is a
+//! whole program.
 
-/// How fast dirty data may go to the disk.
+mod barrier;
+mod budget;
+mod device;
+mod engine;
+mod errors;
+mod flusher;
+mod job;
+mod plan;
+mod policy;
+mod ranges;
+mod reaper;
+mod share;
+mod sys;
+mod throttle;
+mod tracker;
+mod units;
+mod watch;
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+pub use crate::barrier::{Barrier, Drained, Progress};
+pub use crate::budget::{Budget, BudgetError};
+use crate::device::{Kernel, Transfer};
+use crate::engine::Engine;
+pub use crate::errors::WriteError;
+use crate::ranges::{MAX_OFFSET, PAGE, pieces, whole_pages};
+use crate::share::Share;
+use crate::tracker::{Change, Generation};
+
+/// The caller's name for an inode.
+pub type FileId = u64;
+
+/// A reference to a file that can be opened again, so that a dirty file costs no descriptor.
+///
+/// It is never called, and never dropped, under a lock of this crate.
+pub trait Source: Send + Sync + 'static {
+    /// Opens the file, for reading at least. `None` means that it is gone.
+    ///
+    /// A lack of descriptors or memory is retried; any other error counts as a write error. The descriptor's offset
+    /// may be moved.
+    fn open(&self) -> io::Result<Option<Arc<dyn AsFd + Send + Sync>>>;
+}
+
+/// How to set up a [`Writeback`].
 #[derive(Clone, Debug, Default)]
-pub struct Budget {}
+pub struct Config {
+    /// The limits to begin with.
+    pub budget: Budget,
+    /// The `st_dev` of the files. With it, the budget is shared with this user's other processes on that device.
+    pub share_device: Option<u64>,
+    /// Works as on kernels without `cachestat(2)`, where all of a suspect file's data counts as dirty.
+    pub no_cachestat: bool,
+}
+
+/// The backlog and the work done so far.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Stats {
+    /// Bytes that have not reached the disk, in whole pages.
+    pub dirty_bytes: u64,
+    /// Files and directories that are not yet durable.
+    pub dirty_inodes: u64,
+    /// The age of the oldest change that is not yet durable.
+    pub oldest_age_ms: u64,
+    /// Bytes written so far.
+    pub flushed_bytes: u64,
+    /// Bytes per second written in the background lately.
+    pub flush_rate: u64,
+    /// The total time for which writers were held back.
+    pub throttled_ms: u64,
+    /// Write errors so far.
+    pub errors: u64,
+    /// The latest of them.
+    pub last_error: Option<String>,
+    /// Whether the budget is shared with other processes.
+    pub shared: bool,
+}
+
+/// A cheap handle to a tracker and its flusher. Threads run only while there is work.
+///
+/// Report each change after it is made. Those calls never wait for the disk and never open a [`Source`].
+#[derive(Clone)]
+pub struct Writeback {
+    engine: Arc<Engine>,
+}
+
+impl Writeback {
+    /// Makes an empty tracker.
+    pub fn new(config: Config) -> Self {
+        let kernel = Kernel { started: Instant::now(), has_cachestat: !config.no_cachestat };
+        Writeback {
+            engine: Engine::new(config.budget, Arc::new(kernel), Share::join(config.share_device)),
+        }
+    }
+
+    /// Reports written bytes. `source` is called only if the file was clean.
+    pub fn wrote(&self, id: FileId, range: Range<u64>, source: impl FnOnce() -> Arc<dyn Source>) {
+        self.engine.enter(id, Change::Data(range), source);
+    }
+
+    /// Reports a change to a directory's entries, or to any metadata.
+    pub fn changed(&self, id: FileId, source: impl FnOnce() -> Arc<dyn Source>) {
+        self.engine.enter(id, Change::Metadata, source);
+    }
+
+    /// Reports a file that may be dirty anywhere. That includes a nameless file that has just been given a name.
+    pub fn suspect(&self, id: FileId, source: impl FnOnce() -> Arc<dyn Source>) {
+        self.engine.enter(id, Change::Unknown, source);
+    }
+
+    /// Polls a file that others write to, until [`Writeback::unwatch`]. Barriers cover it.
+    pub fn watch(&self, id: FileId, source: Arc<dyn Source>) {
+        let mut state = self.engine.state.lock();
+        let _replaced = state.watches.insert(id, source, self.engine.device.now());
+        let due = state.watches.due();
+        self.engine.wake_if_due(state, due);
+    }
+
+    /// Stops polling a file, which is then suspect.
+    pub fn unwatch(&self, id: FileId) {
+        let mut state = self.engine.state.lock();
+        let Some(source) = state.watches.remove(id) else { return };
+        let now = self.engine.device.now();
+        state.tracker.enter(id, &Change::Unknown, &source, now);
+        let due = now + state.budget.flush_age;
+        self.engine.wake_if_due(state, Some(due));
+    }
+
+    /// Forgets the dirty ranges past `size`. The new size itself is a change to report with [`Writeback::changed`].
+    pub fn truncated(&self, id: FileId, size: u64) {
+        let gone = size.min(MAX_OFFSET).next_multiple_of(PAGE)..MAX_OFFSET;
+        self.engine.state.lock().tracker.edit_by_id(id, |entry| entry.dirty.remove(gone));
+    }
+
+    /// Forgets an unlinked file, so that it is never written. The id may be reused at once.
+    pub fn discard(&self, id: FileId) {
+        self.engine.discard(id);
+    }
+
+    /// Runs `done`, outside any lock, once all that was entered so far for `id` is durable, discarded or gone.
+    ///
+    /// It runs at once if the file is clean, and never if the file has had a write error. Barriers wait for it.
+    pub fn when_durable(&self, id: FileId, done: Box<dyn FnOnce() + Send>) {
+        let mut state = self.engine.state.lock();
+        let has_failed = state.errors.has_failed(id);
+        let done = state.tracker.wait_for(id, done);
+        drop(state);
+        if let Some(done) = done.filter(|_| !has_failed) {
+            done();
+        }
+    }
+
+    /// How long the caller should sleep after writing `bytes`, or with 0 after any other change.
+    ///
+    /// This is what bounds both the backlog and the tracker's memory.
+    pub fn throttle(&self, bytes: u64) -> Duration {
+        let state = &mut *self.engine.state.lock();
+        if !policy::under_pressure(&state.tracker, &state.budget) {
+            return Duration::ZERO;
+        }
+        state.throttle.delay(bytes, &state.tracker, &state.budget, self.engine.device.now())
+    }
+
+    /// Calls `fsync` or `fdatasync` now. It also reports, once, an error that the file met in the background.
+    pub fn fsync(&self, id: FileId, file: BorrowedFd, data_only: bool) -> io::Result<()> {
+        let settling = self.engine.begin_settling(&mut self.engine.state.lock(), id);
+        let result = self.engine.settle(settling, file, data_only);
+        let latched = self.engine.state.lock().errors.take_unreported(id);
+        result.and(latched.map_or(Ok(()), Err))
+    }
+
+    /// Writes a range to the disk now, `flush_inflight` at a time and under no other cap. It is not yet durable.
+    pub fn write_out(&self, id: FileId, file: BorrowedFd, range: Range<u64>) -> io::Result<()> {
+        let (engine, mut range) = (&self.engine, whole_pages(range));
+        let piece_size = engine.state.lock().budget.flush_inflight / PAGE * PAGE;
+        let mut parts = vec![range.clone()];
+        if range.end - range.start > piece_size {
+            range.end = range.end.min(whole_pages(0..engine.device.status(file)?.size).end);
+            parts = engine.device.data_ranges(file, range.end);
+        }
+        let parts = parts
+            .into_iter()
+            .map(|part| whole_pages(part.start.max(range.start)..part.end.min(range.end)));
+        for piece in parts.flat_map(|part| pieces(part, piece_size)) {
+            let mut state = engine.state.lock();
+            let before = state.tracker.bytes();
+            state.tracker.edit_by_id(id, |entry| entry.dirty.remove(piece.clone()));
+            state.throttle.flushed_bytes += before - state.tracker.bytes();
+            drop(state);
+            engine.observe(id, || engine.device.transfer(file, &piece, Transfer::Whole))?;
+        }
+        engine.lock_after_calls(id).errors.unreported(id).map_or(Ok(()), Err)
+    }
+
+    /// Makes a barrier for all that was entered so far, which then rests no longer.
+    pub fn barrier(&self) -> Barrier {
+        Barrier::new(&self.engine)
+    }
+
+    /// Ends all watches and all resting, for good, and waits until everything is durable or `limit` has passed.
+    pub fn drain(&self, limit: Option<Duration>) -> Result<Drained, WriteError> {
+        let watched: Vec<_> = self.engine.state.lock().watches.iter().collect();
+        watched.into_iter().for_each(|(id, _)| self.unwatch(id));
+        barrier::drain(&self.engine, limit)
+    }
+
+    /// Drops `garbage` on another thread, unless much is waiting there already. [`Writeback::drain`] waits for it.
+    pub fn reap(&self, garbage: Box<dyn Send>) {
+        reaper::reap(&self.engine, garbage);
+    }
+
+    /// Changes the budget, with immediate effect.
+    pub fn tune(&self, budget: Budget) {
+        let mut state = self.engine.state.lock();
+        state.budget = budget.usable();
+        if state.tracker.files() > 0 {
+            flusher::wake(&self.engine, state);
+        }
+    }
+
+    /// The budget in force.
+    pub fn budget(&self) -> Budget {
+        self.engine.state.lock().budget.clone()
+    }
+
+    /// The backlog and the work done so far.
+    pub fn stats(&self) -> Stats {
+        let state = self.engine.state.lock();
+        let now = self.engine.device.now();
+        let oldest = state
+            .tracker
+            .outstanding(Generation::MAX)
+            .next()
+            .map_or(now, |entry| entry.oldest.time);
+        let milliseconds = |duration: Duration| duration.as_millis().try_into().unwrap_or(u64::MAX);
+        Stats {
+            dirty_bytes: state.tracker.bytes(),
+            dirty_inodes: state.tracker.files() as u64,
+            oldest_age_ms: milliseconds(now.saturating_sub(oldest)),
+            flushed_bytes: state.throttle.flushed_bytes,
+            flush_rate: state.throttle.recent_rate(now),
+            throttled_ms: milliseconds(state.throttle.throttled),
+            errors: state.errors.count,
+            last_error: state.errors.last.as_ref().map(WriteError::to_string),
+            shared: matches!(self.engine.share, Share::Shared(_)),
+        }
+    }
+}

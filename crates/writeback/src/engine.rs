@@ -1,0 +1,219 @@
+//! The state that callers and the flusher share, under one lock, and the steps that both take.
+//!
+//! The lock is a leaf. No system call that can block, and none of the caller's code, runs under it.
+
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use crate::device::Device;
+use crate::errors::Errors;
+use crate::flusher::{self, Activity};
+use crate::reaper::Reaper;
+use crate::share::Share;
+use crate::throttle::Throttle;
+use crate::tracker::{Change, Generation, Key, Mark, Released, Tracker};
+use crate::watch::Watches;
+use crate::{Budget, FileId, Source, policy};
+
+pub(crate) struct Engine {
+    pub state: Mutex<State>,
+    /// Wakes the flusher.
+    pub work: Condvar,
+    /// Wakes barriers: something was retired or reaped.
+    pub progress: Condvar,
+    /// Wakes those who wait for the outcome of another thread's system call.
+    call_ended: Condvar,
+    pub device: Arc<dyn Device>,
+    pub share: Share,
+}
+
+#[derive(Default)]
+pub(crate) struct State {
+    pub budget: Budget,
+    pub tracker: Tracker,
+    pub throttle: Throttle,
+    pub errors: Errors,
+    pub watches: Watches,
+    pub reaper: Reaper,
+    pub flusher: Activity,
+    /// The oldest change of each retired file whose callbacks still run. Barriers wait for those too.
+    pub releasing: Vec<Generation>,
+    /// What each blocked barrier waits for, so that it is woken once and not for every file.
+    pub barriers: Vec<Generation>,
+}
+
+pub(crate) type Locked<'a> = MutexGuard<'a, State>;
+
+/// An fsync that has taken over a file's ranges.
+pub(crate) struct Settling {
+    pub id: FileId,
+    key: Option<Key>,
+    covers: Mark,
+    bytes: u64,
+}
+
+impl Engine {
+    pub fn new(budget: Budget, device: Arc<dyn Device>, share: Share) -> Arc<Engine> {
+        let state = Mutex::new(State { budget: budget.usable(), ..State::default() });
+        let [work, progress, call_ended] = Default::default();
+        Arc::new(Engine { state, work, progress, call_ended, device, share })
+    }
+
+    pub fn mark(&self, state: &State) -> Mark {
+        Mark { generation: state.tracker.generation(), time: self.device.now() }
+    }
+
+    pub fn enter(
+        self: &Arc<Self>,
+        id: FileId,
+        change: Change,
+        source: impl FnOnce() -> Arc<dyn Source>,
+    ) {
+        let mut state = self.state.lock();
+        if state.tracker.record(id, &change) {
+            return self.wake_if_due(state, None);
+        }
+        drop(state);
+        let source = source();
+        let mut state = self.state.lock();
+        let now = self.device.now();
+        state.tracker.enter(id, &change, &source, now);
+        let due = now + state.budget.flush_age;
+        self.wake_if_due(state, Some(due));
+    }
+
+    /// Wakes the flusher only if it would otherwise be late.
+    pub fn wake_if_due(self: &Arc<Self>, state: Locked, due: Option<Duration>) {
+        let due = due.map(|due| if state.tracker.has_urgent() { Duration::ZERO } else { due });
+        let is_late = match state.flusher {
+            Activity::Stopped => true,
+            Activity::Asleep { until } => {
+                due.is_some_and(|due| due < until)
+                    || policy::under_pressure(&state.tracker, &state.budget)
+            }
+            Activity::Running | Activity::Pacing => false,
+        };
+        if is_late {
+            flusher::wake(self, state);
+        }
+    }
+
+    /// Makes a system call that may take the file's write error from the kernel, and latches that error.
+    pub fn observe(&self, id: FileId, call: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+        let number = self.state.lock().errors.begin_call(id);
+        let result = call();
+        let mut state = self.state.lock();
+        let file = state.errors.end_call(number);
+        self.call_ended.notify_all();
+        if let (Some(id), Err(error)) = (file, &result) {
+            Self::latch(state, id, error);
+        }
+        result
+    }
+
+    pub fn latch(mut state: Locked, id: FileId, error: &io::Error) {
+        let error = state.errors.latch(id, error);
+        let count = state.errors.count;
+        drop(state);
+        // A dead disk fails for every file, which must not flood the log.
+        if count <= 16 || count.is_power_of_two() {
+            log::error!("{error} (write error {count})");
+        }
+    }
+
+    /// Locks the state once the calls under way on `id` have ended. One of them may have taken our error.
+    pub fn lock_after_calls(&self, id: FileId) -> Locked<'_> {
+        let mut state = self.state.lock();
+        let last = state.errors.last_call();
+        self.call_ended.wait_while(&mut state, |state| state.errors.has_call(id, last));
+        state
+    }
+
+    pub fn begin_settling(&self, state: &mut State, id: FileId) -> Settling {
+        let key = state.tracker.key(id);
+        Settling {
+            id,
+            key,
+            covers: self.mark(state),
+            bytes: key.map_or(0, |key| state.tracker.submit_all(key)),
+        }
+    }
+
+    /// Runs the fsync. A failed file is retired too: the kernel has dropped its pages, so a retry proves nothing.
+    pub fn settle(&self, settling: Settling, file: BorrowedFd, data_only: bool) -> io::Result<()> {
+        let result = self.observe(settling.id, || self.device.fsync(file, data_only));
+        let mut state = self.lock_after_calls(settling.id);
+        let Some(key) = settling.key else { return result };
+        state.landed(key, settling.bytes, result.is_ok());
+        // fdatasync leaves times and modes behind, so the flusher still owes the file an fsync.
+        if !data_only {
+            self.retire(state, key, settling.covers);
+        }
+        result
+    }
+
+    pub fn retire(&self, mut state: Locked, key: Key, covered: Mark) {
+        let oldest = state.tracker.get(key).map(|entry| entry.oldest.generation);
+        let released = state.tracker.retire(key, covered);
+        let has_failed = state.errors.has_failed(key.id);
+        self.release(state, released, oldest, !has_failed);
+    }
+
+    pub fn discard(&self, id: FileId) {
+        let mut state = self.state.lock();
+        state.errors.forget(id);
+        let _watched_source = state.watches.remove(id);
+        let entry = state.tracker.key(id).and_then(|key| state.tracker.get(key));
+        let oldest = entry.map(|entry| entry.oldest.generation);
+        let released = state.tracker.remove(id);
+        self.release(state, released, oldest, true);
+    }
+
+    /// Unlocks, then runs or drops what left the tracker.
+    fn release(
+        &self,
+        mut state: Locked,
+        released: Released,
+        oldest: Option<Generation>,
+        run_callbacks: bool,
+    ) {
+        if let Some(oldest) = oldest.filter(|_| run_callbacks && !released.callbacks.is_empty()) {
+            state.releasing.push(oldest);
+            MutexGuard::unlocked(&mut state, || {
+                let Released { callbacks, _source } = released;
+                callbacks.into_iter().for_each(flusher::contain_panic);
+            });
+            remove_one(&mut state.releasing, oldest);
+        }
+        let is_awaited = state.barriers.iter().any(|&barrier| state.has_reached(barrier));
+        drop(state);
+        if is_awaited {
+            self.progress.notify_all();
+        }
+    }
+}
+
+impl State {
+    pub fn landed(&mut self, key: Key, bytes: u64, was_written: bool) {
+        self.tracker.landed(key, bytes);
+        if was_written {
+            self.throttle.flushed_bytes = self.throttle.flushed_bytes.saturating_add(bytes);
+        }
+    }
+
+    /// Whether every change up to `generation` is retired.
+    pub fn has_reached(&self, generation: Generation) -> bool {
+        self.tracker.outstanding(generation).next().is_none()
+            && self.releasing.iter().all(|&other| other > generation)
+    }
+}
+
+pub(crate) fn remove_one(generations: &mut Vec<Generation>, generation: Generation) {
+    if let Some(index) = generations.iter().position(|&other| other == generation) {
+        generations.swap_remove(index);
+    }
+}

@@ -1,0 +1,103 @@
+//! Write errors. The kernel reports each one once, to whoever waits first, so they are kept here.
+
+use std::collections::HashMap;
+use std::io;
+
+use crate::FileId;
+
+/// Past this many failed files, every file counts as failed.
+const MAX_FAILED_FILES: usize = 1 << 16;
+
+/// Data that may not have reached the disk.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "writing inode {file} to the disk failed: {}; recent changes may be lost, so check the disk and its free space",
+    io::Error::from_raw_os_error(*.errno)
+)]
+pub struct WriteError {
+    /// The file that failed last.
+    pub file: FileId,
+    /// The system's error number.
+    pub errno: i32,
+}
+
+impl From<WriteError> for io::Error {
+    fn from(error: WriteError) -> Self {
+        io::Error::new(io::Error::from_raw_os_error(error.errno).kind(), error)
+    }
+}
+
+/// A system call under way that may take a file's error from the kernel.
+struct Call {
+    number: u64,
+    /// `None` once the file is discarded, since its id may name another file by now.
+    file: Option<FileId>,
+}
+
+#[derive(Default)]
+pub(crate) struct Errors {
+    /// Each failed file, with the error that its next fsync has to report.
+    failed: HashMap<FileId, Option<i32>>,
+    overflow: Option<i32>,
+    calls: Vec<Call>,
+    last_call: u64,
+    pub count: u64,
+    pub last: Option<WriteError>,
+}
+
+impl Errors {
+    pub fn latch(&mut self, file: FileId, error: &io::Error) -> WriteError {
+        let errno = error.raw_os_error().unwrap_or(libc::EIO);
+        if self.failed.len() < MAX_FAILED_FILES {
+            self.failed.insert(file, Some(errno));
+        } else {
+            self.overflow = Some(errno);
+        }
+        self.count += 1;
+        self.last.insert(WriteError { file, errno }).clone()
+    }
+
+    pub fn has_failed(&self, file: FileId) -> bool {
+        self.overflow.is_some() || self.failed.contains_key(&file)
+    }
+
+    pub fn unreported(&self, file: FileId) -> Option<io::Error> {
+        self.failed.get(&file).copied().flatten().map(io::Error::from_raw_os_error)
+    }
+
+    pub fn take_unreported(&mut self, file: FileId) -> Option<io::Error> {
+        self.failed
+            .get_mut(&file)
+            .and_then(Option::take)
+            .or(self.overflow)
+            .map(io::Error::from_raw_os_error)
+    }
+
+    pub fn forget(&mut self, file: FileId) {
+        self.failed.remove(&file);
+        self.calls
+            .iter_mut()
+            .filter(|call| call.file == Some(file))
+            .for_each(|call| call.file = None);
+    }
+
+    pub fn begin_call(&mut self, file: FileId) -> u64 {
+        self.last_call += 1;
+        self.calls.push(Call { number: self.last_call, file: Some(file) });
+        self.last_call
+    }
+
+    /// Returns the call's file, unless that was discarded meanwhile.
+    pub fn end_call(&mut self, number: u64) -> Option<FileId> {
+        let index = self.calls.iter().position(|call| call.number == number)?;
+        self.calls.swap_remove(index).file
+    }
+
+    pub fn last_call(&self) -> u64 {
+        self.last_call
+    }
+
+    pub fn has_call(&self, file: FileId, up_to: u64) -> bool {
+        self.calls.iter().any(|call| call.file == Some(file) && call.number <= up_to)
+    }
+}

@@ -1,0 +1,174 @@
+//! The thread that plans jobs and keeps their pace. It exists only while there is something to flush or watch.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use parking_lot::MutexGuard;
+
+use crate::engine::{Engine, Locked};
+use crate::plan::{Job, plan};
+use crate::{Budget, job, policy, watch};
+
+/// The wait after running out of descriptors, memory or threads.
+pub(crate) const RETRY_DELAY: Duration = Duration::from_millis(50);
+const LONGEST_BREATHER: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Activity {
+    #[default]
+    Stopped,
+    Running,
+    /// Nothing is due before `until`.
+    Asleep {
+        until: Duration,
+    },
+    /// There is work, but it has to wait. New changes make no difference.
+    Pacing,
+}
+
+/// What the flusher's thread does after a step.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Next {
+    Continue,
+    Sleep(Duration),
+    Pace(Duration),
+    Stop,
+}
+
+/// A job whose share of the caps is booked.
+struct Booking {
+    job: Job,
+    budget: Budget,
+    paid: Duration,
+    starts_at: Duration,
+}
+
+#[derive(Default)]
+pub(crate) struct Flusher {
+    booking: Option<Booking>,
+    /// Time booked and not used, because files had gone.
+    credit: Duration,
+    /// Time used and not booked, because files had grown.
+    debt: Duration,
+    retry_at: Duration,
+    breathe_until: Duration,
+    /// When work on the next job began, waits included.
+    busy_since: Option<Duration>,
+}
+
+/// Makes the flusher look at the state again, and starts it if need be.
+pub(crate) fn wake(engine: &Arc<Engine>, mut state: Locked) {
+    let was = std::mem::replace(&mut state.flusher, Activity::Running);
+    drop(state);
+    if was != Activity::Stopped {
+        engine.work.notify_one();
+        return;
+    }
+    let own = Arc::clone(engine);
+    if let Err(error) = thread::Builder::new().name("flusher".into()).spawn(move || run(&own)) {
+        // The next change tries again, and so do barriers.
+        log::debug!("cannot start the flusher: {error}");
+        engine.state.lock().flusher = Activity::Stopped;
+    }
+}
+
+/// Keeps a panic in the caller's code from ending a thread that barriers wait for.
+pub(crate) fn contain_panic(action: impl FnOnce()) {
+    if catch_unwind(AssertUnwindSafe(action)).is_err() {
+        log::error!("a writeback callback panicked");
+    }
+}
+
+fn run(engine: &Arc<Engine>) {
+    let mut flusher = Flusher::default();
+    let mut state = engine.state.lock();
+    loop {
+        let (activity, until) = match flusher.step(engine, &mut state) {
+            Next::Continue => continue,
+            Next::Sleep(until) => (Activity::Asleep { until }, until),
+            Next::Pace(until) => (Activity::Pacing, until),
+            Next::Stop => break,
+        };
+        state.flusher = activity;
+        engine.work.wait_for(&mut state, until.saturating_sub(engine.device.now()));
+        state.flusher = Activity::Running;
+    }
+    state.flusher = Activity::Stopped;
+}
+
+impl Flusher {
+    /// Does one thing. It unlocks only on the way to [`Next::Continue`], so no wake-up is missed.
+    pub fn step(&mut self, engine: &Arc<Engine>, state: &mut Locked) -> Next {
+        let now = engine.device.now();
+        if state.watches.due().is_some_and(|due| due <= now) {
+            MutexGuard::unlocked(state, || watch::poll(engine));
+            // Go on to a job even if the poll took so long that the next one is due.
+            self.advance(engine, state, engine.device.now());
+            return Next::Continue;
+        }
+        match (self.advance(engine, state, now), state.watches.due()) {
+            (Next::Stop, Some(poll)) => Next::Sleep(poll),
+            (Next::Sleep(until), Some(poll)) => Next::Sleep(until.min(poll)),
+            (next, _) => next,
+        }
+    }
+
+    fn advance(&mut self, engine: &Arc<Engine>, state: &mut Locked, now: Duration) -> Next {
+        if let Some(booking) = self.booking.take() {
+            // A new budget ends the wait that the old one asked for.
+            if now < booking.starts_at
+                && booking.budget == state.budget
+                && state.tracker.files() > 0
+            {
+                return Next::Pace(self.booking.insert(booking).starts_at);
+            }
+            self.execute(engine, state, booking);
+            return Next::Continue;
+        }
+        if now < self.retry_at {
+            return Next::Pace(self.retry_at);
+        }
+        let is_hurried =
+            state.tracker.has_urgent() || policy::under_pressure(&state.tracker, &state.budget);
+        if now < self.breathe_until && !is_hurried {
+            return Next::Sleep(self.breathe_until);
+        }
+        let budget = state.budget.clone();
+        let Some(job) = plan(&mut state.tracker, &budget, now) else {
+            self.busy_since = None;
+            return policy::ripens_at(&state.tracker, &budget).map_or(Next::Stop, Next::Sleep);
+        };
+        self.busy_since.get_or_insert(now);
+        let paid = job.cost.time(&budget);
+        let owed = (paid + std::mem::take(&mut self.debt)).saturating_sub(self.credit);
+        self.credit = self.credit.saturating_sub(paid);
+        let wait = if owed.is_zero() { owed } else { engine.device.reserve(&engine.share, owed) };
+        self.booking = Some(Booking { job, budget, paid, starts_at: now + wait });
+        Next::Continue
+    }
+
+    fn execute(&mut self, engine: &Arc<Engine>, state: &mut Locked, booking: Booking) {
+        let Booking { job, budget, paid, .. } = booking;
+        if job.cost.operations == 0 {
+            return MutexGuard::bump(state);
+        }
+        let (outcome, began) = MutexGuard::unlocked(state, || {
+            let _turn = engine.share.take_turn();
+            let began = engine.device.now();
+            (job::run(engine, job.work, policy::job_limit(&budget)), began)
+        });
+        let now = engine.device.now();
+        let used = outcome.cost.time(&budget);
+        self.credit += paid.saturating_sub(used);
+        self.debt += used.saturating_sub(paid);
+        if outcome.must_retry {
+            self.retry_at = now + RETRY_DELAY;
+        }
+        // While nobody waits, the disk and the processor are left to others for half of the time.
+        self.breathe_until = now + (now - began).saturating_sub(used).min(LONGEST_BREATHER);
+        let since = self.busy_since.replace(now).unwrap_or(began);
+        state.throttle.measured(outcome.cost.bytes, now - since, now);
+    }
+}

@@ -1,0 +1,58 @@
+//! Drops things that are slow to drop, such as the last descriptor of a huge unlinked file.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use parking_lot::{Condvar, MutexGuard};
+
+use crate::engine::Engine;
+use crate::flusher::contain_panic;
+
+/// Garbage holds descriptors and disk space, so past this much the caller does the work.
+const MAX_QUEUED: usize = 32;
+/// How long the thread waits for more before it ends.
+const LINGER: Duration = Duration::from_millis(100);
+
+#[derive(Default)]
+pub(crate) struct Reaper {
+    queue: VecDeque<Box<dyn Send>>,
+    /// Queued, or being dropped.
+    pub pending: usize,
+    /// Wakes the thread, while there is one.
+    thread: Option<Arc<Condvar>>,
+}
+
+pub(crate) fn reap(engine: &Arc<Engine>, garbage: Box<dyn Send>) {
+    let mut state = engine.state.lock();
+    if state.reaper.pending >= MAX_QUEUED {
+        drop(state);
+        return drop(garbage);
+    }
+    state.reaper.queue.push_back(garbage);
+    state.reaper.pending += 1;
+    if let Some(thread) = &state.reaper.thread {
+        thread.notify_one();
+        return;
+    }
+    state.reaper.thread = Some(Arc::default());
+    drop(state);
+    let own = Arc::clone(engine);
+    if thread::Builder::new().name("reaper".into()).spawn(move || run(&own, LINGER)).is_err() {
+        run(engine, Duration::ZERO);
+    }
+}
+
+fn run(engine: &Engine, linger: Duration) {
+    let mut state = engine.state.lock();
+    let more = state.reaper.thread.clone().unwrap_or_default();
+    loop {
+        more.wait_while_for(&mut state, |state| state.reaper.queue.is_empty(), linger);
+        let Some(garbage) = state.reaper.queue.pop_front() else { break };
+        MutexGuard::unlocked(&mut state, || contain_panic(|| drop(garbage)));
+        state.reaper.pending -= 1;
+        engine.progress.notify_all();
+    }
+    state.reaper.thread = None;
+}

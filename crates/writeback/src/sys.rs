@@ -1,0 +1,93 @@
+//! The calls that rustix does not wrap safely. All of the crate's `unsafe` is here.
+#![allow(unsafe_code)]
+
+use std::ffi::c_uint;
+use std::io;
+use std::ops::{Deref, Range};
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::ptr::{self, NonNull};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+
+/// The same on every architecture that Rust supports, MIPS aside, where it fails with ENOSYS.
+const SYS_CACHESTAT: libc::c_long = 451;
+
+/// `range` must not be empty, which would mean "to the end of the file".
+pub(crate) fn sync_file_range(
+    file: BorrowedFd,
+    range: &Range<u64>,
+    flags: c_uint,
+) -> io::Result<()> {
+    let (offset, length) = (range.start.cast_signed(), (range.end - range.start).cast_signed());
+    // SAFETY: the call takes no pointers, and the descriptor is open.
+    let status = unsafe { libc::sync_file_range(file.as_raw_fd(), offset, length, flags) };
+    if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+/// The dirty bytes in a range, which must not be empty. Needs Linux 6.5.
+pub(crate) fn dirty_bytes(file: BorrowedFd, range: &Range<u64>) -> io::Result<u64> {
+    let span = [range.start, range.end - range.start];
+    let mut counts = [0u64; 5];
+    // SAFETY: the arrays have the layouts of `struct cachestat_range` and `struct cachestat`, and outlive the call.
+    let status = unsafe {
+        libc::syscall(SYS_CACHESTAT, file.as_raw_fd(), span.as_ptr(), counts.as_mut_ptr(), 0)
+    };
+    let [_cached, dirty, ..] = counts;
+    if status == 0 {
+        Ok(dirty * rustix::param::page_size() as u64)
+    } else {
+        Err(io::Error::last_os_error())
+    }
+}
+
+/// What the processes that share a budget have in common. Every bit pattern is valid.
+#[derive(Default)]
+#[repr(C)]
+pub(crate) struct Ledger {
+    /// The time, in nanoseconds since 1970, up to which the caps are spoken for.
+    pub reserved_until: AtomicU64,
+    /// Who may have a job in flight; a futex.
+    pub turn: AtomicU32,
+}
+
+/// A [`Ledger`] in a shared file.
+pub(crate) struct MappedLedger(NonNull<Ledger>);
+
+// SAFETY: the mapping belongs to no thread, and holds only atomics.
+unsafe impl Send for MappedLedger {}
+// SAFETY: as above.
+unsafe impl Sync for MappedLedger {}
+
+impl MappedLedger {
+    /// Gives the file its storage first, so that touching the mapping cannot fault on a full filesystem.
+    pub fn new(file: BorrowedFd) -> io::Result<Self> {
+        let size = size_of::<Ledger>();
+        rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, size as u64)?;
+        let protection = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel picks the address, so no existing memory is affected.
+        let address =
+            unsafe { mmap(ptr::null_mut(), size, protection, MapFlags::SHARED, file, 0) }?;
+        NonNull::new(address.cast())
+            .map(MappedLedger)
+            .ok_or_else(|| io::ErrorKind::AddrNotAvailable.into())
+    }
+}
+
+impl Deref for MappedLedger {
+    type Target = Ledger;
+
+    fn deref(&self) -> &Ledger {
+        // SAFETY: the mapping is page-aligned, large enough and lives as long as `self`. Others change it atomically.
+        unsafe { self.0.as_ref() }
+    }
+}
+
+impl Drop for MappedLedger {
+    fn drop(&mut self) {
+        // SAFETY: this is the mapping made in `new`, and no borrow of it is left.
+        if let Err(error) = unsafe { munmap(self.0.as_ptr().cast(), size_of::<Ledger>()) } {
+            log::debug!("cannot unmap the shared budget: {error}");
+        }
+    }
+}
