@@ -142,8 +142,9 @@ impl Flusher {
         };
         self.busy_since.get_or_insert(now);
         let paid = job.cost.time(&budget);
-        let owed = (paid + std::mem::take(&mut self.debt)).saturating_sub(self.credit);
-        self.credit = self.credit.saturating_sub(paid);
+        let due = paid + std::mem::take(&mut self.debt);
+        let owed = due.saturating_sub(self.credit);
+        self.credit = self.credit.saturating_sub(due);
         let wait = if owed.is_zero() { owed } else { engine.device.reserve(&engine.share, owed) };
         self.booking = Some(Booking { job, budget, paid, starts_at: now + wait });
         Next::Continue

@@ -18,6 +18,8 @@ mod ranges;
 mod reaper;
 mod share;
 mod sys;
+#[cfg(test)]
+mod tests;
 mod throttle;
 mod tracker;
 mod units;
