@@ -64,13 +64,22 @@ impl Barrier {
 
 pub(crate) fn drain(engine: &Arc<Engine>, limit: Option<Duration>) -> Result<Drained, WriteError> {
     hurry(engine, engine.state.lock(), Generation::MAX);
-    let (state, complete) =
+    let (mut state, complete) =
         wait_for(engine, Generation::MAX, limit, |state| state.reaper.pending == 0);
+    if !complete {
+        // The process is likely to exit now, and should not do so with the turn in hand.
+        state.paused_until = engine.device.now() + 4 * RETRY_DELAY;
+        let started = Instant::now();
+        while state.job.is_some() && started.elapsed() < RETRY_DELAY {
+            engine.progress.wait_for(&mut state, Duration::from_millis(1));
+        }
+    }
     state.errors.last.clone().map_or(Ok(Drained { complete }), Err)
 }
 
 fn hurry(engine: &Arc<Engine>, mut state: Locked, generation: Generation) {
     state.tracker.hurry(generation);
+    state.paused_until = Duration::ZERO;
     if state.tracker.has_urgent() {
         flusher::wake(engine, state);
     }

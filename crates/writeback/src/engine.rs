@@ -42,6 +42,11 @@ pub(crate) struct State {
     pub flusher: Activity,
     /// The oldest change of each retired file whose callbacks still run. Barriers wait for those too.
     pub releasing: Vec<Generation>,
+    /// While a job runs, the oldest change when it began. Barriers wait for the job, because a process that exits with
+    /// the turn in hand keeps the device's other users waiting.
+    pub job: Option<Generation>,
+    /// No job begins before this.
+    pub paused_until: Duration,
     /// What each blocked barrier waits for, so that it is woken once and not for every file.
     pub barriers: Vec<Generation>,
 }
@@ -189,9 +194,12 @@ impl Engine {
             });
             remove_one(&mut state.releasing, oldest);
         }
-        let is_awaited = state.barriers.iter().any(|&barrier| state.has_reached(barrier));
+        self.wake_barriers(&state);
         drop(state);
-        if is_awaited {
+    }
+
+    pub fn wake_barriers(&self, state: &State) {
+        if state.barriers.iter().any(|&barrier| state.has_reached(barrier)) {
             self.progress.notify_all();
         }
     }
@@ -208,7 +216,7 @@ impl State {
     /// Whether every change up to `generation` is retired.
     pub fn has_reached(&self, generation: Generation) -> bool {
         self.tracker.outstanding(generation).next().is_none()
-            && self.releasing.iter().all(|&other| other > generation)
+            && self.releasing.iter().chain(&self.job).all(|&other| other > generation)
     }
 }
 

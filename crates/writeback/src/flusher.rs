@@ -9,6 +9,7 @@ use parking_lot::MutexGuard;
 
 use crate::engine::{Engine, Locked};
 use crate::plan::{Job, plan};
+use crate::tracker::Generation;
 use crate::{Budget, job, policy, watch};
 
 /// The wait after running out of descriptors, memory or threads.
@@ -52,7 +53,6 @@ pub(crate) struct Flusher {
     credit: Duration,
     /// Time used and not booked, because files had grown.
     debt: Duration,
-    retry_at: Duration,
     breathe_until: Duration,
     /// When work on the next job began, waits included.
     busy_since: Option<Duration>,
@@ -116,6 +116,9 @@ impl Flusher {
     }
 
     fn advance(&mut self, engine: &Arc<Engine>, state: &mut Locked, now: Duration) -> Next {
+        if now < state.paused_until {
+            return Next::Pace(state.paused_until);
+        }
         if let Some(booking) = self.booking.take() {
             // A new budget ends the wait that the old one asked for.
             if now < booking.starts_at
@@ -126,9 +129,6 @@ impl Flusher {
             }
             self.execute(engine, state, booking);
             return Next::Continue;
-        }
-        if now < self.retry_at {
-            return Next::Pace(self.retry_at);
         }
         let is_hurried =
             state.tracker.has_urgent() || policy::under_pressure(&state.tracker, &state.budget);
@@ -155,17 +155,22 @@ impl Flusher {
         if job.cost.operations == 0 {
             return MutexGuard::bump(state);
         }
+        let oldest =
+            state.tracker.outstanding(Generation::MAX).next().map(|entry| entry.oldest.generation);
+        state.job = Some(oldest.unwrap_or(Generation::MAX));
         let (outcome, began) = MutexGuard::unlocked(state, || {
             let _turn = engine.share.take_turn();
             let began = engine.device.now();
             (job::run(engine, job.work, policy::job_limit(&budget)), began)
         });
+        state.job = None;
+        engine.wake_barriers(state);
         let now = engine.device.now();
         let used = outcome.cost.time(&budget);
         self.credit += paid.saturating_sub(used);
         self.debt += used.saturating_sub(paid);
         if outcome.must_retry {
-            self.retry_at = now + RETRY_DELAY;
+            state.paused_until = now + RETRY_DELAY;
         }
         // While nobody waits, the disk and the processor are left to others for half of the time.
         self.breathe_until = now + (now - began).saturating_sub(used).min(LONGEST_BREATHER);

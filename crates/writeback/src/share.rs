@@ -17,7 +17,7 @@ use rustix::thread::futex::{self, Flags, Timespec};
 use crate::sys::{Ledger, MappedLedger};
 
 /// A turn that lasts this long is taken over.
-const LEASE: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
+const LEASE: Timespec = Timespec { tv_sec: 0, tv_nsec: 500_000_000 };
 /// How much unused allowance is kept, so that a slow job does not lower the average rate.
 pub(crate) const CREDIT: Duration = Duration::from_millis(100);
 /// Reservations further ahead than this mean that the clock was set back.

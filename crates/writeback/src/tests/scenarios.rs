@@ -227,3 +227,17 @@ fn a_watched_file_is_found_paced_and_then_left_alone() {
         assert!(world.accesses.iter().all(|access| access.at < 10 * SECOND));
     }
 }
+
+#[test]
+fn a_barrier_ends_only_after_the_turn_is_given_back() {
+    let mut rig = Rig::new("");
+    rig.truncate(1, 0);
+    let (barrier, (sender, was_done)) = (rig.writeback.barrier(), mpsc::channel());
+    rig.truncate(2, 0);
+    rig.writeback.barrier();
+    // This runs in the same job, after the first file is settled.
+    let look = move || sender.send(barrier.wait(Duration::ZERO).unwrap()).unwrap();
+    rig.writeback.when_durable(2, Box::new(look));
+    rig.finish();
+    assert_eq!(was_done.recv(), Ok(crate::Progress { done: false, bytes_left: 0, inodes_left: 0 }));
+}
