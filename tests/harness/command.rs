@@ -49,8 +49,8 @@ pub fn wait_for_exit(pid: u32) {
 /// The sandbox's processes that run the binary under test.
 pub fn daemons() -> Vec<u32> {
     let is_daemon = |pid: &u32| {
-        std::fs::read(format!("/proc/{pid}/cmdline"))
-            .is_ok_and(|line| line.starts_with(BINARY.as_bytes()))
+        let line = std::fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+        line.split(|&byte| byte == 0).next() == Some(BINARY.as_bytes())
     };
     let names = std::fs::read_dir("/proc").unwrap().map(|entry| entry.unwrap().file_name());
     names.filter_map(|name| name.to_str()?.parse().ok()).filter(is_daemon).collect()

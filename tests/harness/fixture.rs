@@ -118,6 +118,12 @@ impl Fixture {
         mkdir(&self.work);
     }
 
+    /// Makes the unmounted upper the topmost lower, under a new and empty upper.
+    pub fn commit(&mut self) {
+        self.lowers.insert(0, self.upper.clone());
+        self.move_upper_to(self.upper.with_file_name("next"));
+    }
+
     pub fn option(&mut self, option: &str) {
         self.options.push(option.to_owned());
     }
@@ -252,6 +258,12 @@ impl Fixture {
         self.unmount_without_waiting();
         self.daemon.take().into_iter().for_each(wait_for_exit);
         self.lower_snapshots.drain(..).for_each(|snapshot| snapshot.assert_unchanged());
+    }
+
+    /// Clears away the mount of a daemon that was killed.
+    pub fn bury_daemon(&mut self) {
+        wait_for_exit(self.daemon());
+        self.unmount();
     }
 
     #[track_caller]

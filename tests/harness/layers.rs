@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::FileType;
 
-use super::{make_node, set_xattr, stat, write};
+use super::{make_node, set_xattr, stat, write, xattr, xattr_names};
 
 /// Creates the entries under `root`.
 #[track_caller]
@@ -62,6 +62,30 @@ fn describe(directory: &Path, prefix: &str, entries: &mut Vec<String>) {
             other => entries.push(format!("{name} ({other:?})")),
         }
     }
+}
+
+/// The tree, and then each entry's metadata and xattrs. Times from this century's twenties on are left
+/// out, since two overlays that did the same differ in them.
+#[track_caller]
+pub fn survey(root: impl AsRef<Path>) -> Vec<String> {
+    let mut lines = tree(&root);
+    let mut pending: Vec<PathBuf> = super::list(&root).into_iter().map(PathBuf::from).collect();
+    while let Some(name) = pending.pop() {
+        let path = root.as_ref().join(&name);
+        let info = stat(&path);
+        if info.is_dir() {
+            pending.extend(super::list(&path).iter().map(|child| name.join(child)));
+        }
+        let xattrs: Vec<_> =
+            xattr_names(&path).into_iter().map(|key| (xattr(&path, &key), key)).collect();
+        let links = (!info.is_dir()).then_some(info.nlink());
+        let mtime = (info.mtime() < 1_577_836_800).then_some((info.mtime(), info.mtime_nsec()));
+        let (mode, owner) = (info.mode(), (info.uid(), info.gid()));
+        lines.push(format!(
+            "{name:?} {mode:o} {owner:?} links {links:?} mtime {mtime:?} {xattrs:?}"
+        ));
+    }
+    lines
 }
 
 pub(super) fn abridge(content: &[u8]) -> String {

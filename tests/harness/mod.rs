@@ -29,24 +29,25 @@ mod files;
 mod fixture;
 mod layers;
 mod sandbox;
+mod security;
 mod skip;
 mod storage;
 mod sys;
 mod users;
 
-pub use command::{BINARY, eventually, sh, succeed, tricklefs, wait_for_exit};
+pub use command::{BINARY, daemons, eventually, sh, succeed, tricklefs, wait_for_exit};
 pub use files::*;
 pub use fixture::{Ability, Fixture, Program};
-pub use layers::{Format, Snapshot, populate, tree};
+pub use layers::{Format, Snapshot, populate, survey, tree};
 pub use rustix::io::Errno;
 pub use sandbox::{Case, Sandbox};
+pub use security::*;
 pub use skip::{require_tool, skip};
 pub use storage::{Storage, bind, is_mounted, mount_tmpfs, unmount};
-pub use sys::Mapping;
+pub use sys::{Mapping, xattr_size};
 pub use users::{TESTER, User, as_user};
 
 /// Makes each function a test on the default mount, and a member of the module's `CASES` for the matrix.
-#[allow(unused_macros)]
 macro_rules! cases {
     ($($name:ident),* $(,)?) => {
         pub const CASES: &[crate::harness::Case] = &[$((stringify!($name), $name)),*];

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use std::ffi::CStr;
 use std::fs::File;
 use std::ptr;
 
@@ -60,5 +61,15 @@ impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: this is the range that `new` mapped, and nothing refers to it.
         unsafe { rustix::mm::munmap(self.start.cast(), self.length) }.unwrap();
+    }
+}
+
+/// The size that the kernel reports for one xattr's value, or for the list of names, given no buffer.
+pub fn xattr_size(path: &CStr, name: Option<&CStr>) -> isize {
+    match name {
+        // SAFETY: both strings end in NUL, and a size of 0 keeps the kernel from writing.
+        Some(name) => unsafe { libc::lgetxattr(path.as_ptr(), name.as_ptr(), ptr::null_mut(), 0) },
+        // SAFETY: as above.
+        None => unsafe { libc::llistxattr(path.as_ptr(), ptr::null_mut(), 0) },
     }
 }
