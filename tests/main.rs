@@ -3,4 +3,13 @@
 #[macro_use]
 mod harness;
 
+mod behaviour;
+mod differential;
+mod engines;
+mod faults;
 mod harness_checks;
+mod layers;
+mod owners;
+mod requests;
+mod semantics;
+mod suites;

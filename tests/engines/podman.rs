@@ -1,0 +1,167 @@
+//! podman and buildah, as root and rootless.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use super::{CHANGED, CHANGES, REPORT, ROOT_TYPE, image_archive};
+use crate::harness::*;
+
+/// A private store that holds the image `base`.
+struct Store {
+    home: PathBuf,
+    is_rootless: bool,
+}
+
+impl Store {
+    fn new(f: &Fixture, mount_program: &Path) -> Self {
+        require_tool("podman");
+        let store = Self { home: f.root.clone(), is_rootless: !f.can(Ability::RealRoot) };
+        if !store.is_rootless {
+            // Root's engine keeps caches here, wherever its store is.
+            mount_tmpfs("/var/lib", "mode=755");
+            mount_tmpfs("/var/cache", "mode=755");
+        }
+        let (runc, networks) = (require_tool("runc"), store.home.join("networks"));
+        let engine = format!(
+            "containers = {{ default_ulimits = [], default_sysctls = [], log_driver = 'k8s-file' }}
+            network = {{ network_config_dir = {networks:?} }}
+            [engine]
+            cgroup_manager = 'cgroupfs'
+            events_logger = 'none'
+            runtime = 'runc'
+            runtimes = {{ runc = [{runc:?}] }}"
+        );
+        write(store.home.join("containers.conf"), engine);
+        store.set_mount_program(mount_program);
+        store.podman(&["import", image_archive(&store.home).to_str().unwrap(), "localhost/base"]);
+        store
+    }
+
+    /// Writes the configuration that docs/engines.md gives.
+    fn set_mount_program(&self, program: &Path) {
+        let (graphroot, runroot) = (self.home.join("store"), self.home.join("run"));
+        let storage = format!(
+            "[storage]
+            driver = 'overlay'
+            graphroot = {graphroot:?}
+            runroot = {runroot:?}
+            [storage.options.overlay]
+            mount_program = {program:?}"
+        );
+        write(self.home.join("storage.conf"), storage);
+    }
+
+    fn command(&self, engine: &str) -> Command {
+        let mut command = Command::new(require_tool(engine));
+        command
+            .env("CONTAINERS_CONF", self.home.join("containers.conf"))
+            .env("BUILDAH_ISOLATION", "chroot");
+        command.env("CONTAINERS_STORAGE_CONF", self.home.join("storage.conf"));
+        command
+    }
+
+    #[track_caller]
+    fn podman(&self, arguments: &[&str]) -> String {
+        succeed(self.command("podman").args(arguments))
+    }
+
+    #[track_caller]
+    fn run(&self, flags: &[&str], image: &str, script: &str) -> String {
+        let mut command = self.command("podman");
+        command.args(["run", "--network=none", "--pull=never", "--cgroups=no-conmon"]).args(flags);
+        if !self.is_rootless {
+            // Nests the container's cgroup in ours, where the runtime removes it again.
+            command.arg("--cgroup-parent=.");
+        }
+        succeed(command.arg(format!("localhost/{image}")).args(["/bin/sh", "-ec", script]))
+    }
+
+    /// Runs `CHANGES` in a container named `box`, which prints `REPORT` at each start.
+    fn make_box(&self) {
+        let script = format!("[ -e /data/fifo ] || {{ {CHANGES}; }}; {REPORT}");
+        assert_eq!(self.run(&["--name=box"], "base", &script), CHANGED);
+    }
+
+    fn restart_box(&self) -> String {
+        self.podman(&["container", "cleanup", "box"]);
+        self.podman(&["start", "--attach", "box"])
+    }
+
+    fn changes_in_box(&self) -> Vec<String> {
+        let diff = self.podman(&["diff", "box"]);
+        let mut changes: Vec<String> =
+            diff.lines().filter(|line| line.contains("/data/")).map(Into::into).collect();
+        changes.sort();
+        changes
+    }
+}
+
+fn a_containers_life(f: &mut Fixture) {
+    let store = Store::new(f, Path::new(BINARY));
+    assert_eq!(store.run(&["--rm"], "base", ROOT_TYPE), "fuse.tricklefs\n");
+    store.make_box();
+    assert_eq!(store.restart_box(), CHANGED);
+    let added = ["alias", "arrived", "arrived/inner", "fifo", "replaced/new"]
+        .map(|name| format!("A /data/{name}"));
+    let changed = ["chmodded", "edited", "owned", "replaced"].map(|name| format!("C /data/{name}"));
+    let deleted = ["deleted", "moved", "replaced/old"].map(|name| format!("D /data/{name}"));
+    assert_eq!(store.changes_in_box(), [&added[..], &changed, &deleted].concat());
+    store.podman(&["commit", "box", "localhost/committed"]);
+    assert_eq!(store.run(&["--rm"], "committed", REPORT), CHANGED);
+    if store.is_rootless {
+        assert_eq!(
+            store.run(&["--rm", "--userns=keep-id", "--user=0:0"], "committed", REPORT),
+            CHANGED
+        );
+    }
+
+    let recipe = format!(
+        "Containerfile=FROM localhost/base\nRUN {}\nRUN touch /built",
+        CHANGES.replace('\n', ";")
+    );
+    populate(f.root.join("context"), &[recipe]);
+    let build = ["build", "--layers", "--pull-never", "--tag=localhost/built"];
+    succeed(store.command("buildah").args(build).arg(f.root.join("context")));
+    assert_eq!(store.run(&["--rm"], "built", REPORT), CHANGED);
+
+    store.podman(&["rm", "--all"]);
+    store.podman(&["rmi", "--all", "--force"]);
+    eventually("no daemon is left", || daemons().is_empty());
+}
+
+fn a_store_outlives_its_mount_program(f: &mut Fixture) {
+    let peer = require_tool("fuse-overlayfs");
+    let store = Store::new(f, &peer);
+    assert_eq!(store.run(&["--rm"], "base", ROOT_TYPE), "fuse.fuse-overlayfs\n");
+    store.make_box();
+    store.podman(&["commit", "box", "localhost/committed"]);
+    let changes = store.changes_in_box();
+
+    store.set_mount_program(Path::new(BINARY));
+    assert_eq!(
+        store.run(&["--rm"], "committed", &format!("{ROOT_TYPE}; {REPORT}")),
+        format!("fuse.tricklefs\n{CHANGED}")
+    );
+    assert_eq!(store.restart_box(), CHANGED);
+    assert_eq!(store.changes_in_box(), changes);
+}
+
+fn on_ext4(user: User) -> Sandbox {
+    Sandbox::new().user(user).storage(Storage::Ext4).timeout(240)
+}
+
+#[test]
+fn root_runs_commits_and_builds() {
+    on_ext4(User::Root).run(a_containers_life);
+}
+
+#[test]
+fn a_user_runs_commits_and_builds() {
+    on_ext4(User::Ordinary).run(a_containers_life);
+}
+
+#[test]
+fn containers_made_under_fuse_overlayfs_carry_over() {
+    on_ext4(User::Root).run(a_store_outlives_its_mount_program);
+    on_ext4(User::Ordinary).run(a_store_outlives_its_mount_program);
+}

@@ -1,0 +1,131 @@
+//! A full disk fails the operation and leaves the tree as it was.
+
+use std::path::Path;
+
+use rustix::fs::OFlags;
+
+use super::{CHANGES, expected_states, populate_subject};
+use crate::harness::*;
+
+/// Puts the upper on a tmpfs with these limits, and returns a directory on it for ballast.
+fn small_upper(f: &mut Fixture, limits: &str) -> std::path::PathBuf {
+    let disk = f.root.join("small");
+    mount_tmpfs(&disk, limits);
+    f.move_upper_to(&disk);
+    mkdir(disk.join("ballast"));
+    disk.join("ballast")
+}
+
+fn free_bytes(path: &Path) -> u64 {
+    rustix::fs::statvfs(path).map(|disk| disk.f_bfree * disk.f_frsize).unwrap()
+}
+
+#[test]
+fn a_copy_up_without_room_gives_its_space_back() {
+    Sandbox::new().run(|f| {
+        let big = pattern(3 * MIB);
+        f.lower(&[&format!("d/big={big}"), "other=1"]);
+        small_upper(f, "size=2m");
+        f.mount();
+        let free = free_bytes(&f.upper);
+        fails(Errno::NOSPC, try_append("d/big", "x"));
+        fails(Errno::NOSPC, rustix::fs::chmod("d/big", rustix::fs::Mode::RWXU));
+        fails(Errno::NOSPC, std::fs::rename("d/big", "other"));
+        fails(Errno::NOSPC, std::fs::hard_link("d/big", "alias"));
+        eventually("the space is back", || free_bytes(&f.upper) == free);
+        f.expect_tree(&[&format!("d/big={big}"), "other=1"]);
+        assert_eq!(mode("d/big"), "644");
+    });
+}
+
+#[test]
+fn data_that_is_about_to_go_is_not_copied() {
+    Sandbox::new().run(|f| {
+        let lower = f.lower(&[]);
+        ["rewritten", "cut", "removed", "replaced"]
+            .iter()
+            .for_each(|name| write(lower.join(name), vec![b'x'; 3 << 20]));
+        small_upper(f, "size=1m");
+        f.mount();
+        write("rewritten", "new");
+        nix::unistd::truncate("cut", 2).unwrap();
+        remove("removed");
+        write("next", "next");
+        rename("next", "replaced");
+        f.expect_tree(&["rewritten=new", "cut=xx", "replaced=next"]);
+    });
+}
+
+#[test]
+fn opening_for_writing_copies_nothing_until_the_first_change() {
+    Sandbox::new().run(|f| {
+        write(f.lower(&[]).join("big"), pattern(2 * MIB));
+        small_upper(f, "size=1m");
+        f.mount();
+        let file = open("big", OFlags::RDWR);
+        assert_eq!(list(&f.upper), [""; 0]);
+        fails(Errno::NOSPC, rustix::io::write(file, b"x"));
+    });
+}
+
+#[test]
+fn a_store_that_finds_no_room_fails_at_msync_or_fsync() {
+    Sandbox::new().run(|f| {
+        let big = pattern(2 * MIB);
+        write(f.lower(&[]).join("big"), &big);
+        small_upper(f, "size=1m");
+        f.mount();
+        let file = open("big", OFlags::RDWR);
+        Mapping::shared(&file, 1).store(0, "x");
+        fails(Errno::NOSPC, file.sync_all());
+        drop(file);
+        f.remount();
+        assert!(read("big") == big);
+    });
+}
+
+#[test]
+fn deleting_a_file_frees_its_space() {
+    Sandbox::new().run(|f| {
+        f.lower(&[]);
+        small_upper(f, "size=2m");
+        f.mount();
+        fails(Errno::NOSPC, std::fs::write("hog", pattern(3 * MIB)));
+        remove("hog");
+        eventually("the space is back", || free_bytes(&f.upper) > 3 * MIB / 2);
+        write("next", pattern(MIB));
+    });
+}
+
+/// Tries each change with no free inode, then with one more at a time, so that each of its steps fails once.
+#[test]
+fn running_out_of_inodes_at_any_step_changes_nothing() {
+    for options in
+        ["volatile", "disable=tmpfile", "disable=tmpfile:rename_whiteout:whiteout_devices"]
+    {
+        Sandbox::new().option(options).option("timeout=0").run(|f| {
+            let states = expected_states(f);
+            populate_subject(&f.lower(&[]));
+            let ballast = small_upper(f, "nr_inodes=120");
+            f.mount();
+            let (mut weights, mut refusals) = (0, 0);
+            for (step, change) in CHANGES.iter().enumerate() {
+                while std::fs::write(ballast.join(weights.to_string()), "").is_ok() {
+                    weights += 1;
+                }
+                while let Err(error) = change(&f.mountpoint) {
+                    fails(Errno::NOSPC, Err::<(), _>(error));
+                    assert_eq!(survey("."), states[step], "change {step} failed");
+                    refusals += 1;
+                    weights -= 1;
+                    remove(ballast.join(weights.to_string()));
+                }
+                assert_eq!(survey("."), states[step + 1], "change {step} succeeded");
+            }
+            assert!(refusals >= CHANGES.len() / 2);
+            remove(ballast);
+            f.remount();
+            assert_eq!(Some(&survey(".")), states.last());
+        });
+    }
+}

@@ -1,0 +1,85 @@
+//! One slow operation holds up no other file. The slow disk is a second mount whose daemon is stopped.
+
+use std::thread;
+use std::time::Duration;
+
+use rustix::fs::OFlags;
+use rustix::process::Signal;
+
+use crate::harness::*;
+
+/// More than the daemon has threads for requests.
+const CROWD: usize = 20;
+
+/// Runs `bystander` while `CROWD` calls of `slow` wait for the stopped disk. If they held it up, it would hang.
+fn while_stalled(disk: &Fixture, slow: impl Fn(usize) + Sync, bystander: impl FnOnce()) {
+    disk.signal_daemon(Signal::STOP);
+    eventually("the disk has stopped", || {
+        read(format!("/proc/{}/stat", disk.daemon())).contains(") T ")
+    });
+    thread::scope(|scope| {
+        let slow = &slow;
+        let waiting: Vec<_> = (0..CROWD).map(|n| scope.spawn(move || slow(n))).collect();
+        thread::sleep(Duration::from_millis(300));
+        bystander();
+        let stalled = waiting.iter().all(|thread| !thread.is_finished());
+        disk.signal_daemon(Signal::CONT);
+        assert!(stalled, "the slow calls did not wait for the disk");
+    });
+}
+
+fn slow_copy_ups_hold_up_nothing(slow: fn(&str)) {
+    Sandbox::new().timeout(30).run(|f| {
+        let mut disk = f.sibling("disk");
+        let lower = disk.lower(&[]);
+        for n in 0..CROWD {
+            populate(&lower, &[format!("{n}/big=start")]);
+            open(lower.join(format!("{n}/big")), OFlags::WRONLY).set_len(9 * MIB).unwrap();
+            append(lower.join(format!("{n}/big")), pattern(2 * MIB));
+        }
+        disk.mount();
+        f.lowers = vec![disk.mountpoint.clone()];
+        f.lower(&["0/neighbour=1", "other/read=2", "other/written=3"]);
+        f.mount();
+        // Lookups need the disk too, so they come first.
+        (0..CROWD).for_each(|n| set_mode(n.to_string(), 0o755));
+        (0..CROWD).for_each(|n| assert!(stat(format!("{n}/big")).is_file()));
+        assert!(stat("0/neighbour").is_file() && stat("other").is_dir());
+        let bystander = || {
+            append("0/neighbour", "+");
+            append("other/written", "+");
+            populate("other", &["dir/new=4"]);
+            rename("other/dir", "other/moved");
+            assert_eq!(tree("other"), ["moved/new=4", "read=2", "written=3+"]);
+        };
+        while_stalled(&disk, |n| slow(&format!("{n}/big")), bystander);
+        assert!((0..CROWD).all(|n| stat(f.upper.join(format!("{n}/big"))).len() >= 11 * MIB));
+    });
+}
+
+#[test]
+fn a_slow_copy_up_holds_up_no_other_file() {
+    slow_copy_ups_hold_up_nothing(|path| append(path, "+"));
+    slow_copy_ups_hold_up_nothing(|path| set_mode(path, 0o600));
+}
+
+#[test]
+fn a_slow_fsync_holds_up_no_other_file() {
+    Sandbox::new().timeout(30).run(|f| {
+        let mut disk = f.sibling("disk");
+        disk.lower(&[]);
+        disk.mount();
+        f.move_upper_to(&disk.mountpoint);
+        f.lower(&["lower/a=1", "lower/sub/b=2"]);
+        f.mount();
+        let files: Vec<_> =
+            (0..CROWD).map(|n| open(n.to_string(), OFlags::WRONLY | OFlags::CREATE)).collect();
+        files.iter().for_each(|file| assert_eq!(rustix::io::write(file, b"x"), Ok(1)));
+        assert!(stat("lower").is_dir());
+        while_stalled(
+            &disk,
+            |n| files[n].sync_all().unwrap(),
+            || assert_eq!(tree("lower"), ["a=1", "sub/b=2"]),
+        );
+    });
+}

@@ -1,0 +1,171 @@
+//! What common operations cost in FUSE requests, which is most of what they cost in time.
+
+use std::collections::BTreeMap;
+use std::io::{Read, Write};
+
+use rustix::fs::{Advice, OFlags};
+
+use crate::harness::*;
+
+/// Asserts that no kind of request was sent more often than allowed. Kinds that are not named are not allowed.
+#[track_caller]
+fn assert_at_most(requests: BTreeMap<String, u64>, allowed: &[(&str, u64)]) {
+    let limit =
+        |name: &str| allowed.iter().find(|(kind, _)| *kind == name).map_or(0, |(_, limit)| *limit);
+    assert!(
+        requests.iter().all(|(name, &count)| count <= limit(name)),
+        "sent {requests:?}, allowed {allowed:?}"
+    );
+}
+
+fn open_stat_read_close(path: &str) {
+    let mut file = open(path, OFlags::RDONLY);
+    let mut content = vec![0; rustix::fs::fstat(&file).unwrap().st_size as usize];
+    file.read_exact(&mut content).unwrap();
+    assert_eq!(file.read(&mut [0]).unwrap(), 0);
+}
+
+/// Asserts that `action` needs the daemon at first, and no longer once it has run twice.
+#[track_caller]
+fn assert_free_when_warm(f: &Fixture, action: impl Fn()) {
+    assert!(!f.requests_during(&action).is_empty(), "nothing was counted");
+    action();
+    assert_at_most(f.requests_during(|| (0..10).for_each(|_| action())), &[]);
+}
+
+#[test]
+fn a_warm_open_stat_read_and_close_costs_no_request() {
+    for user in [User::AnyRoot, User::SingleId, User::Ordinary] {
+        Sandbox::new().user(user).run(|f| {
+            f.lower(&["usr/lib/small=content", &format!("usr/lib/large={}", pattern(100_000))]);
+            f.mount();
+            write("usr/new", "content");
+            for path in ["usr/lib/small", "usr/lib/large", "usr/new"] {
+                assert_free_when_warm(f, || open_stat_read_close(path));
+            }
+        });
+    }
+}
+
+#[test]
+fn warm_misses_symlinks_and_listings_cost_no_request() {
+    Sandbox::new().run(|f| {
+        f.lower(&["d/file=", "link->d/file"]);
+        f.lower(&["d/other="]);
+        f.mount();
+        assert_free_when_warm(f, || assert_missing("d/missing"));
+        assert_free_when_warm(f, || assert!(std::fs::read_link("link").is_ok()));
+        assert_free_when_warm(f, || assert_eq!(list("d"), ["file", "other"]));
+    });
+}
+
+#[test]
+fn a_walk_needs_no_request_per_file() {
+    Sandbox::new().run(|f| {
+        populate(f.lower(&[]), &(0..1000).map(|n| format!("d/file{n}=")).collect::<Vec<_>>());
+        f.mount();
+        let requests = f.requests_during(|| {
+            for name in list("d") {
+                rustix::fs::lstat(format!("d/{name}")).unwrap();
+            }
+        });
+        assert!(requests.values().sum::<u64>() < 60, "{requests:?}");
+    });
+}
+
+/// Mounts, and lets the kernel find out which requests the daemon does without.
+fn mount_warm(f: &mut Fixture) {
+    f.mount();
+    write("d/warm-up", "x");
+    open_stat_read_close("d/warm-up");
+    list("d");
+    stat("d");
+}
+
+#[test]
+fn creating_a_file_costs_a_lookup_a_create_and_its_writes() {
+    Sandbox::new().run(|f| {
+        f.lower(&["d/"]);
+        mount_warm(f);
+        let requests = f.requests_during(|| {
+            let mut file = open("d/new", OFlags::WRONLY | OFlags::CREATE);
+            (0..3).for_each(|_| file.write_all(b"line\n").unwrap());
+        });
+        assert_at_most(requests, &[("lookup", 1), ("create", 1), ("write", 3)]);
+    });
+}
+
+#[test]
+fn a_logger_costs_one_write_a_line() {
+    Sandbox::new().run(|f| {
+        f.lower(&["d/log=first\n"]);
+        mount_warm(f);
+        let mut log = open("d/log", OFlags::WRONLY | OFlags::APPEND);
+        let mut line = || {
+            log.write_all(b"line\n").unwrap();
+            rustix::fs::fadvise(&log, 0, None, Advice::DontNeed).unwrap();
+        };
+        line();
+        assert_at_most(
+            f.requests_during(|| (0..50).for_each(|_| line())),
+            &[("write", 50), ("getxattr", 1)],
+        );
+    });
+}
+
+#[test]
+fn removing_and_renaming_cost_one_request_and_the_parents_attributes() {
+    Sandbox::new().run(|f| {
+        f.lower(&["d/a=", "d/b=", "d/c="]);
+        mount_warm(f);
+        assert_at_most(
+            f.requests_during(|| std::fs::remove_file("d/a").unwrap()),
+            &[("unlink", 1), ("getattr", 1)],
+        );
+        assert_at_most(
+            f.requests_during(|| rename("d/b", "d/c")),
+            &[("rename", 1), ("lookup", 1), ("getattr", 1)],
+        );
+    });
+}
+
+#[test]
+fn large_writes_are_not_split() {
+    Sandbox::new().run(|f| {
+        f.lower(&["d/"]);
+        mount_warm(f);
+        let requests = f.requests_during(|| write("d/big", vec![1; 8 * MIB as usize]));
+        assert!((1..=9).contains(&requests["write"]), "{requests:?}");
+    });
+}
+
+fn writes_for_a_hundred_appends(f: &mut Fixture) -> u64 {
+    f.lower(&["d/"]);
+    mount_warm(f);
+    let requests = f.requests_during(|| {
+        let mut log = open("d/log", OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND);
+        (0..100).for_each(|_| log.write_all(b"line\n").unwrap());
+    });
+    f.expect_tree(&["d/warm-up=x", &format!("d/log={}", "line\n".repeat(100))]);
+    requests.get("write").copied().unwrap_or(0)
+}
+
+#[test]
+fn passthrough_writes_bypass_the_daemon() {
+    let sandbox = Sandbox::new().user(User::Root).storage(Storage::Ext4).option("io=passthrough");
+    sandbox.run(|f| assert_eq!(writes_for_a_hundred_appends(f), 0));
+}
+
+#[test]
+fn the_writeback_cache_gathers_small_writes() {
+    Sandbox::new().option("writeback=1").run(|f| assert!(writes_for_a_hundred_appends(f) <= 2));
+}
+
+#[test]
+fn passthrough_without_privilege_warns_and_uses_the_default() {
+    Sandbox::new().user(User::SingleId).option("io=passthrough").run(|f| {
+        f.lower(&["d/file=content"]);
+        assert!(f.try_mount().unwrap().contains("passthrough"));
+        assert_free_when_warm(f, || open_stat_read_close("d/file"));
+    });
+}

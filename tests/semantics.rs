@@ -1,0 +1,181 @@
+//! The differences in docs/semantics.md that no other module shows, and that page's list of tests.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::process::Command;
+
+use rustix::fs::OFlags;
+
+use crate::harness::*;
+
+#[test]
+fn each_documented_difference_names_a_test_that_exists() {
+    let listing = succeed(Command::new(std::env::current_exe().unwrap()).arg("--list"));
+    let rows = include_str!("../docs/semantics.md").lines().filter(|line| line.starts_with("| "));
+    let rows: Vec<&str> = rows.filter(|row| !row.ends_with("| Test |")).collect();
+    assert!(rows.len() > 20);
+    for row in rows {
+        for name in
+            row.rsplit('|').nth(1).unwrap().split(',').map(|cell| cell.trim().trim_matches('`'))
+        {
+            assert!(
+                listing.contains(&format!("::{name}: test")),
+                "there is no test {name:?}, as named in {row}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_change_made_directly_in_a_layer_is_not_noticed() {
+    Sandbox::new().run(|f| {
+        let lower = f.lower(&["file=old"]);
+        f.mount();
+        f.allow_lower_changes();
+        assert_missing("late");
+        assert_eq!(mode("file"), "644");
+        write(lower.join("late"), "");
+        set_mode(lower.join("file"), 0o600);
+        assert_missing("late");
+        assert_eq!(mode("file"), "644");
+    });
+}
+
+#[test]
+fn reading_does_not_move_the_atime() {
+    Sandbox::new().run(|f| {
+        let lower = f.lower(&["lower=1"]);
+        populate(&f.upper, &["upper=2"]);
+        set_times(lower.join("lower"), (5, 0));
+        set_times(f.upper.join("upper"), (5, 0));
+        f.mount();
+        // The check on lowers has read the file.
+        set_times(lower.join("lower"), (5, 0));
+        f.allow_lower_changes();
+        assert_eq!(tree("."), ["lower=1", "upper=2"]);
+        f.unmount();
+        assert_eq!(
+            [lower.join("lower"), f.upper.join("upper")].map(|path| stat(path).atime()),
+            [5, 5]
+        );
+    });
+}
+
+#[test]
+fn a_merged_directory_has_one_link() {
+    Sandbox::new().run(|f| {
+        f.lower(&["merged/a/", "single/a/"]);
+        f.lower(&["merged/b/"]);
+        f.mount();
+        assert_eq!(["merged", "single"].map(|name| stat(name).nlink()), [1, 3]);
+        f.option("static_nlink");
+        f.remount();
+        assert_eq!(stat("single").nlink(), 1);
+    });
+}
+
+#[test]
+fn a_linked_lower_file_is_listed_with_another_number() {
+    use std::os::unix::fs::DirEntryExt;
+    Sandbox::new().run(|f| {
+        let lower = f.lower(&["one="]);
+        link(lower.join("one"), lower.join("two"));
+        f.mount();
+        let listed: Vec<u64> =
+            fs::read_dir(".").unwrap().map(|entry| entry.unwrap().ino()).collect();
+        assert_ne!(listed[0], listed[1]);
+        assert_eq!(stat("one").ino(), stat("two").ino());
+    });
+}
+
+#[test]
+fn a_directory_too_deep_for_a_redirect_is_on_another_device() {
+    Sandbox::new().run(|f| {
+        let deep = |levels: usize| vec!["n".repeat(249); levels].join("/");
+        f.lower(&[&format!("{}/leaf=", deep(16))]);
+        f.mount();
+        fails(Errno::XDEV, fs::rename(deep(16), "surfaced"));
+        rename(deep(15), "surfaced");
+        f.remount();
+        assert_eq!(list(format!("surfaced/{}", deep(1))), ["leaf"]);
+    });
+}
+
+#[test]
+fn inode_flags_and_reflinks_are_not_offered() {
+    Sandbox::new().user(User::Root).storage(Storage::Xfs).run(|f| {
+        f.lower(&["source=data"]);
+        f.mount();
+        let (source, target) =
+            (open("source", OFlags::RDONLY), open("target", OFlags::WRONLY | OFlags::CREATE));
+        fails(Errno::NOTTY, rustix::fs::ioctl_getflags(&source));
+        fails(Errno::OPNOTSUPP, rustix::fs::ioctl_ficlone(target, source));
+    });
+}
+
+#[test]
+fn device_nodes_open_only_with_the_dev_option() {
+    Sandbox::new().user(User::Root).run(|f| {
+        let null = stat("/dev/null").rdev();
+        make_node(f.lower(&[]).join("null"), rustix::fs::FileType::CharacterDevice, null).unwrap();
+        f.mount();
+        fails(Errno::ACCESS, fs::read("null"));
+        f.option("dev");
+        f.remount();
+        assert_eq!(read("null"), "");
+    });
+}
+
+#[test]
+fn noacl_and_noxattrs_switch_their_features_off() {
+    Sandbox::new().option("noacl").run(|f| {
+        f.lower(&["file=", "replaced/old="]);
+        f.mount();
+        fails(
+            Errno::OPNOTSUPP,
+            try_set_xattr("file", ACCESS_ACL, acl("u::6,u:0:6,g::4,m::6,o::4")),
+        );
+        set_xattr("file", "user.k", "v");
+        f.option("noxattrs=1");
+        f.remount();
+        fails(Errno::OPNOTSUPP, try_xattr("file", "user.k"));
+        fails(Errno::OPNOTSUPP, try_set_xattr("file", "user.k", "w"));
+        sh("rm -r replaced; mkdir replaced");
+        f.expect_tree(&["file=", "replaced/"]);
+    });
+}
+
+#[test]
+fn ino32_t_keeps_numbers_short_and_distinct() {
+    Sandbox::new().option("ino32_t").run(|f| {
+        for name in ["a=", "b="] {
+            let lower = f.lower(&[]);
+            mount_tmpfs(&lower, "mode=755");
+            populate(lower, &[name]);
+        }
+        f.mount();
+        let numbers = ["a", "b"].map(|name| stat(name).ino());
+        assert!(
+            numbers[0] != numbers[1] && numbers.iter().all(|&number| number < 1 << 32),
+            "{numbers:?}"
+        );
+    });
+}
+
+#[test]
+fn an_ordinary_user_cannot_copy_up_what_others_own() {
+    Sandbox::new().user(User::Root).run(|f| {
+        let lower = f.lower(&["shared=1"]);
+        set_mode(lower.join("shared"), 0o666);
+        [&f.upper, &f.work, &f.mountpoint].iter().for_each(|path| set_owner(path, TESTER, TESTER));
+        let script = r#"tricklefs -o "$1" "$2"; { echo 2 >>"$2/shared"; } 2>&1; cat "$2/shared""#;
+        let output = succeed(
+            User::Ordinary
+                .command("sh")
+                .args(["-c", script, "sh", &f.option_string()])
+                .arg(&f.mountpoint),
+        );
+        assert!(output.ends_with("\n1"), "{output}");
+        assert_eq!(list(&f.upper), [""; 0]);
+    });
+}
