@@ -1,7 +1,22 @@
 //! A FUSE overlay filesystem with controlled writeback.
 
+mod cache;
 mod error;
+mod fds;
+mod format;
+mod fuse;
+mod ids;
+mod ino;
+mod layer;
+mod listing;
+mod lower;
+mod node;
+mod ops;
 mod options;
+mod overlay;
+mod sync;
+mod sys;
+mod upper;
 
 pub use error::Error;
 pub use options::{OptionGroup, OptionSpec, Options};

@@ -1,0 +1,59 @@
+//! The xattr values that hold ids: POSIX ACLs and file capabilities.
+
+const HEADER: usize = 4;
+const OWNER: u16 = 0x01;
+const NAMED_USER: u16 = 0x02;
+const GROUP: u16 = 0x04;
+const NAMED_GROUP: u16 = 0x08;
+const MASK: u16 = 0x10;
+const OTHER: u16 = 0x20;
+
+fn entries(acl: &[u8]) -> impl Iterator<Item = (u16, u16, u32)> {
+    acl.get(HEADER..).unwrap_or_default().as_chunks().0.iter().map(
+        |&[t0, t1, p0, p1, a, b, c, d]| {
+            let id = u32::from_le_bytes([a, b, c, d]);
+            (u16::from_le_bytes([t0, t1]), u16::from_le_bytes([p0, p1]), id)
+        },
+    )
+}
+
+fn permission(acl: &[u8], wanted: u16) -> Option<u32> {
+    entries(acl).find(|(tag, ..)| *tag == wanted).map(|(_, perm, _)| u32::from(perm & 7))
+}
+
+/// The nine mode bits that `acl` amounts to.
+pub fn mode_bits(acl: &[u8]) -> u32 {
+    let bits = |tag| permission(acl, tag).unwrap_or(0);
+    bits(OWNER) << 6 | permission(acl, MASK).unwrap_or(bits(GROUP)) << 3 | bits(OTHER)
+}
+
+/// The mode for a file that loses `acl`: the group gets its own bits instead of the mask.
+pub fn mode_without(acl: &[u8], perm: u32) -> u32 {
+    perm & (!0o070 | permission(acl, GROUP).unwrap_or(0) << 3)
+}
+
+/// Drops the entries whose id this user namespace cannot name, which the kernel would refuse.
+pub fn map_acl(acl: &[u8], uid: impl Fn(u32) -> u32, gid: impl Fn(u32) -> u32) -> Vec<u8> {
+    let mut mapped = acl.get(..HEADER).unwrap_or(acl).to_vec();
+    for (tag, perm, id) in entries(acl) {
+        let id = match tag {
+            NAMED_USER | NAMED_GROUP if id == u32::MAX => continue,
+            NAMED_USER => uid(id),
+            NAMED_GROUP => gid(id),
+            _ => id,
+        };
+        mapped.extend([tag.to_le_bytes(), perm.to_le_bytes()].as_flattened());
+        mapped.extend(id.to_le_bytes());
+    }
+    mapped
+}
+
+/// Revision 3 of a file capability ends in the uid of its namespace's root.
+pub fn map_capability(value: &[u8], uid: impl Fn(u32) -> u32) -> Vec<u8> {
+    match value.split_last_chunk() {
+        Some((head @ [_, _, _, 3, ..], root)) if head.len() == 20 => {
+            [head, &uid(u32::from_le_bytes(*root)).to_le_bytes()].concat()
+        }
+        _ => value.to_vec(),
+    }
+}

@@ -1,0 +1,16 @@
+//! How layers encode things, as pure functions of bytes. docs/format.md describes them.
+
+pub mod acl;
+pub mod index;
+pub mod names;
+mod note;
+mod owner;
+mod redirect;
+
+pub use note::{Note, Origin, Pending, Risk, time_key};
+pub use owner::Override;
+pub use redirect::{REDIRECT_MAX, Redirect};
+
+/// A marker that cannot be understood, and why.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Malformed(pub &'static str);

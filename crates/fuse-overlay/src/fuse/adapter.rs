@@ -1,0 +1,418 @@
+//! One handler for each request: find the nodes, call the core, reply.
+
+use std::ffi::OsStr;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use fuser::*;
+
+use super::convert::{self, GENERATION, caller, errno, reply_empty};
+use super::counters::Op;
+use super::data::{Write, need_of_open};
+use super::{Shared, negotiate, opens};
+use crate::node::Node;
+use crate::ops::{Location, Need, NewEntry, RenameMode, SetAttr};
+use crate::sys::{self, FileType, NAME_MAX, Result, XattrFlags};
+use crate::upper::Blueprint;
+
+pub struct Adapter(pub Arc<Shared>);
+
+/// Binds the value of a `Result`, or replies with its error and returns.
+macro_rules! or_reply {
+    ($reply:ident, $outcome:expr) => {
+        match $outcome {
+            Ok(value) => value,
+            Err(error) => return $reply.error(errno(error)),
+        }
+    };
+}
+
+fn new_entry(kind: FileType, mode: u32, umask: u32, owner: Owner) -> NewEntry<'static> {
+    let owner = sys::process::Owner { uid: owner.uid, gid: owner.gid };
+    let plan = Blueprint { kind, perm: mode & 0o7777, owner, rdev: 0, target: OsStr::new("") };
+    NewEntry { plan, umask }
+}
+
+fn reply_xattr(reply: ReplyXattr, size: u32, outcome: Result<Vec<u8>>) {
+    match or_reply!(reply, outcome) {
+        value if size == 0 => reply.size(value.len() as u32),
+        value if value.len() > size as usize => reply.error(Errno::ERANGE),
+        value => reply.data(&value),
+    }
+}
+
+impl Adapter {
+    /// Counts the request, and finds the node that it is about.
+    fn begin(&self, op: Op, id: INodeNo) -> Result<Arc<Node>> {
+        self.0.counters.count(op);
+        self.node(id)
+    }
+
+    fn node(&self, id: INodeNo) -> Result<Arc<Node>> {
+        self.0.overlay.table.get(id.0)
+    }
+
+    /// Runs `job` on the request's node, here and now.
+    fn with<T>(&self, op: Op, id: INodeNo, job: impl FnOnce(&Arc<Node>) -> Result<T>) -> Result<T> {
+        let _entered = self.0.overlay.enter();
+        job(&self.begin(op, id)?)
+    }
+
+    /// Runs `job` here, or on the pool if it may wait for the disk.
+    fn run(&self, may_stall: bool, job: impl FnOnce(&Arc<Shared>) + Send + 'static) {
+        let enter_and_run = |shared: &Arc<Shared>| {
+            let _entered = shared.overlay.enter();
+            job(shared);
+        };
+        if !may_stall {
+            return enter_and_run(&self.0);
+        }
+        let shared = self.0.clone();
+        self.0.pool.run(move || enter_and_run(&shared));
+    }
+
+    fn may_stall(&self, node: &Node, need: Need) -> bool {
+        self.0.overlay.copy_up_may_stall(node, need)
+    }
+
+    fn add(&self, op: Op, parent: INodeNo, name: &OsStr, new: &NewEntry<'_>, reply: ReplyEntry) {
+        let created = self.with(op, parent, |parent| self.0.overlay.create(parent, name, new));
+        self.0.reply_entry(reply, created);
+    }
+
+    fn sync(&self, op: Op, id: INodeNo, data_only: bool, reply: ReplyEmpty) {
+        let node = or_reply!(reply, self.begin(op, id));
+        self.run(!self.0.overlay.options.volatile, move |shared| {
+            reply_empty(reply, shared.overlay.fsync(&node, data_only));
+        });
+    }
+
+    /// ENOSYS tells the kernel to manage without this kind of request from now on.
+    fn decline(&self, op: Op) -> Errno {
+        self.0.counters.count(op);
+        Errno::ENOSYS
+    }
+}
+
+// The signatures are fuser's, one argument a line when formatted.
+#[rustfmt::skip]
+impl Filesystem for Adapter {
+    fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
+        self.0.terms.get_or_init(|| negotiate::negotiate(&self.0.overlay, config));
+        Ok(())
+    }
+
+    fn interrupt(&self, _: &Request, _: RequestId) -> std::result::Result<(), Errno> {
+        Err(self.decline(Op::Other))
+    }
+
+    fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        match self.with(Op::Lookup, parent, |dir| self.0.overlay.lookup(dir, name)).transpose() {
+            Some(outcome) => self.0.reply_entry(reply, outcome),
+            // Unlike ENOENT, node 0 is cached.
+            None => reply.entry(self.0.timeout(), &convert::bare_attr(0, FileType::Unknown), GENERATION),
+        }
+    }
+
+    fn forget(&self, _: &Request, id: INodeNo, count: u64) {
+        self.0.counters.count(Op::Forget);
+        self.0.overlay.table.forget(id.0, count);
+    }
+
+    fn getattr(&self, _: &Request, id: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        self.0.reply_attr(reply, self.with(Op::Getattr, id, |node| self.0.overlay.getattr(node)));
+    }
+
+    fn statx(
+        &self, _: &Request, _: INodeNo, _: Option<FileHandle>, _: u32, _: StatxMask,
+        reply: ReplyStatx,
+    ) {
+        reply.error(self.decline(Op::Other));
+    }
+
+    fn setattr(
+        &self, request: &Request, id: INodeNo, perm: Option<u32>, uid: Option<u32>,
+        gid: Option<u32>, size: Option<u64>, atime: Option<TimeOrNow>, mtime: Option<TimeOrNow>,
+        ctime: Option<SystemTime>, _: Option<FileHandle>, _: Option<SystemTime>,
+        _: Option<SystemTime>, _: Option<SystemTime>, _: Option<BsdFileFlags>, clear_setid: bool,
+        reply: ReplyAttr,
+    ) {
+        let (node, caller) = (or_reply!(reply, self.begin(Op::Setattr, id)), caller(request));
+        let [atime, mtime] = [atime, mtime].map(|time| time.map(convert::time_or_now));
+        let change = SetAttr { perm, uid, gid, size, atime, mtime, clear_setid };
+        // The writeback cache sends the times after an unlink, which is no reason to copy up.
+        let only_times = ctime.is_some() && mtime.is_some() && change == SetAttr { mtime, ..SetAttr::default() };
+        self.run(self.may_stall(&node, change.need()), move |shared| {
+            let current = only_times.then(|| shared.overlay.getattr(&node).ok()).flatten();
+            shared.reply_attr(reply, match current {
+                Some(stat) if Some(stat.mtime) == mtime && !node.is_upper() => Ok(stat),
+                _ => shared.overlay.setattr(&node, &change, &caller),
+            });
+        });
+    }
+
+    fn readlink(&self, _: &Request, id: INodeNo, reply: ReplyData) {
+        let target = or_reply!(reply, self.with(Op::Readlink, id, |node| self.0.overlay.read_link(node)));
+        reply.data(target.as_bytes());
+    }
+
+    fn mknod(
+        &self, _: &Request, parent: INodeNo, name: &OsStr, mode: u32, umask: u32, rdev: u32,
+        owner: Owner, reply: ReplyEntry,
+    ) {
+        let mut new = new_entry(FileType::from_raw_mode(mode), mode, umask, owner);
+        new.plan.rdev = convert::device_from_wire(rdev);
+        self.add(Op::Mknod, parent, name, &new, reply);
+    }
+
+    fn mkdir(
+        &self, _: &Request, parent: INodeNo, name: &OsStr, mode: u32, umask: u32, owner: Owner,
+        reply: ReplyEntry,
+    ) {
+        self.add(Op::Mkdir, parent, name, &new_entry(FileType::Directory, mode, umask, owner), reply);
+    }
+
+    fn symlink(
+        &self, _: &Request, parent: INodeNo, name: &OsStr, target: &Path, owner: Owner,
+        reply: ReplyEntry,
+    ) {
+        let mut new = new_entry(FileType::Symlink, 0o777, 0, owner);
+        new.plan.target = target.as_os_str();
+        self.add(Op::Symlink, parent, name, &new, reply);
+    }
+
+    fn create(
+        &self, _: &Request, parent: INodeNo, name: &OsStr, mode: u32, umask: u32, flags: i32,
+        _: bool, owner: Owner, reply: ReplyCreate,
+    ) {
+        let new = new_entry(FileType::RegularFile, mode, umask, owner);
+        let _entered = self.0.overlay.enter();
+        let created = self.begin(Op::Create, parent).and_then(|dir| self.0.overlay.create(&dir, name, &new));
+        self.0.reply_created(reply, flags, created);
+    }
+
+    fn tmpfile(
+        &self, _: &Request, parent: INodeNo, mode: u32, umask: u32, flags: i32, _: bool,
+        owner: Owner, reply: ReplyCreate,
+    ) {
+        let new = new_entry(FileType::RegularFile, mode, umask, owner);
+        let _entered = self.0.overlay.enter();
+        let created = self.begin(Op::Tmpfile, parent).and_then(|dir| self.0.overlay.tmpfile(&dir, &new));
+        self.0.reply_created(reply, flags, created);
+    }
+
+    fn unlink(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        reply_empty(reply, self.with(Op::Unlink, parent, |dir| self.0.overlay.unlink(dir, name)));
+    }
+
+    fn rmdir(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        reply_empty(reply, self.with(Op::Rmdir, parent, |dir| self.0.overlay.rmdir(dir, name)));
+    }
+
+    fn rename(
+        &self, _: &Request, parent: INodeNo, name: &OsStr, new_parent: INodeNo, new_name: &OsStr,
+        flags: RenameFlags, _: Option<Owner>, reply: ReplyEmpty,
+    ) {
+        let parent = or_reply!(reply, self.begin(Op::Rename, parent));
+        let new_parent = or_reply!(reply, self.node(new_parent));
+        let mode = match flags.bits() {
+            0 => RenameMode::Replace,
+            libc::RENAME_NOREPLACE => RenameMode::NoReplace,
+            libc::RENAME_EXCHANGE => RenameMode::Exchange,
+            _ => return reply.error(Errno::EINVAL),
+        };
+        let (from, to) = (Location { parent: &parent, name }, Location { parent: &new_parent, name: new_name });
+        let may_stall = self.0.overlay.rename_may_stall(from, to);
+        let (name, new_name) = (name.to_owned(), new_name.to_owned());
+        self.run(may_stall, move |shared| {
+            let from = Location { parent: &parent, name: &name };
+            let to = Location { parent: &new_parent, name: &new_name };
+            reply_empty(reply, shared.overlay.rename(from, to, mode));
+        });
+    }
+
+    fn link(&self, _: &Request, id: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let node = or_reply!(reply, self.begin(Op::Link, id));
+        let (parent, name) = (or_reply!(reply, self.node(parent)), name.to_owned());
+        self.run(self.may_stall(&node, Need::Name), move |shared| {
+            shared.reply_entry(reply, shared.overlay.link(&node, &parent, &name));
+        });
+    }
+
+    fn open(&self, request: &Request, id: INodeNo, flags: OpenFlags, clear_setid: bool, reply: ReplyOpen) {
+        if self.0.terms().no_open {
+            return reply.error(self.decline(Op::Open));
+        }
+        let (node, caller) = (or_reply!(reply, self.begin(Op::Open, id)), caller(request));
+        if !self.0.terms().passthrough {
+            return reply.opened(opens::UNCOUNTED, FopenFlags::FOPEN_KEEP_CACHE);
+        }
+        let may_stall = flags.0 & libc::O_DSYNC != 0
+            || need_of_open(flags.0).is_some_and(|need| self.may_stall(&node, need));
+        self.run(may_stall, move |shared| shared.open(&node, flags.0, clear_setid, &caller, reply));
+    }
+
+    fn release(
+        &self, _: &Request, id: INodeNo, handle: FileHandle, _: OpenFlags, _: Option<LockOwner>,
+        _: bool, reply: ReplyEmpty,
+    ) {
+        self.0.counters.count(Op::Release);
+        self.0.opens.release(&self.0.overlay, id.0, handle);
+        reply.ok();
+    }
+
+    fn flush(&self, _: &Request, _: INodeNo, _: FileHandle, _: LockOwner, reply: ReplyEmpty) {
+        reply.error(self.decline(Op::Flush));
+    }
+
+    fn read(
+        &self, _: &Request, id: INodeNo, _: FileHandle, offset: u64, size: u32, _: OpenFlags,
+        _: Option<LockOwner>, reply: ReplyData,
+    ) {
+        let _entered = self.0.overlay.enter();
+        self.0.read(self.begin(Op::Read, id), offset, size, reply);
+    }
+
+    fn write(
+        &self, request: &Request, id: INodeNo, handle: FileHandle, offset: u64, data: &[u8],
+        how: WriteFlags, flags: OpenFlags, _: Option<LockOwner>, reply: ReplyWrite,
+    ) {
+        let write = Write {
+            node: or_reply!(reply, self.begin(Op::Write, id)),
+            offset,
+            caller: caller(request),
+            clear_setid: how.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID),
+            sync: handle == opens::DIRECT
+                && flags.0 & libc::O_DSYNC != 0
+                && !how.contains(WriteFlags::FUSE_WRITE_CACHE),
+        };
+        write.node.state().paged |= handle != opens::DIRECT;
+        if write.sync || self.may_stall(&write.node, Need::Data) {
+            let data = data.to_vec();
+            return self.run(true, move |shared| shared.write(&write, &data, reply));
+        }
+        let _entered = self.0.overlay.enter();
+        self.0.write(&write, data, reply);
+    }
+
+    fn fsync(&self, _: &Request, id: INodeNo, _: FileHandle, data_only: bool, reply: ReplyEmpty) {
+        self.sync(Op::Fsync, id, data_only, reply);
+    }
+
+    fn fsyncdir(&self, _: &Request, id: INodeNo, _: FileHandle, data_only: bool, reply: ReplyEmpty) {
+        self.sync(Op::Fsyncdir, id, data_only, reply);
+    }
+
+    fn opendir(&self, _: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {
+        if self.0.terms().no_opendir {
+            return reply.error(self.decline(Op::Opendir));
+        }
+        self.0.counters.count(Op::Opendir);
+        reply.opened(opens::UNCOUNTED, FopenFlags::FOPEN_KEEP_CACHE | FopenFlags::FOPEN_CACHE_DIR);
+    }
+
+    fn releasedir(&self, _: &Request, _: INodeNo, _: FileHandle, _: OpenFlags, reply: ReplyEmpty) {
+        self.0.counters.count(Op::Releasedir);
+        reply.ok();
+    }
+
+    fn readdir(&self, _: &Request, id: INodeNo, _: FileHandle, cookie: u64, mut reply: ReplyDirectory) {
+        or_reply!(reply, self.with(Op::Readdir, id, |dir| self.0.readdir(dir, cookie, &mut reply)));
+        reply.ok();
+    }
+
+    fn readdirplus(
+        &self, _: &Request, id: INodeNo, _: FileHandle, cookie: u64, mut reply: ReplyDirectoryPlus,
+    ) {
+        or_reply!(reply, self.with(Op::Readdirplus, id, |dir| self.0.readdirplus(dir, cookie, &mut reply)));
+        reply.ok();
+    }
+
+    fn statfs(&self, _: &Request, id: INodeNo, reply: ReplyStatfs) {
+        let top = or_reply!(reply, self.with(Op::Statfs, id, |_| self.0.overlay.statfs()));
+        reply.statfs(
+            top.f_blocks, top.f_bfree, top.f_bavail, top.f_files, top.f_ffree, top.f_bsize as u32,
+            top.f_namemax.min(NAME_MAX as u64) as u32, top.f_frsize as u32,
+        );
+    }
+
+    fn getxattr(&self, _: &Request, id: INodeNo, name: &OsStr, size: u32, reply: ReplyXattr) {
+        if !self.0.overlay.options.xattrs {
+            return reply.error(self.decline(Op::Getxattr));
+        }
+        reply_xattr(reply, size, self.with(Op::Getxattr, id, |node| self.0.overlay.get_xattr(node, name)));
+    }
+
+    fn listxattr(&self, request: &Request, id: INodeNo, size: u32, reply: ReplyXattr) {
+        let names = self.with(Op::Listxattr, id, |node| self.0.overlay.list_xattrs(node, &caller(request)));
+        let packed = names.map(|names| names.iter().flat_map(|name| [name.as_bytes(), b"\0"].concat()).collect());
+        reply_xattr(reply, size, packed);
+    }
+
+    fn setxattr(
+        &self, request: &Request, id: INodeNo, name: &OsStr, value: &[u8], flags: i32, _: u32,
+        reply: ReplyEmpty,
+    ) {
+        let (node, caller) = (or_reply!(reply, self.begin(Op::Setxattr, id)), caller(request));
+        let (name, value) = (name.to_owned(), value.to_vec());
+        let flags = XattrFlags::from_bits_retain(flags as u32);
+        self.run(self.may_stall(&node, Need::Attributes), move |shared| {
+            reply_empty(reply, shared.overlay.set_xattr(&node, &name, &value, flags, &caller));
+        });
+    }
+
+    fn removexattr(&self, _: &Request, id: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let (node, name) = (or_reply!(reply, self.begin(Op::Removexattr, id)), name.to_owned());
+        self.run(self.may_stall(&node, Need::Attributes), move |shared| {
+            reply_empty(reply, shared.overlay.remove_xattr(&node, &name));
+        });
+    }
+
+    fn fallocate(
+        &self, _: &Request, id: INodeNo, _: FileHandle, offset: u64, length: u64, mode: i32,
+        reply: ReplyEmpty,
+    ) {
+        let node = or_reply!(reply, self.begin(Op::Fallocate, id));
+        self.run(true, move |shared| {
+            reply_empty(reply, shared.overlay.fallocate(&node, mode as u32, offset, length));
+        });
+    }
+
+    fn lseek(&self, _: &Request, id: INodeNo, _: FileHandle, offset: i64, whence: i32, reply: ReplyLseek) {
+        let found = self.with(Op::Lseek, id, |node| {
+            self.0.overlay.seek(node, offset.try_into().map_err(|_| sys::Errno::NXIO)?, whence)
+        });
+        let found = or_reply!(reply, found);
+        reply.offset(found as i64);
+    }
+
+    fn copy_file_range(
+        &self, _: &Request, from: INodeNo, _: FileHandle, from_offset: u64, to: INodeNo,
+        _: FileHandle, to_offset: u64, length: u64, _: CopyFileRangeFlags, reply: ReplyWrite,
+    ) {
+        let from = or_reply!(reply, self.begin(Op::CopyFileRange, from));
+        let to = or_reply!(reply, self.node(to));
+        self.run(length > 1 << 20 || self.may_stall(&to, Need::Data), move |shared| {
+            let copied = shared.overlay.copy_file_range((&from, from_offset), (&to, to_offset), length);
+            shared.reply_written(reply, copied);
+        });
+    }
+
+    fn ioctl(
+        &self, _: &Request, _: INodeNo, _: FileHandle, _: IoctlFlags, _: u32, _: &[u8], _: u32,
+        reply: ReplyIoctl,
+    ) {
+        self.0.counters.count(Op::Other);
+        reply.error(Errno::ENOTTY);
+    }
+
+    fn poll(
+        &self, _: &Request, _: INodeNo, _: FileHandle, _: PollNotifier, _: PollEvents, _: PollFlags,
+        reply: ReplyPoll,
+    ) {
+        reply.error(self.decline(Op::Other));
+    }
+}

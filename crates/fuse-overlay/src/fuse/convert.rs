@@ -1,0 +1,143 @@
+//! Between the core's types and fuser's.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use fuser::{FileAttr, Generation, INodeNo, ReplyAttr, ReplyEmpty, ReplyEntry, Request, TimeOrNow};
+use rustix::fs::{major, makedev, minor};
+
+use super::Shared;
+use crate::ops::{Caller, timespec};
+use crate::overlay::Entry;
+use crate::sys::process::Owner;
+use crate::sys::{Errno, FileType, Result, Stat, TIME_NOW, Timespec};
+
+/// An id is never used again while the kernel knows it.
+pub const GENERATION: Generation = Generation(0);
+
+pub fn errno(errno: Errno) -> fuser::Errno {
+    // ENOSYS would make the kernel give up that kind of request for good.
+    let errno = if errno == Errno::NOSYS { Errno::OPNOTSUPP } else { errno };
+    fuser::Errno::from_i32(errno.raw_os_error())
+}
+
+pub fn caller(request: &Request) -> Caller {
+    let (uid, gid) = (request.uid().unwrap_or(u32::MAX), request.gid().unwrap_or(u32::MAX));
+    Caller { owner: Owner { uid, gid }, pid: request.pid() }
+}
+
+pub fn time_or_now(time: TimeOrNow) -> Timespec {
+    match time {
+        TimeOrNow::SpecificTime(time) => timespec(time),
+        TimeOrNow::Now => TIME_NOW,
+    }
+}
+
+fn system_time(time: Timespec) -> SystemTime {
+    let seconds = Duration::from_secs(time.tv_sec.unsigned_abs());
+    let whole = match time.tv_sec < 0 {
+        true => UNIX_EPOCH.checked_sub(seconds),
+        false => UNIX_EPOCH.checked_add(seconds),
+    };
+    whole
+        .and_then(|whole| whole.checked_add(Duration::from_nanos(time.tv_nsec as u64)))
+        .unwrap_or(UNIX_EPOCH)
+}
+
+/// FUSE carries a device number in the kernel's 32-bit encoding.
+pub fn device_from_wire(wire: u32) -> u64 {
+    makedev((wire >> 8) & 0xfff, wire & 0xff | (wire >> 12) & 0xf_ff00)
+}
+
+fn device_to_wire(device: u64) -> u32 {
+    let (major, minor) = (major(device), minor(device));
+    minor & 0xff | (major & 0xfff) << 8 | (minor & !0xff) << 12
+}
+
+pub fn file_type(kind: FileType) -> fuser::FileType {
+    match kind {
+        FileType::Directory => fuser::FileType::Directory,
+        FileType::Symlink => fuser::FileType::Symlink,
+        FileType::Fifo => fuser::FileType::NamedPipe,
+        FileType::Socket => fuser::FileType::Socket,
+        FileType::CharacterDevice => fuser::FileType::CharDevice,
+        FileType::BlockDevice => fuser::FileType::BlockDevice,
+        FileType::RegularFile | FileType::Unknown => fuser::FileType::RegularFile,
+    }
+}
+
+/// Says only what a file is, for replies in which the kernel reads no more.
+pub fn bare_attr(ino: u64, kind: FileType) -> FileAttr {
+    FileAttr {
+        ino: INodeNo(ino),
+        size: 0,
+        blocks: 0,
+        atime: UNIX_EPOCH,
+        mtime: UNIX_EPOCH,
+        ctime: UNIX_EPOCH,
+        crtime: UNIX_EPOCH,
+        kind: file_type(kind),
+        perm: 0,
+        nlink: 0,
+        uid: 0,
+        gid: 0,
+        rdev: 0,
+        blksize: 0,
+        flags: 0,
+    }
+}
+
+pub fn attr(stat: &Stat) -> FileAttr {
+    FileAttr {
+        size: stat.size,
+        blocks: stat.blocks,
+        atime: system_time(stat.atime),
+        mtime: system_time(stat.mtime),
+        ctime: system_time(stat.ctime),
+        perm: stat.perm as u16,
+        nlink: stat.nlink,
+        uid: stat.uid,
+        gid: stat.gid,
+        rdev: device_to_wire(stat.rdev),
+        blksize: stat.blksize,
+        ..bare_attr(stat.ino, stat.kind)
+    }
+}
+
+pub fn reply_empty(reply: ReplyEmpty, outcome: Result<()>) {
+    match outcome {
+        Ok(()) => reply.ok(),
+        Err(error) => reply.error(errno(error)),
+    }
+}
+
+impl Shared {
+    pub fn timeout(&self) -> &Duration {
+        &self.overlay.options.timeout
+    }
+
+    /// Counts the lookup that a reply with these attributes is, and gives their timeout.
+    ///
+    /// fuser sends the node id as the inode number too. Where they differ the attributes expire at
+    /// once, and GETATTR tells the true number.
+    pub fn introduce(&self, Entry { node, stat }: &Entry) -> (FileAttr, Duration) {
+        self.overlay.table.remember(node);
+        let timeout = if node.id == stat.ino { *self.timeout() } else { Duration::ZERO };
+        (FileAttr { ino: INodeNo(node.id), ..attr(stat) }, timeout)
+    }
+
+    pub fn reply_entry(&self, reply: ReplyEntry, outcome: Result<Entry>) {
+        match outcome.map(|entry| self.introduce(&entry)) {
+            Ok((attr, timeout)) => {
+                reply.entry_with_ttls(&timeout, self.timeout(), &attr, GENERATION)
+            }
+            Err(error) => reply.error(errno(error)),
+        }
+    }
+
+    pub fn reply_attr(&self, reply: ReplyAttr, outcome: Result<Stat>) {
+        match outcome {
+            Ok(stat) => reply.attr(self.timeout(), &attr(&stat)),
+            Err(error) => reply.error(errno(error)),
+        }
+    }
+}

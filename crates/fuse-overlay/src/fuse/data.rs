@@ -1,0 +1,173 @@
+//! The requests that open files and move their data.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+use std::time::Duration;
+
+use fuser::{FileHandle, FopenFlags, INodeNo, ReplyCreate, ReplyData, ReplyOpen, ReplyWrite};
+
+use super::convert::{GENERATION, errno};
+use super::{Shared, opens};
+use crate::node::Node;
+use crate::ops::{Caller, Need, SetAttr};
+use crate::overlay::Entry;
+use crate::sys::Result;
+
+const CACHED: FopenFlags = FopenFlags::FOPEN_KEEP_CACHE;
+
+pub struct Write {
+    pub node: Arc<Node>,
+    pub offset: u64,
+    pub caller: Caller,
+    pub clear_setid: bool,
+    /// O_DSYNC on a direct write, for which the kernel sends no FSYNC.
+    pub sync: bool,
+}
+
+pub fn opens_for_writing(flags: i32) -> bool {
+    flags & libc::O_ACCMODE != libc::O_RDONLY
+}
+
+pub fn need_of_open(flags: i32) -> Option<Need> {
+    if flags & libc::O_TRUNC != 0 {
+        Some(Need::Truncate(0))
+    } else {
+        opens_for_writing(flags).then_some(Need::Data)
+    }
+}
+
+impl Shared {
+    pub fn read(&self, node: Result<Arc<Node>>, offset: u64, size: u32, reply: ReplyData) {
+        thread_local!(static BUFFER: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
+        BUFFER.with_borrow_mut(|buffer| {
+            let size = size as usize;
+            buffer.resize(buffer.len().max(size), 0);
+            match node.and_then(|node| self.overlay.read(&node, offset, &mut buffer[..size])) {
+                Ok(count) => reply.data(&buffer[..count]),
+                Err(error) => reply.error(errno(error)),
+            }
+        });
+    }
+
+    pub fn write(self: &Arc<Self>, write: &Write, data: &[u8], reply: ReplyWrite) {
+        let Write { node, offset, caller, .. } = write;
+        let written = || {
+            if write.clear_setid {
+                self.overlay.copy_up(node, Need::Data)?;
+                if self.overlay.clear_setid(node, caller)? {
+                    self.expire_attributes(node.id);
+                }
+            }
+            let count = self.overlay.write(node, *offset, data)?;
+            if write.sync {
+                self.overlay.fsync(node, false)?;
+            }
+            Ok(count as u64)
+        };
+        self.reply_written(reply, written());
+    }
+
+    /// Holds the writer back, on another thread, while the mount has too much unwritten.
+    pub fn reply_written(&self, reply: ReplyWrite, outcome: Result<u64>) {
+        match outcome.map(|count| (count as u32, self.overlay.writeback().throttle(count))) {
+            Ok((count, Duration::ZERO)) => reply.written(count),
+            Ok((count, pause)) => self.pool.run(move || {
+                std::thread::sleep(pause);
+                reply.written(count);
+            }),
+            Err(error) => reply.error(errno(error)),
+        }
+    }
+
+    /// Safe inside a handler, because it touches no page.
+    pub fn expire_attributes(&self, id: u64) {
+        if let Some(Err(error)) = self.notifier.get().map(|to| to.inval_inode(INodeNo(id), -1, 0)) {
+            log::debug!("cannot expire the attributes of node {id}: {error}");
+        }
+    }
+
+    /// Only for `io=passthrough`: otherwise an open needs nothing from the core.
+    pub fn open(
+        &self,
+        node: &Arc<Node>,
+        flags: i32,
+        clear_setid: bool,
+        caller: &Caller,
+        reply: ReplyOpen,
+    ) {
+        let opened = || {
+            if flags & libc::O_TRUNC != 0 {
+                let truncate = SetAttr { size: Some(0), clear_setid, ..SetAttr::default() };
+                self.overlay.setattr(node, &truncate, caller)?;
+                self.expire_attributes(node.id);
+            }
+            self.before_synchronous_passthrough(node, flags)?;
+            let register = |file: &_| reply.open_backing(file);
+            self.opens.open(&self.overlay, node, opens_for_writing(flags), register)
+        };
+        match opened() {
+            Ok((handle, Some(backing))) => {
+                reply.opened_passthrough(handle, FopenFlags::empty(), &backing)
+            }
+            // Pages from before a time of passthrough may be outdated.
+            Ok((handle, None)) if node.state().passed_through => {
+                reply.opened(handle, FopenFlags::empty())
+            }
+            Ok((handle, None)) => reply.opened(handle, CACHED),
+            Err(error) => reply.error(errno(error)),
+        }
+    }
+
+    /// O_DSYNC writes that go past us cannot make the file's copy-up durable, so the open does.
+    fn before_synchronous_passthrough(&self, node: &Arc<Node>, flags: i32) -> Result<()> {
+        if flags & libc::O_DSYNC == 0 || !opens_for_writing(flags) {
+            return Ok(());
+        }
+        self.overlay.copy_up(node, Need::Data)?;
+        self.overlay.fsync(node, false)
+    }
+
+    pub fn reply_created(&self, reply: ReplyCreate, flags: i32, outcome: Result<Entry>) {
+        let opened = outcome.and_then(|entry| {
+            if !self.terms().passthrough {
+                return Ok((self.handle_for_new_file(&entry.node, flags), None, entry));
+            }
+            self.before_synchronous_passthrough(&entry.node, flags)?;
+            let register = |file: &_| reply.open_backing(file);
+            let writes = opens_for_writing(flags);
+            let (handle, backing) =
+                self.opens.open(&self.overlay, &entry.node, writes, register)?;
+            Ok((handle, backing, entry))
+        });
+        let (handle, backing, entry) = match opened {
+            Ok(opened) => opened,
+            Err(error) => return reply.error(errno(error)),
+        };
+        let (attr, timeout) = self.introduce(&entry);
+        let flags = if handle == opens::DIRECT { FopenFlags::FOPEN_DIRECT_IO } else { CACHED };
+        match backing {
+            Some(backing) => {
+                reply.created_passthrough(
+                    &timeout,
+                    &attr,
+                    GENERATION,
+                    handle,
+                    FopenFlags::empty(),
+                    &backing,
+                );
+            }
+            None => {
+                reply.created_with_ttls(&timeout, self.timeout(), &attr, GENERATION, handle, flags)
+            }
+        }
+    }
+
+    /// A file opened only to write cannot be mapped or read, so its pages would serve nobody.
+    fn handle_for_new_file(&self, node: &Node, flags: i32) -> FileHandle {
+        if self.terms().direct_create && flags & libc::O_ACCMODE == libc::O_WRONLY {
+            return opens::DIRECT;
+        }
+        node.state().paged = true;
+        opens::UNCOUNTED
+    }
+}

@@ -1,0 +1,78 @@
+//! Choosing among the features that the kernel offers.
+
+use fuser::{InitFlags, KernelConfig};
+
+use crate::options::{Feature, IoMode};
+use crate::overlay::Overlay;
+use crate::sys::{Filesystem, process};
+
+const LARGEST_WRITE: u32 = 1 << 20;
+
+#[derive(Default)]
+pub struct Terms {
+    /// OPEN may be answered with ENOSYS, after which the kernel sends none.
+    pub no_open: bool,
+    pub no_opendir: bool,
+    /// Writes to a file that was just created may bypass the page cache.
+    pub direct_create: bool,
+    pub passthrough: bool,
+    pub warnings: Vec<String>,
+}
+
+fn why_no_passthrough(overlay: &Overlay, offered: InitFlags) -> Option<&'static str> {
+    let stacked = overlay
+        .upper_layer()
+        .is_ok_and(|upper| matches!(upper.filesystem, Filesystem::Overlay | Filesystem::Remote));
+    if !offered.contains(InitFlags::FUSE_PASSTHROUGH)
+        || !overlay.options.allows(Feature::Passthrough)
+    {
+        Some("it needs Linux 6.9 or later, built with CONFIG_FUSE_PASSTHROUGH")
+    } else if !process::is_real_admin() {
+        Some("it needs root outside any user namespace")
+    } else if stacked {
+        Some("the upper directory is not on a local disk filesystem")
+    } else {
+        None
+    }
+}
+
+pub fn negotiate(overlay: &Overlay, config: &mut KernelConfig) -> Terms {
+    let (options, offered) = (&overlay.options, config.capabilities());
+    let mut terms = Terms::default();
+    if options.io == IoMode::Passthrough && !overlay.is_read_only() {
+        match why_no_passthrough(overlay, offered) {
+            Some(why) => terms.warnings.push(format!("using io=cached, not io=passthrough: {why}")),
+            None => terms.passthrough = config.set_max_stack_depth(1).is_ok(),
+        }
+    }
+    let mut ask = |flags: InitFlags, wanted: bool| {
+        wanted && offered.contains(flags) && config.add_capabilities(flags).is_ok()
+    };
+    // Without OPEN the truncation would be lost. With it, a truncated file is not copied first.
+    let with_truncation = InitFlags::FUSE_PASSTHROUGH | InitFlags::FUSE_ATOMIC_O_TRUNC;
+    terms.passthrough = ask(with_truncation, terms.passthrough);
+    terms.no_open =
+        ask(InitFlags::FUSE_NO_OPEN_SUPPORT, options.allows(Feature::NoOpen) && !terms.passthrough);
+    terms.no_opendir = ask(InitFlags::FUSE_NO_OPENDIR_SUPPORT, options.allows(Feature::NoOpendir));
+    let writeback_cache =
+        ask(InitFlags::FUSE_WRITEBACK_CACHE, options.writeback_cache && !terms.passthrough);
+    ask(InitFlags::FUSE_POSIX_ACL | InitFlags::FUSE_DONT_MASK, options.acl && options.xattrs);
+    ask(InitFlags::FUSE_DO_READDIRPLUS, options.allows(Feature::Readdirplus));
+    ask(InitFlags::FUSE_CACHE_SYMLINKS, options.allows(Feature::CacheSymlinks));
+    ask(InitFlags::FUSE_PARALLEL_DIROPS, options.allows(Feature::ParallelDirops));
+    let killpriv = ask(InitFlags::FUSE_HANDLE_KILLPRIV_V2, options.allows(Feature::KillprivV2));
+    // Older kernels can leave a reader with pages that a direct write has outdated.
+    terms.direct_create = options.allows(Feature::DirectCreate)
+        && killpriv
+        && !writeback_cache
+        && process::kernel_is_at_least((6, 19));
+
+    // The kernel's own limits stand where it refuses these.
+    if let Err(nearest) = config.set_max_write(LARGEST_WRITE) {
+        log::debug!("writes are limited to {nearest} bytes");
+    }
+    if let Err(nearest) = config.set_max_background(64) {
+        log::debug!("background requests are limited to {nearest}");
+    }
+    terms
+}

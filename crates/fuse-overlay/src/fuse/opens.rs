@@ -1,0 +1,93 @@
+//! `io=passthrough`: which open files go straight to their upper file.
+//!
+//! The kernel refuses to mix the two kinds of open on one inode, so the first decides for all
+//! that overlap it. A lower file is never passed through: a later writer would get it too.
+
+use std::io;
+use std::sync::Arc;
+
+use dashmap::DashMap;
+use fuser::{BackingId, FileHandle};
+use writeback::FileId;
+
+use crate::node::Node;
+use crate::overlay::Overlay;
+use crate::sys::{Access, Handle, Result};
+
+/// The file handles that we give out say how a file was opened.
+pub const UNCOUNTED: FileHandle = FileHandle(0);
+/// Created for writing alone, and written past the page cache.
+pub const DIRECT: FileHandle = FileHandle(1);
+const COUNTED: FileHandle = FileHandle(2);
+const COUNTED_WRITER: FileHandle = FileHandle(3);
+
+#[derive(Default)]
+struct OpenFile {
+    opens: u32,
+    /// Those of the opens that write past us.
+    writers: u32,
+    backing: Option<Arc<BackingId>>,
+    watched: Option<FileId>,
+}
+
+pub struct Opens(DashMap<u64, OpenFile>);
+
+impl Default for Opens {
+    fn default() -> Self {
+        Self(DashMap::with_shard_amount(4))
+    }
+}
+
+impl Opens {
+    /// Counts an open, and gives its handle and its backing file if it has one.
+    pub fn open(
+        &self,
+        overlay: &Overlay,
+        node: &Arc<Node>,
+        writes: bool,
+        register: impl FnOnce(&Handle) -> io::Result<BackingId>,
+    ) -> Result<(FileHandle, Option<Arc<BackingId>>)> {
+        let has_upper_data = node.is_upper() && node.state().lower.is_none();
+        let file = match writes {
+            true => Some(overlay.open_for_writing(node)?),
+            false => has_upper_data.then(|| overlay.upper_file(node, Access::Read)).transpose()?,
+        };
+        let mut open = self.0.entry(node.id).or_default();
+        if let Some(file) = file.filter(|_| open.opens == 0) {
+            let registered =
+                register(&file).inspect_err(|why| log::debug!("no passthrough: {why}"));
+            open.backing = registered.ok().map(Arc::new);
+        }
+        open.opens += 1;
+        if !writes || open.backing.is_none() {
+            return Ok((COUNTED, open.backing.clone()));
+        }
+        open.writers += 1;
+        if open.writers == 1 {
+            open.watched = overlay.watch(node);
+        }
+        Ok((COUNTED_WRITER, open.backing.clone()))
+    }
+
+    pub fn release(&self, overlay: &Overlay, id: u64, handle: FileHandle) {
+        if handle != COUNTED && handle != COUNTED_WRITER {
+            return;
+        }
+        self.0.remove_if_mut(&id, |_, open| {
+            open.opens = open.opens.saturating_sub(1);
+            open.writers = open.writers.saturating_sub((handle == COUNTED_WRITER).into());
+            if let Some(file) = open.watched.take_if(|_| open.writers == 0) {
+                overlay.writeback().unwatch(file);
+            }
+            open.opens == 0
+        });
+    }
+
+    /// An unmount may overtake the last RELEASEs.
+    pub fn release_all(&self, overlay: &Overlay) {
+        self.0.retain(|_, open| {
+            open.watched.inspect(|&file| overlay.writeback().unwatch(file));
+            false
+        });
+    }
+}

@@ -1,0 +1,57 @@
+//! Keeps the daemon out of its own mount, upper and workdir when they lie inside a layer.
+
+use std::ffi::{OsStr, OsString};
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+
+use crate::sys::{Errno, Handle, Result, Stat};
+
+#[derive(Default)]
+pub struct Fence {
+    own_device: OnceLock<u64>,
+    mountpoint: Option<Covered>,
+    hidden: Vec<(u64, u64)>,
+}
+
+/// The directory under our mount, opened while it could still be reached.
+struct Covered {
+    parent: (u64, u64),
+    name: OsString,
+    dir: Arc<Handle>,
+}
+
+impl Fence {
+    /// `hidden` are the directories that no lower layer may show.
+    pub fn new(mountpoint: Option<&Path>, hidden: Vec<(u64, u64)>) -> Self {
+        // A mountpoint that cannot be opened stays hidden, like any other view of our mount.
+        let cover = |path: &Path| {
+            let path = path.canonicalize().ok()?;
+            let parent = Handle::locate(path.parent()?).ok()?.stat().ok()?.identity();
+            let dir = Arc::new(Handle::open_root(&path).ok()?);
+            Some(Covered { parent, name: path.file_name()?.into(), dir })
+        };
+        Self { own_device: OnceLock::new(), mountpoint: mountpoint.and_then(cover), hidden }
+    }
+
+    pub fn mounted_as(&self, device: u64) {
+        self.own_device.get_or_init(|| device);
+    }
+
+    pub fn is_own_mount(&self, stat: &Stat) -> bool {
+        self.own_device.get() == Some(&stat.dev)
+    }
+
+    pub(super) fn hides(&self, stat: &Stat) -> bool {
+        self.hidden.contains(&stat.identity())
+    }
+
+    /// What our mount at `name` covers.
+    pub(super) fn covered_dir(&self, parent: &Handle, name: &OsStr) -> Result<Arc<Handle>> {
+        match &self.mountpoint {
+            Some(at) if at.name == name && at.parent == parent.stat()?.identity() => {
+                Ok(at.dir.clone())
+            }
+            _ => Err(Errno::NOENT),
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! The overlay markers on one entry.
+
+use std::ffi::OsStr;
+
+use super::Layer;
+use crate::format::names::{self, Marker, Namespace};
+use crate::format::{Malformed, Note, Redirect, index};
+use crate::sys::{Errno, Handle, Place, Result, ResultExt};
+
+#[derive(Clone, Debug, Default)]
+pub struct Marks {
+    pub opaque: bool,
+    /// The directory may hold whiteouts that are empty files with an xattr.
+    pub xattr_whiteouts: bool,
+    pub whiteout: bool,
+    pub redirect: Option<Redirect>,
+    pub metacopy: bool,
+    pub origin: Option<Vec<u8>>,
+    /// For an indexed file: what to add to its link count.
+    pub extra_links: i32,
+    pub note: Note,
+}
+
+impl Layer {
+    pub fn marks(&self, place: Place<'_>) -> Result<Marks> {
+        let mut marks = Marks::default();
+        let refuse = |why| self.refuse(place, why);
+        for name in self.stored_xattr_names(place)? {
+            let Some((space, marker)) = Marker::of(&name) else { continue };
+            let believed = space == Namespace::Trusted || self.reading.namespace == space;
+            let Some(value) = self.stored_xattr(place, &name)? else { continue };
+            match marker {
+                Marker::Opaque => {
+                    marks.opaque |= value == b"y";
+                    marks.xattr_whiteouts |= value == b"x";
+                }
+                Marker::Whiteout => marks.whiteout = true,
+                Marker::Redirect if believed => {
+                    marks.redirect = Some(Redirect::parse(&value).map_err(refuse)?);
+                }
+                Marker::Redirect => log::warn!(
+                    "ignoring the user.overlay.redirect of {:?}; mount with userxattr to follow it",
+                    place.describe()
+                ),
+                Marker::Metacopy if believed => marks.metacopy = true,
+                Marker::Metacopy => {
+                    return Err(refuse(Malformed("it has user.overlay.metacopy; add userxattr")));
+                }
+                Marker::Origin => marks.origin = Some(value),
+                Marker::Nlink => marks.extra_links = index::parse_extra_links(&value).unwrap_or(0),
+                // Ours wins where an upper was written both with privilege and without.
+                Marker::Note
+                    if space == self.reading.namespace || marks.note == Note::default() =>
+                {
+                    marks.note = Note::parse(&value).map_err(refuse)?;
+                }
+                Marker::Note => {}
+            }
+        }
+        Ok(marks)
+    }
+
+    /// The marks of the directory `dir`, which is `name` in `parent`, with `opaque` set for each
+    /// way of saying so.
+    pub fn dir_marks(&self, parent: &Handle, name: &OsStr, dir: &Handle) -> Result<Marks> {
+        let mut marks = self.marks(dir.place())?;
+        marks.opaque = marks.opaque
+            || self.has_opaque_file(dir)?
+            || marks.redirect.is_none() && self.has_whiteout_file(parent, name)?;
+        if marks.opaque {
+            marks.redirect = None;
+        } else if marks.redirect.is_some() && !self.reading.follow_redirects {
+            self.refuse(dir.place(), Malformed("it was renamed, and redirect_dir is nofollow"));
+            return Err(Errno::PERM);
+        }
+        Ok(marks)
+    }
+
+    pub fn has_opaque_file(&self, dir: &Handle) -> Result<bool> {
+        // Nothing can be reached inside a directory that we may not search, merged or not.
+        let found = self.is_marker_file(dir, OsStr::new(names::OPAQUE_FILE));
+        Ok(found.unless(&[Errno::ACCESS])?.unwrap_or(false))
+    }
+}

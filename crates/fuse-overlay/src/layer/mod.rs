@@ -1,0 +1,149 @@
+//! One layer on its own: what its entries are, in any of the formats that we read.
+
+mod fence;
+mod grant;
+mod marks;
+mod scan;
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+pub use fence::Fence;
+pub use marks::Marks;
+pub use scan::{LayerListing, Probe};
+
+use crate::format::names::{self, Namespace};
+use crate::format::{Malformed, Override};
+use crate::options::OwnerOverride;
+use crate::sys::process::Owner;
+use crate::sys::{Access, Errno, Filesystem, Handle, Place, Result, ResultExt, Stat, Xattrs};
+
+/// How one mount reads all of its layers.
+pub struct Reading {
+    /// With `Trusted`, markers that any user could have set lead nowhere.
+    pub namespace: Namespace,
+    pub follow_redirects: bool,
+    pub xattrs: Xattrs,
+    pub fence: Fence,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Lower,
+    /// An upper that this mount only reads.
+    FrozenUpper,
+    Upper,
+}
+
+/// Shows the owner that a user namespace cannot map as another.
+#[derive(Clone, Copy, Debug)]
+pub struct StandIn {
+    pub unmapped: Owner,
+    pub shown: Owner,
+}
+
+pub struct Layer {
+    pub path: PathBuf,
+    pub root: Arc<Handle>,
+    pub filesystem: Filesystem,
+    pub owner_override: Option<OwnerOverride>,
+    pub stand_in: Option<StandIn>,
+    device: u64,
+    role: Role,
+    reading: Arc<Reading>,
+    grants: grant::Grants,
+}
+
+impl Layer {
+    pub fn new(path: PathBuf, root: Handle, role: Role, reading: Arc<Reading>) -> Result<Self> {
+        let on_root = reading.xattrs.list(root.place())?;
+        let marked = |mode: &OwnerOverride| on_root.iter().any(|name| name == mode.xattr());
+        Ok(Self {
+            path,
+            filesystem: root.filesystem()?,
+            owner_override: OwnerOverride::ALL.into_iter().find(marked),
+            stand_in: None,
+            device: root.stat()?.dev,
+            root: Arc::new(root),
+            role,
+            reading,
+            grants: grant::Grants::default(),
+        })
+    }
+
+    /// With the owner, mode and type that the layer means, which may not be those on the disk.
+    pub fn stat(&self, place: Place<'_>) -> Result<Stat> {
+        let stored = self.between_grants(|| self.with_access(&[place], || place.stat()))?;
+        self.interpret(place, stored)
+    }
+
+    fn interpret(&self, place: Place<'_>, mut stat: Stat) -> Result<Stat> {
+        if let Some(StandIn { unmapped, shown }) = self.stand_in {
+            if stat.uid == unmapped.uid {
+                stat.uid = shown.uid;
+            }
+            if stat.gid == unmapped.gid {
+                stat.gid = shown.gid;
+            }
+        }
+        if let Some(mode) = self.owner_override
+            && let Some(value) = self.stored_xattr(place, mode.xattr())?
+        {
+            Override::parse(&value).map_err(|why| self.refuse(place, why))?.apply(&mut stat);
+        }
+        Ok(stat)
+    }
+
+    /// Logs why one entry cannot be served, and gives the error for it.
+    pub fn refuse(&self, place: Place<'_>, Malformed(why): Malformed) -> Errno {
+        let layer = self.path.display();
+        log::warn!("cannot use {:?} of layer {layer}: {why}", place.describe());
+        Errno::IO
+    }
+
+    pub fn open(&self, place: Place<'_>, access: Access) -> Result<Handle> {
+        self.with_access(&[place], || place.open(access))
+    }
+
+    pub fn open_dir(&self, dir: &Handle, name: &OsStr) -> Result<Arc<Handle>> {
+        let place = dir.entry(name);
+        self.with_access(&[place], || {
+            if self.reading.fence.is_own_mount(&place.stat_cached()?) {
+                return self.reading.fence.covered_dir(dir, name);
+            }
+            dir.open_dir(name).map(Arc::new)
+        })
+    }
+
+    pub fn read_link(&self, place: Place<'_>) -> Result<OsString> {
+        if self.owner_override.is_none() || !place.stat()?.is_file() {
+            return self.with_access(&[place], || place.read_link());
+        }
+        let mut target = vec![0; libc::PATH_MAX as usize - 1];
+        let length = self.open(place, Access::Read)?.read_at(&mut target, 0)?;
+        target.truncate(length);
+        Ok(OsString::from_vec(target))
+    }
+
+    pub fn stored_xattr(&self, place: Place<'_>, name: &OsStr) -> Result<Option<Vec<u8>>> {
+        self.with_access(&[place], || self.reading.xattrs.get(place, name))
+    }
+
+    fn stored_xattr_names(&self, place: Place<'_>) -> Result<Vec<OsString>> {
+        self.with_access(&[place], || self.reading.xattrs.list(place))
+    }
+
+    /// An xattr by the name that programs know. They never see a marker.
+    pub fn xattr(&self, place: Place<'_>, name: &OsStr) -> Result<Option<Vec<u8>>> {
+        let Some(stored) = names::stored_xattr(name, self.owner_override) else { return Ok(None) };
+        // A name that is too long once escaped cannot have been stored.
+        Ok(self.stored_xattr(place, &stored).unless(&[Errno::RANGE])?.flatten())
+    }
+
+    pub fn xattr_names(&self, place: Place<'_>) -> Result<Vec<OsString>> {
+        let stored = self.stored_xattr_names(place)?;
+        Ok(stored.iter().filter_map(|name| names::shown_xattr(name, self.owner_override)).collect())
+    }
+}

@@ -1,0 +1,70 @@
+//! One directory of one lower layer, which can be opened again at any time.
+
+use std::sync::Arc;
+
+use super::Caches;
+use crate::cache::Key;
+use crate::layer::Layer;
+use crate::node::Name;
+use crate::sys::{Handle, Result};
+
+struct Home {
+    layer: Layer,
+    depth: usize,
+    caches: Arc<Caches>,
+}
+
+pub struct LowerDir {
+    home: Arc<Home>,
+    /// `None` for the layer's root.
+    parent: Option<(Arc<LowerDir>, Name)>,
+}
+
+impl LowerDir {
+    pub(super) fn root(layer: Layer, depth: usize, caches: Arc<Caches>) -> Arc<Self> {
+        Arc::new(Self { home: Arc::new(Home { layer, depth, caches }), parent: None })
+    }
+
+    pub(super) fn child(self: &Arc<Self>, name: &Name) -> Arc<Self> {
+        Arc::new(Self { home: self.home.clone(), parent: Some((self.clone(), name.clone())) })
+    }
+
+    pub fn layer(&self) -> &Layer {
+        &self.home.layer
+    }
+
+    /// How many lower layers lie above this one.
+    pub fn depth(&self) -> usize {
+        self.home.depth
+    }
+
+    pub fn handle(&self) -> Result<Arc<Handle>> {
+        let fds = &self.home.caches.fds;
+        // No recursion, because a tree may be of any depth.
+        let mut closed = Vec::new();
+        let mut dir = self;
+        let mut handle = loop {
+            let Some((parent, name)) = &dir.parent else { break self.layer().root.clone() };
+            if let Some(handle) = fds.get(Key::of(dir)) {
+                break handle;
+            }
+            closed.push((Key::of(dir), name));
+            dir = parent;
+        };
+        for (key, name) in closed.into_iter().rev() {
+            handle = fds.keep(key, fds.opening(|| self.layer().open_dir(&handle, name))?);
+        }
+        Ok(handle)
+    }
+}
+
+impl Drop for LowerDir {
+    fn drop(&mut self) {
+        self.home.caches.fds.remove(Key::of(self));
+        // Unlinks the chain step by step. Each ancestor is emptied in place, where its key is.
+        let mut next = self.parent.take();
+        while let Some((mut parent, _)) = next {
+            next = Arc::get_mut(&mut parent).and_then(|parent| parent.parent.take());
+        }
+    }
+}

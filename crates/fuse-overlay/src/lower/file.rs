@@ -1,0 +1,122 @@
+//! A lower entry that is no directory, and where its data is.
+
+use std::ffi::OsString;
+use std::sync::Arc;
+
+use super::stack::Effort;
+use super::{Lower, LowerDir, LowerEntry, Lowers, Stack};
+use crate::format::{Malformed, Redirect, time_key};
+use crate::node::Name;
+use crate::sys::{Access, Errno, Handle, Place, Result, Stat};
+
+/// A copy of this much takes about as long as a few requests.
+const QUICK_COPY: u64 = 256 << 10;
+
+#[derive(Clone)]
+pub struct LowerFile {
+    stack: Arc<Stack>,
+    name: Name,
+    position: u16,
+    large: bool,
+    /// Tells whether the file has been changed behind our back.
+    stamp: u32,
+}
+
+impl LowerFile {
+    pub(super) fn new(stack: Arc<Stack>, position: usize, name: Name, stat: &Stat) -> Self {
+        let stamp = time_key(stat.ctime) ^ time_key(stat.mtime).rotate_left(16) ^ stat.size as u32;
+        Self { stack, name, position: position as u16, large: stat.size > QUICK_COPY, stamp }
+    }
+
+    pub fn dir(&self) -> &LowerDir {
+        &self.stack.dirs[usize::from(self.position)]
+    }
+
+    pub fn is_slow_to_copy(&self) -> bool {
+        self.large
+    }
+
+    pub fn is_unchanged_since(&self, earlier: &Self) -> bool {
+        self.stamp == earlier.stamp
+    }
+
+    pub fn with_place<T>(&self, look: impl FnOnce(Place<'_>) -> Result<T>) -> Result<T> {
+        look(self.dir().handle()?.entry(&self.name))
+    }
+
+    pub fn open(&self, access: Access) -> Result<Handle> {
+        let fds = &self.stack.lowers.caches.fds;
+        self.with_place(|place| fds.opening(|| place.open(access.min(Access::Read))))
+    }
+
+    /// Opens a regular file's data, which for a metadata-only copy is further down.
+    pub fn open_data(&self) -> Result<Handle> {
+        let mut effort = Effort::default();
+        let mut file = self.clone();
+        loop {
+            let handle = file.open(Access::Read)?;
+            let layer = file.dir().layer();
+            let marks = layer.marks(handle.place())?;
+            if !marks.metacopy {
+                return Ok(handle);
+            }
+            let below = file.data_below(marks.redirect, &mut effort)?;
+            let lost = Malformed("it holds only metadata, and no layer below has its data");
+            file = below.ok_or_else(|| layer.refuse(handle.place(), lost))?;
+        }
+    }
+
+    fn data_below(&self, redirect: Option<Redirect>, effort: &mut Effort) -> Result<Option<Self>> {
+        let name = match redirect {
+            Some(Redirect::Absolute(path)) => {
+                let lowers = &self.stack.lowers;
+                if self.dir().depth() >= lowers.roots.len() {
+                    return Err(Errno::IO);
+                }
+                return lowers.find_data_within(
+                    &lowers.root_below(self.dir().depth()),
+                    &path,
+                    effort,
+                );
+            }
+            Some(Redirect::Sibling(name)) => name.into(),
+            None => self.name.clone(),
+        };
+        let found = self.stack.search(&name, usize::from(self.position) + 1, effort)?;
+        let found = found.filter(|(_, stat)| stat.is_file());
+        Ok(found.map(|(position, stat)| Self::new(self.stack.clone(), position, name, &stat)))
+    }
+}
+
+impl LowerEntry {
+    pub fn into_regular_file(self) -> Option<LowerFile> {
+        match self.lower {
+            Lower::File(file) if self.stat.is_file() => Some(file),
+            _ => None,
+        }
+    }
+}
+
+impl Lowers {
+    /// The regular file at `path`, in the merged layers or else in a data-only one.
+    pub fn find_data(self: &Arc<Self>, path: &[OsString]) -> Result<Option<LowerFile>> {
+        self.find_data_within(&self.root(), path, &mut Effort::default())
+    }
+
+    fn find_data_within(
+        self: &Arc<Self>,
+        merged: &Arc<Stack>,
+        path: &[OsString],
+        effort: &mut Effort,
+    ) -> Result<Option<LowerFile>> {
+        let alone =
+            self.data_roots.iter().map(|root| Stack::root(self.clone(), vec![root.clone()]));
+        for root in std::iter::once(merged.clone()).chain(alone) {
+            let found = root.walk_within(path, effort)?.and_then(LowerEntry::into_regular_file);
+            if found.is_some() {
+                return Ok(found);
+            }
+        }
+        Ok(None)
+    }
+}

@@ -1,0 +1,100 @@
+//! All lower layers as one read-only tree.
+
+mod dir;
+mod file;
+mod stack;
+
+use std::sync::Arc;
+
+pub use dir::LowerDir;
+pub use file::LowerFile;
+pub use stack::Stack;
+
+use crate::cache::Cache;
+use crate::fds::Descriptors;
+use crate::layer::Layer;
+use crate::listing::{Cookies, Listing};
+use crate::sys::Stat;
+
+/// The memory that all cached listings together may take.
+const LISTING_BYTES: usize = 48 << 20;
+
+/// The bounded caches of one mount.
+pub struct Caches {
+    pub fds: Descriptors,
+    pub listings: Cache<Listing>,
+    pub cookies: Cookies,
+}
+
+impl Caches {
+    pub fn new(descriptors: usize, cookies: Cookies) -> Self {
+        Self { fds: Descriptors::new(descriptors), listings: Cache::new(LISTING_BYTES, 1), cookies }
+    }
+}
+
+pub struct Lowers {
+    /// Topmost first.
+    roots: Vec<Arc<LowerDir>>,
+    data_roots: Vec<Arc<LowerDir>>,
+    caches: Arc<Caches>,
+}
+
+impl Lowers {
+    pub fn new(layers: Vec<Layer>, data_only: usize, caches: &Arc<Caches>) -> Arc<Self> {
+        let root = |(depth, layer)| LowerDir::root(layer, depth, caches.clone());
+        let mut roots: Vec<_> = layers.into_iter().enumerate().map(root).collect();
+        let data_roots = roots.split_off(roots.len() - data_only);
+        Arc::new(Self { roots, data_roots, caches: caches.clone() })
+    }
+
+    pub fn layers(&self) -> impl Iterator<Item = &Layer> {
+        self.roots.iter().map(|root| root.layer())
+    }
+
+    /// The merged root directory, with nothing cached about it.
+    pub fn root(self: &Arc<Self>) -> Arc<Stack> {
+        Stack::root(self.clone(), self.roots.clone())
+    }
+
+    /// The merged root of the layers under the one at `depth`.
+    fn root_below(self: &Arc<Self>, depth: usize) -> Arc<Stack> {
+        Stack::root(self.clone(), self.roots.get(depth + 1..).unwrap_or_default().to_vec())
+    }
+}
+
+/// What the lower layers have under some name.
+#[derive(Clone)]
+pub enum Lower {
+    Dir(Arc<Stack>),
+    /// Anything but a directory.
+    File(LowerFile),
+}
+
+impl Lower {
+    pub fn dir(&self) -> Option<&Arc<Stack>> {
+        match self {
+            Self::Dir(stack) => Some(stack),
+            Self::File(_) => None,
+        }
+    }
+
+    pub fn file(&self) -> Option<&LowerFile> {
+        match self {
+            Self::Dir(_) => None,
+            Self::File(file) => Some(file),
+        }
+    }
+
+    /// The layer that the attributes come from.
+    pub fn layer(&self) -> &Layer {
+        match self {
+            Self::Dir(stack) => stack.top().layer(),
+            Self::File(file) => file.dir().layer(),
+        }
+    }
+}
+
+pub struct LowerEntry {
+    pub lower: Lower,
+    pub stat: Stat,
+}

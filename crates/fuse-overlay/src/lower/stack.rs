@@ -1,0 +1,224 @@
+//! One directory merged across the lower layers.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use super::{Lower, LowerDir, LowerEntry, LowerFile, Lowers};
+use crate::cache::Key;
+use crate::format::{REDIRECT_MAX, Redirect};
+use crate::layer::Probe;
+use crate::listing::{Listing, Merger};
+use crate::node::Name;
+use crate::sys::{Errno, Result, Stat};
+
+/// Bounds the work of one lookup, which redirects inside redirects could make exponential.
+pub(super) struct Effort {
+    probes_left: u32,
+    nesting_left: u32,
+}
+
+impl Default for Effort {
+    fn default() -> Self {
+        Self { probes_left: 100_000, nesting_left: 128 }
+    }
+}
+
+fn spend(left: &mut u32) -> Result<()> {
+    *left = left.checked_sub(1).ok_or_else(|| {
+        log::warn!("giving up on a name whose redirects lead too far");
+        Errno::LOOP
+    })?;
+    Ok(())
+}
+
+pub struct Stack {
+    pub(super) lowers: Arc<Lowers>,
+    /// Topmost first.
+    pub(super) dirs: Box<[Arc<LowerDir>]>,
+    /// What a redirect to this directory says. `None` if that would be too long.
+    path: Option<Box<[u8]>>,
+    /// About how many probes cost as much as listing the directory.
+    listing_cost: u64,
+    wasted_probes: AtomicU64,
+}
+
+impl Stack {
+    pub(super) fn root(lowers: Arc<Lowers>, dirs: Vec<Arc<LowerDir>>) -> Arc<Self> {
+        Self::new(lowers, dirs, Some(Box::default()), 4096)
+    }
+
+    fn new(
+        lowers: Arc<Lowers>,
+        dirs: Vec<Arc<LowerDir>>,
+        path: Option<Box<[u8]>>,
+        top_size: u64,
+    ) -> Arc<Self> {
+        let listing_cost = 4 * dirs.len() as u64 + top_size / 256;
+        Arc::new(Self { lowers, dirs: dirs.into(), path, listing_cost, wasted_probes: 0.into() })
+    }
+
+    pub fn top(&self) -> &Arc<LowerDir> {
+        &self.dirs[0]
+    }
+
+    pub fn dirs(&self) -> &[Arc<LowerDir>] {
+        &self.dirs
+    }
+
+    pub fn redirect(&self) -> Option<&[u8]> {
+        self.path.as_deref()
+    }
+
+    pub fn listing(&self) -> Result<Arc<Listing>> {
+        let caches = &self.lowers.caches;
+        if let Some(listing) = caches.listings.get(Key::of(self)) {
+            return Ok(listing);
+        }
+        let mut merger = Merger::new(&caches.cookies);
+        for (position, dir) in self.dirs.iter().enumerate() {
+            let handle = dir.handle()?;
+            let entries = caches.fds.opening(|| dir.layer().list(&handle))?;
+            merger.add(entries, position + 1 < self.dirs.len());
+        }
+        let listing = Arc::new(merger.finish());
+        caches.listings.insert(Key::of(self), listing.clone(), listing.bytes());
+        Ok(listing)
+    }
+
+    /// The listing, if it is at hand or would have paid for itself by now.
+    fn index(&self) -> Option<Arc<Listing>> {
+        self.lowers.caches.listings.get(Key::of(self)).or_else(|| {
+            (self.wasted_probes.load(Relaxed) > self.listing_cost).then_some(())?;
+            self.wasted_probes.store(0, Relaxed);
+            // A directory that cannot be listed may still be searched.
+            self.listing().ok()
+        })
+    }
+
+    /// The first of our directories, from `start` on, that has `name`.
+    pub(super) fn search(
+        &self,
+        name: &OsStr,
+        start: usize,
+        effort: &mut Effort,
+    ) -> Result<Option<(usize, Stat)>> {
+        for (position, dir) in self.dirs.iter().enumerate().skip(start) {
+            spend(&mut effort.probes_left)?;
+            match dir.layer().probe(&*dir.handle()?, name, position + 1 < self.dirs.len())? {
+                Probe::Found(stat) => return Ok(Some((position, stat))),
+                Probe::Whiteout | Probe::Covered => break,
+                Probe::Missing => self.wasted_probes.fetch_add(1, Relaxed),
+            };
+        }
+        Ok(None)
+    }
+
+    fn search_from_top(&self, name: &OsStr, effort: &mut Effort) -> Result<Option<(usize, Stat)>> {
+        let Some(index) = self.index() else { return self.search(name, 0, effort) };
+        match index.find(&self.lowers.caches.cookies, name) {
+            Some(listed) => self.search(name, listed.depth, effort),
+            None => Ok(None),
+        }
+    }
+
+    /// Whether an upper layer needs a whiteout to be rid of `name`.
+    pub fn has(&self, name: &OsStr) -> Result<bool> {
+        match self.index() {
+            Some(index) => Ok(index.find(&self.lowers.caches.cookies, name).is_some()),
+            None => Ok(self.search(name, 0, &mut Effort::default())?.is_some()),
+        }
+    }
+
+    pub fn lookup(self: &Arc<Self>, name: &Name) -> Result<Option<LowerEntry>> {
+        self.lookup_within(name, &mut Effort::default())
+    }
+
+    /// Looks up a path that starts here.
+    pub fn walk(self: &Arc<Self>, path: &[OsString]) -> Result<Option<LowerEntry>> {
+        self.walk_within(path, &mut Effort::default())
+    }
+
+    pub(super) fn walk_within(
+        self: &Arc<Self>,
+        path: &[OsString],
+        effort: &mut Effort,
+    ) -> Result<Option<LowerEntry>> {
+        spend(&mut effort.nesting_left)?;
+        let mut dir = Some(self.clone());
+        let mut entry = None;
+        for name in path {
+            entry = match dir {
+                Some(dir) => dir.lookup_within(&name.as_os_str().into(), effort)?,
+                None => None,
+            };
+            dir = entry.as_ref().and_then(|entry| entry.lower.dir()).cloned();
+        }
+        effort.nesting_left += 1;
+        Ok(entry)
+    }
+
+    fn lookup_within(
+        self: &Arc<Self>,
+        name: &Name,
+        effort: &mut Effort,
+    ) -> Result<Option<LowerEntry>> {
+        let Some((position, mut stat)) = self.search_from_top(name, effort)? else {
+            return Ok(None);
+        };
+        if !stat.is_dir() {
+            let file = LowerFile::new(self.clone(), position, name.clone(), &stat);
+            return Ok(Some(LowerEntry { lower: Lower::File(file), stat }));
+        }
+        let dirs = self.merge(position, name.clone(), effort)?;
+        if dirs.len() > 1 {
+            stat.nlink = 1;
+        }
+        let path = self.path.as_ref().map(|path| [path, &b"/"[..], name.as_bytes()].concat());
+        let path = path.filter(|path| path.len() <= REDIRECT_MAX).map(Into::into);
+        let stack = Self::new(self.lowers.clone(), dirs, path, stat.size);
+        Ok(Some(LowerEntry { lower: Lower::Dir(stack), stat }))
+    }
+
+    /// The directory `name` at `position`, and all that merge with it.
+    fn merge(
+        &self,
+        mut position: usize,
+        mut name: Name,
+        effort: &mut Effort,
+    ) -> Result<Vec<Arc<LowerDir>>> {
+        let mut dirs = Vec::new();
+        loop {
+            let parent = &self.dirs[position];
+            let dir = parent.child(&name);
+            dirs.push(dir.clone());
+            if dir.depth() + 1 >= self.lowers.roots.len() {
+                return Ok(dirs);
+            }
+            let marks = dir.layer().dir_marks(&*parent.handle()?, &name, &*dir.handle()?)?;
+            match marks.redirect {
+                None if marks.opaque => return Ok(dirs),
+                None => {}
+                Some(Redirect::Sibling(other)) => name = other.into(),
+                Some(Redirect::Absolute(path)) => {
+                    let below = self.lowers.root_below(dir.depth()).walk_within(&path, effort)?;
+                    if let Some(Lower::Dir(rest)) = below.map(|entry| entry.lower) {
+                        dirs.extend_from_slice(&rest.dirs);
+                    }
+                    return Ok(dirs);
+                }
+            }
+            match self.search(&name, position + 1, effort)? {
+                Some((next, stat)) if stat.is_dir() => position = next,
+                _ => return Ok(dirs),
+            }
+        }
+    }
+}
+
+impl Drop for Stack {
+    fn drop(&mut self) {
+        self.lowers.caches.listings.remove(Key::of(self));
+    }
+}

@@ -1,0 +1,190 @@
+//! Finds nodes by id, and keeps those alive that the kernel knows.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+
+use dashmap::{DashMap, Entry};
+use writeback::Writeback;
+
+use super::{Anchor, Node, State};
+use crate::lower::Caches;
+use crate::sync::Mutex;
+use crate::sys::{self, Errno, FileType, Result};
+
+/// No inode number has the top bit.
+const FIRST_SPARE_ID: u64 = 1 << 63;
+/// Closing the last descriptor of an unlinked file this large takes noticeable time.
+const SLOW_TO_FREE: u64 = 4 << 20;
+const FORGETS_BETWEEN_TRIMS: u64 = 8192;
+
+enum Slot {
+    Known {
+        node: Arc<Node>,
+        lookups: u64,
+    },
+    /// Only we refer to it.
+    Private(Weak<Node>),
+}
+
+impl Slot {
+    fn node(&self) -> Option<Arc<Node>> {
+        match self {
+            Self::Known { node, .. } => Some(node.clone()),
+            Self::Private(node) => node.upgrade(),
+        }
+    }
+}
+
+pub struct Table {
+    slots: DashMap<u64, Slot>,
+    /// Files that another name may lead to, by the number of their upper or lower inode.
+    shared: DashMap<u64, Weak<Node>>,
+    /// FORGETs to come for entries that were listed without being looked up.
+    expected_forgets: DashMap<u64, u64>,
+    next_spare_id: AtomicU64,
+    releases: AtomicU64,
+    caches: Arc<Caches>,
+    writeback: Writeback,
+}
+
+impl Table {
+    pub fn new(caches: Arc<Caches>, writeback: Writeback) -> Arc<Self> {
+        Arc::new(Self {
+            slots: DashMap::with_shard_amount(16),
+            shared: DashMap::with_shard_amount(4),
+            expected_forgets: DashMap::with_shard_amount(4),
+            next_spare_id: FIRST_SPARE_ID.into(),
+            releases: 0.into(),
+            caches,
+            writeback,
+        })
+    }
+
+    /// Makes a node, with the id `wanted` if that is free.
+    pub fn insert(self: &Arc<Self>, wanted: u64, kind: FileType, state: State) -> Arc<Node> {
+        let mut id = wanted;
+        let slot = loop {
+            let slot = self.slots.entry(id);
+            match &slot {
+                Entry::Vacant(_) => break slot,
+                Entry::Occupied(taken) => match taken.get() {
+                    Slot::Private(node) if node.strong_count() == 0 => break slot,
+                    _ => id = self.next_spare_id.fetch_add(1, Relaxed),
+                },
+            }
+        };
+        let node = Arc::new(Node {
+            id,
+            kind,
+            gate: Mutex::new(()),
+            state: Mutex::new(state),
+            directory: (kind == FileType::Directory).then(Box::default),
+            table: self.clone(),
+        });
+        slot.insert(Slot::Private(Arc::downgrade(&node)));
+        node
+    }
+
+    /// The node that all names of `inode` share: the one there is, or else `new`.
+    pub fn share(&self, inode: u64, new: &Arc<Node>) -> Arc<Node> {
+        let mut known = self.shared.entry(inode).or_default();
+        known.upgrade().unwrap_or_else(|| {
+            *known = Arc::downgrade(new);
+            new.clone()
+        })
+    }
+
+    /// For an inode whose number may be given to another file from now on.
+    pub fn unshare(&self, inode: u64) {
+        self.shared.remove(&inode);
+    }
+
+    pub fn get(&self, id: u64) -> Result<Arc<Node>> {
+        self.slots.get(&id).and_then(|slot| slot.node()).ok_or(Errno::STALE)
+    }
+
+    pub fn nodes(&self) -> Vec<Arc<Node>> {
+        self.slots.iter().filter_map(|slot| slot.node()).collect()
+    }
+
+    pub fn len(&self) -> usize {
+        self.slots.len()
+    }
+
+    /// The kernel has been told of `node` once more.
+    pub fn remember(&self, node: &Arc<Node>) {
+        let Some(mut slot) = self.slots.get_mut(&node.id) else { return };
+        match &mut *slot {
+            Slot::Known { lookups, .. } => *lookups += 1,
+            Slot::Private(_) => *slot = Slot::Known { node: node.clone(), lookups: 1 },
+        }
+    }
+
+    pub fn expect_forget(&self, id: u64) {
+        *self.expected_forgets.entry(id).or_default() += 1;
+    }
+
+    pub fn forget(&self, id: u64, mut count: u64) {
+        self.expected_forgets.remove_if_mut(&id, |_, expected| {
+            let arrived = count.min(*expected);
+            count -= arrived;
+            *expected -= arrived;
+            *expected == 0
+        });
+        let Some(mut slot) = self.slots.get_mut(&id) else { return };
+        let Slot::Known { node, lookups } = &mut *slot else { return };
+        *lookups = lookups.saturating_sub(count);
+        if *lookups == 0 {
+            let last = node.clone();
+            *slot = Slot::Private(Arc::downgrade(&last));
+            drop(slot);
+            drop(last);
+        }
+    }
+
+    /// The kernel sends no FORGET when it unmounts.
+    pub fn forget_all(&self) {
+        self.expected_forgets.clear();
+        for node in self.nodes() {
+            self.forget(node.id, u64::MAX);
+        }
+    }
+
+    /// Removes every trace of a node that is being dropped.
+    pub(super) fn release(&self, node: &Node, state: State) {
+        let is_it = |known: &Weak<Node>| std::ptr::eq(known.as_ptr(), node);
+        self.slots.remove_if(&node.id, |_, slot| matches!(slot, Slot::Private(it) if is_it(it)));
+        for inode in [state.number].into_iter().chain(state.upper.as_ref().map(|upper| upper.id)) {
+            self.shared.remove_if(&inode, |_, known| is_it(known));
+        }
+        if node.is_dir() {
+            self.caches.listings.remove(node.upper_key());
+        }
+        let handles = [node.upper_key(), node.lower_key()].map(|key| self.caches.fds.remove(key));
+        if let Some(anchor) = state.upper.and_then(|upper| upper.anchor)
+            && is_slow_to_free(&anchor)
+        {
+            self.writeback.reap(Box::new((anchor, handles)));
+        }
+        if (self.releases.fetch_add(1, Relaxed) + 1).is_multiple_of(FORGETS_BETWEEN_TRIMS) {
+            self.give_memory_back();
+        }
+    }
+
+    fn give_memory_back(&self) {
+        if self.slots.len() < self.slots.capacity() / 4 {
+            self.slots.shrink_to_fit();
+            self.shared.shrink_to_fit();
+            sys::return_free_memory();
+        }
+    }
+}
+
+fn is_slow_to_free(anchor: &Anchor) -> bool {
+    let stat = match anchor {
+        Anchor::Held { handle, .. } => handle.stat(),
+        Anchor::Parked(staged) => staged.slot().place().stat(),
+        Anchor::Indexed(_) => return false,
+    };
+    stat.is_ok_and(|stat| stat.is_file() && stat.size >= SLOW_TO_FREE)
+}

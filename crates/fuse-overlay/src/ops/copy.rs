@@ -1,0 +1,143 @@
+//! Making a faithful copy of one file in the workdir.
+
+use std::ffi::{OsStr, OsString};
+use std::ops::Range;
+
+use crate::format::acl;
+use crate::format::names::{self, ACCESS_ACL, Marker};
+use crate::layer::Layer;
+use crate::options::Feature;
+use crate::overlay::Overlay;
+use crate::sys::process::Owner;
+use crate::sys::{Errno, FileType, Handle, Result, ResultExt, Stat, XattrFlags};
+use crate::upper::{Blueprint, Draft, Staged};
+
+/// Below this size, looking for holes costs more than it saves.
+const DENSE_UP_TO: u64 = 64 << 10;
+const BUFFER: u64 = 256 << 10;
+
+/// A file to copy.
+pub struct Original<'a> {
+    pub layer: &'a Layer,
+    pub file: &'a Handle,
+    /// What the copy is to have.
+    pub stat: Stat,
+    /// `None` if there is none to copy.
+    pub data: Option<&'a Handle>,
+}
+
+impl Overlay {
+    /// `mark` runs while the copy is still ours to write to.
+    pub fn copy(
+        &self,
+        original: &Original<'_>,
+        mark: impl FnOnce(&Draft) -> Result<()>,
+    ) -> Result<Draft> {
+        let (upper, stat) = (self.writable()?, original.stat);
+        let target = match stat.kind {
+            FileType::Symlink => original.layer.read_link(original.file.place())?,
+            _ => OsString::new(),
+        };
+        let owner = Owner { uid: stat.uid, gid: stat.gid };
+        let mut plan =
+            Blueprint { kind: stat.kind, perm: stat.perm, owner, rdev: stat.rdev, target: &target };
+        let draft = self.caches.fds.opening(|| upper.draft(&plan))?;
+        if let Some(data) = original.data {
+            self.copy_data(data, &draft.handle, stat.size)?;
+        }
+        mark(&draft)?;
+        upper.give_owner(&draft, &mut plan)?;
+        let has_acl = self.copy_xattrs(original, &draft.handle, &mut plan.perm)?;
+        upper.give_mode(&draft, &plan, has_acl)?;
+        draft.handle.set_times(stat.atime, stat.mtime)?;
+        Ok(draft)
+    }
+
+    /// A durable copy of the upper file `damaged`, with the data of `data`.
+    pub fn copy_again(&self, damaged: &Handle, data: &Handle) -> Result<Staged> {
+        let upper = self.writable()?;
+        let old = upper.layer.stat(damaged.place())?;
+        let stat = Stat { size: data.stat()?.size, ..old };
+        let mut note = upper.layer.marks(damaged.place())?.note;
+        let original = Original { layer: &upper.layer, file: damaged, stat, data: Some(data) };
+        let draft = self.copy(&original, |draft| {
+            let number = note.origin.and_then(|origin| self.numbering.unseal(origin, &old));
+            note.origin = number.map(|number| self.numbering.origin(number, &draft.stat));
+            note.pending = None;
+            upper.set_marker(&draft.handle, Marker::Note, &note.encode())
+        })?;
+        draft.handle.fsync()?;
+        Ok(draft.staged)
+    }
+
+    /// Gives `to` the first `size` bytes of `from`, and that size. Holes stay holes.
+    pub fn copy_data(&self, from: &Handle, to: &Handle, size: u64) -> Result<()> {
+        let source = from.stat()?;
+        let wanted = size.min(source.size);
+        // Whatever keeps a reflink from working either shows again below, or does not matter.
+        if self.options.allows(Feature::Reflink) && to.reflink_from(from).is_ok() {
+            return if size == source.size { Ok(()) } else { to.truncate(size) };
+        }
+        let mut end = 0;
+        if wanted <= DENSE_UP_TO && !source.may_have_holes() {
+            end = self.copy_range(from, to, 0..wanted)?;
+        } else {
+            for range in from.data_ranges(wanted)? {
+                end = self.copy_range(from, to, range)?;
+            }
+        }
+        if end == size { Ok(()) } else { to.truncate(size) }
+    }
+
+    /// Returns where the copy ends, which is early if `from` has shrunk.
+    fn copy_range(&self, from: &Handle, to: &Handle, range: Range<u64>) -> Result<u64> {
+        let unable = [Errno::XDEV, Errno::INVAL, Errno::NOSYS, Errno::OPNOTSUPP, Errno::PERM];
+        let mut offset = range.start;
+        while offset < range.end && self.options.allows(Feature::CopyFileRange) {
+            match to.copy_range_from(from, offset, offset, range.end - offset).unless(&unable)? {
+                None | Some(0) => break,
+                Some(copied) => offset += copied,
+            }
+        }
+        let mut buffer = vec![0; (range.end - offset).min(BUFFER) as usize];
+        while offset < range.end {
+            let length = (range.end - offset).min(BUFFER) as usize;
+            let count = from.read_at(&mut buffer[..length], offset)?;
+            if count == 0 {
+                break;
+            }
+            to.write_all_at(&buffer[..count], offset)?;
+            offset += count as u64;
+        }
+        Ok(offset)
+    }
+
+    /// Returns whether the copy has an access ACL. Xattrs that it may not have are left behind.
+    fn copy_xattrs(&self, original: &Original<'_>, copy: &Handle, perm: &mut u32) -> Result<bool> {
+        let upper = self.writable()?;
+        let refused = [Errno::OPNOTSUPP, Errno::PERM, Errno::INVAL, Errno::ACCESS, Errno::OVERFLOW];
+        let (layer, place) = (original.layer, original.file.place());
+        let mut has_acl = false;
+        for name in layer.xattr_names(place)? {
+            let Some(value) = layer.xattr(place, &name).unless(&refused)?.flatten() else {
+                continue;
+            };
+            let Some(stored) = names::stored_xattr(&name, upper.layer.owner_override) else {
+                continue;
+            };
+            let set = match upper.abilities.markers {
+                Some(_) => upper.set_xattr(copy, &stored, &value, XattrFlags::empty()),
+                None => Err(Errno::OPNOTSUPP),
+            };
+            let kept = set.unless(&refused)?.is_some();
+            if !kept {
+                log::info!("the copy of {:?} cannot have its xattr {name:?}", place.describe());
+            }
+            if name == OsStr::new(ACCESS_ACL) {
+                has_acl = kept;
+                *perm = if kept { *perm } else { acl::mode_without(&value, *perm) };
+            }
+        }
+        Ok(has_acl)
+    }
+}

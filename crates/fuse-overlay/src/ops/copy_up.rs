@@ -1,0 +1,261 @@
+//! Giving a node an upper file, and making that ready for the change that is to come.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::SystemTime;
+
+use super::copy::Original;
+use crate::format::names::{self, Marker};
+use crate::format::{Note, Pending, Risk, index, time_key};
+use crate::layer::Probe;
+use crate::lower::{Lower, LowerFile};
+use crate::node::{Anchor, Node, UpperFile};
+use crate::overlay::Overlay;
+use crate::sys::{Access, Errno, Result, ResultExt, Stat};
+use crate::upper::records::Ticket;
+use crate::upper::{Draft, Index, Ordering, Slot};
+
+/// What is about to change.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Need {
+    /// The data stays that of the lower file of this name, so a crash cannot lose it.
+    Attributes,
+    Name,
+    Data,
+    /// Data past this size need not be copied.
+    Truncate(u64),
+}
+
+/// What was decided about a copy while it was made.
+#[derive(Default)]
+struct Marking {
+    /// Set if the copy is published without waiting for its data.
+    ticket: Option<Ticket>,
+    number_stored: bool,
+}
+
+impl Overlay {
+    /// Whether `copy_up` may take long enough to be worth a thread of its own.
+    pub fn copy_up_may_stall(&self, node: &Node, need: Need) -> bool {
+        let Ok(upper) = self.writable() else { return false };
+        let state = node.state();
+        let (unsettled, lower) = (state.is_unsettled(), state.lower.as_ref().and_then(Lower::file));
+        let slow_to_copy = lower.map(LowerFile::is_slow_to_copy);
+        drop(state);
+        match slow_to_copy {
+            _ if unsettled => true,
+            Some(slow) if node.is_file() && need != Need::Truncate(0) => match upper.ordering() {
+                Ordering::Moot => slow,
+                Ordering::Journal => slow || need != Need::Attributes,
+                Ordering::Fsync => true,
+            },
+            _ => false,
+        }
+    }
+
+    pub fn copy_up(&self, node: &Arc<Node>, need: Need) -> Result<()> {
+        self.writable()?;
+        if !node.is_upper() {
+            let ancestors: Vec<_> = node.ancestors().take_while(|dir| !dir.is_upper()).collect();
+            for ancestor in ancestors.iter().rev() {
+                self.copy_up_alone(ancestor, Need::Attributes)?;
+            }
+            self.copy_up_alone(node, need)?;
+            self.link_up_all(node)?;
+        }
+        if need != Need::Attributes && node.state().is_unsettled() {
+            self.settle(node, need)?;
+        }
+        Ok(())
+    }
+
+    fn copy_up_alone(&self, node: &Arc<Node>, need: Need) -> Result<()> {
+        let _gate = node.gate.lock();
+        let lower = match &*node.state() {
+            state if state.upper.is_some() => return Ok(()),
+            state => state.lower.clone().ok_or(Errno::STALE)?,
+        };
+        let file = match &lower {
+            Lower::Dir(stack) => stack.top().handle()?,
+            Lower::File(file) if node.is_file() && need != Need::Truncate(0) => {
+                Arc::new(file.open(Access::Read)?)
+            }
+            Lower::File(file) => Arc::new(file.open(Access::Path)?),
+        };
+        let layer = lower.layer();
+        let mut stat = layer.stat(file.place())?;
+        if stat.kind != node.kind {
+            return Err(Errno::STALE);
+        }
+        if let Need::Truncate(size) = need {
+            (stat.size, stat.mtime) = (size, super::attr::timespec(SystemTime::now()));
+        }
+        let data = match lower.file().filter(|_| node.is_file() && stat.size > 0) {
+            Some(lower) if layer.marks(file.place())?.metacopy => {
+                Some(Arc::new(lower.open_data()?))
+            }
+            Some(_) => Some(file.clone()),
+            None => None,
+        };
+        let original = Original { layer, file: &file, stat, data: data.as_deref() };
+        let mut marking = Marking::default();
+        let published = self.copy_and_publish(node, &original, need, &mut marking);
+        match (marking.ticket, &published) {
+            (Some(ticket), Ok(true)) => {
+                self.track_data(node, 0..stat.size);
+                self.writeback().when_durable(node.upper_id()?, Box::new(|| ticket.close()));
+            }
+            (Some(ticket), _) => ticket.close(),
+            (None, _) => {}
+        }
+        published.map(drop)
+    }
+
+    /// Returns false if another daemon's copy was there first, which the node then has.
+    fn copy_and_publish(
+        &self,
+        node: &Arc<Node>,
+        original: &Original<'_>,
+        need: Need,
+        marking: &mut Marking,
+    ) -> Result<bool> {
+        let (number, indexed) = {
+            let state = node.state();
+            (state.number, state.indexed)
+        };
+        let stat = original.stat;
+        let origin = indexed.then(|| Index::origin(original.layer, original.file, number));
+        // A hard link that parts from the others becomes another file.
+        let keeps_number = indexed || stat.is_dir() || stat.nlink == 1;
+        let draft = self.copy(original, |draft| {
+            let origin_number = Some(number).filter(|_| keeps_number && !stat.is_dir());
+            let may_defer = need == Need::Attributes && original.data.is_some() && !indexed;
+            self.mark_copy(node, draft, &stat, origin_number, may_defer, marking)?;
+            origin.as_ref().map_or(Ok(()), |origin| {
+                let upper = self.writable()?;
+                let others = i32::try_from(stat.nlink).unwrap_or(i32::MAX) - 1;
+                upper.set_marker(&draft.handle, Marker::Origin, origin)?;
+                upper.set_marker(&draft.handle, Marker::Nlink, &index::encode_extra_links(others))
+            })
+        })?;
+        let id = self.numbering.number(&draft.stat);
+        if original.data.is_some() && marking.ticket.is_none() && !node.is_removed() {
+            self.secure_data(id, &draft.handle, 0..stat.size)?;
+        }
+        let upper = UpperFile { id, pending: marking.ticket.is_some(), ..UpperFile::default() };
+        let number = if keeps_number { number } else { id };
+        let ours = match origin {
+            Some(origin) => self.publish_in_index(node, draft, upper, &origin)?,
+            None => self.publish(node, draft, upper, number)?,
+        };
+        if ours && keeps_number && !marking.number_stored && !stat.is_dir() {
+            self.unstored_numbers.insert(id, number);
+        }
+        self.caches.fds.remove(node.lower_key());
+        self.copy_ups.fetch_add(1, Relaxed);
+        self.track_metadata(node);
+        Ok(ours)
+    }
+
+    fn mark_copy(
+        &self,
+        node: &Node,
+        draft: &Draft,
+        stat: &Stat,
+        number: Option<u64>,
+        may_defer: bool,
+        marking: &mut Marking,
+    ) -> Result<()> {
+        let upper = self.writable()?;
+        let link = node.first_link();
+        let mut note = Note {
+            ordinary: node.state().links.iter().any(|link| names::looks_like_whiteout(&link.name)),
+            origin: number.map(|number| self.numbering.origin(number, &draft.stat)),
+            pending: None,
+        };
+        let records_work =
+            upper.abilities.markers.is_some() && upper.ordering() == Ordering::Journal;
+        if may_defer && records_work && link.is_some() {
+            let ticket = upper.records.for_copy(self.numbering.number(&draft.stat))?;
+            let mtimes = [time_key(stat.mtime); 2];
+            note.pending =
+                Some(Pending { record: ticket.id, size: stat.size, mtimes, risk: Risk::Copy });
+            marking.ticket = Some(ticket);
+        }
+        if note == Note::default() {
+            return Ok(());
+        }
+        let set = upper.set_marker(&draft.handle, Marker::Note, &note.encode());
+        marking.number_stored = set.unless(&[Errno::OPNOTSUPP])?.is_some();
+        if !marking.number_stored {
+            marking.ticket.take().map(Ticket::close);
+        }
+        if note.ordinary && !marking.number_stored { Err(Errno::INVAL) } else { Ok(()) }
+    }
+
+    fn publish(
+        &self,
+        node: &Arc<Node>,
+        draft: Draft,
+        mut file: UpperFile,
+        number: u64,
+    ) -> Result<bool> {
+        let upper = self.writable()?;
+        let Draft { staged, handle, .. } = draft;
+        // Only a removal can take a lower node's name away, and nothing can give it another.
+        let link = node.first_link();
+        let _entries = super::lock_entries(link.as_ref().map(|(parent, _)| parent));
+        let Some((parent, name)) = link.as_ref().filter(|_| !node.is_removed()) else {
+            file.unlinked = true;
+            file.anchor = Some(match node.is_dir() {
+                true => self.hold(Arc::new(handle)),
+                false => Box::new(Anchor::Parked(staged)),
+            });
+            self.become_upper(node, file, number);
+            return Ok(true);
+        };
+        let dir = self.upper_dir(parent)?;
+        let slot = Slot { dir: &dir, name };
+        let moved =
+            self.keeping_times(parent, &dir, || upper.rename_to_free_name(staged.slot(), slot));
+        if moved.unless(&[Errno::EXIST])?.is_none() {
+            self.adopt_winner(node, slot, None)?;
+            return Ok(false);
+        }
+        staged.moved_away();
+        if node.is_dir() || node.is_file() {
+            self.caches.fds.keep(node.upper_key(), handle);
+        }
+        self.become_upper(node, file, number);
+        self.track_metadata(parent);
+        Ok(true)
+    }
+
+    pub(super) fn become_upper(&self, node: &Node, file: UpperFile, number: u64) {
+        let mut state = node.state();
+        let needless = state.lower.take_if(|_| !node.is_dir() && !file.metacopy);
+        (state.upper, state.number) = (Some(file), number);
+        drop(state);
+        drop(needless);
+    }
+
+    /// After a lazy unmount and a restart two daemons may copy up the same file.
+    pub(super) fn adopt_winner(
+        &self,
+        node: &Node,
+        slot: Slot<'_>,
+        anchor: Option<Anchor>,
+    ) -> Result<()> {
+        match self.upper_layer()?.probe(slot.dir, slot.name, false)? {
+            Probe::Found(stat) if stat.kind == node.kind => {
+                let (id, anchor) = (self.numbering.number(&stat), anchor.map(Box::new));
+                let file =
+                    UpperFile { id, anchor, pending: node.is_file(), ..UpperFile::default() };
+                let number = node.state().number;
+                self.become_upper(node, file, number);
+                Ok(())
+            }
+            _ => Err(Errno::STALE),
+        }
+    }
+}

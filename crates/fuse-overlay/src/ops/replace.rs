@@ -1,0 +1,182 @@
+//! Replace-by-rename that is quick, and shows the old or the new content after a power cut.
+//!
+//! A small file is written out first. A large one takes its place unwritten, while a record keeps
+//! the old file until the new one is durable.
+
+use std::sync::Arc;
+
+use crate::format::{Pending, Risk, time_key};
+use crate::node::Node;
+use crate::overlay::{Overlay, data_bytes, old_name_record};
+use crate::sys::{Access, Errno, Handle, RenameFlags, Result, ResultExt, Stat};
+use crate::upper::records::{Kind, Ticket};
+use crate::upper::{Arrival, Occupant, Ordering, Slot};
+
+/// Up to here, writing the file out takes about as long as keeping a record.
+const SMALL: u64 = 2 << 20;
+
+pub(super) struct Protection {
+    ticket: Ticket,
+    /// The record has its file already, because the target was itself a replacement.
+    inherited: bool,
+}
+
+impl Overlay {
+    /// Makes sure that the node's data reaches the disk before its next name does.
+    pub(super) fn secure_whole(&self, node: &Node) -> Result<()> {
+        if !node.is_file() || self.writable()?.ordering() == Ordering::Moot {
+            return Ok(());
+        }
+        let file = self.upper_file(node, Access::Read)?;
+        match file.stat()?.size {
+            0 => Ok(()),
+            size => self.secure_data(node.upper_id()?, &file, 0..size),
+        }
+    }
+
+    /// `None` if an ordinary rename is safe now.
+    pub(super) fn protect_replacement(
+        &self,
+        source: &Arc<Node>,
+        target: &Arc<Node>,
+    ) -> Result<Option<Protection>> {
+        let upper = self.writable()?;
+        if !source.is_file() {
+            return Ok(None);
+        }
+        let file = self.upper_file(source, Access::Read)?;
+        let (stat, old) = (file.stat()?, self.getattr(target)?);
+        // With other names, it would not be clear which of them a rollback is for.
+        let alone = stat.nlink == 1 && (old.nlink == 1 || !target.is_upper());
+        let plain = !source.state().indexed && !target.state().indexed;
+        let possible = upper.abilities.exchange && upper.abilities.markers.is_some();
+        if stat.size > SMALL && alone && plain && possible {
+            let id = source.upper_id()?;
+            match upper.ordering() {
+                // Only to get around the flush that ext4 would do.
+                Ordering::Moot => {
+                    let ticket = upper.records.for_replacement(id);
+                    return Ok(Some(Protection { ticket, inherited: false }));
+                }
+                Ordering::Journal => {
+                    if let Some(protection) = self.guard(source, &file, &stat, target, &old)? {
+                        return Ok(Some(protection));
+                    }
+                }
+                Ordering::Fsync => {}
+            }
+        }
+        self.secure_whole(source).map(|()| None)
+    }
+
+    /// Notes in the source what it must look like after a crash. `None` if that cannot be done.
+    fn guard(
+        &self,
+        source: &Arc<Node>,
+        file: &Handle,
+        stat: &Stat,
+        target: &Arc<Node>,
+        old: &Stat,
+    ) -> Result<Option<Protection>> {
+        let (upper, id) = (self.writable()?, source.upper_id()?);
+        let Ok(written) = file.written_ranges() else { return Ok(None) };
+        // Recovery can tell data that is missing, but not data that is outdated.
+        for range in written {
+            self.secure_data(id, file, range)?;
+        }
+        let risk = Risk::Replacement { data_bytes: data_bytes(file, stat.size)? };
+        let unfinished = target.upper_id().ok().filter(|_| target.state().is_unsettled());
+        let inherited = unfinished.and_then(|replaced| upper.records.take_over(replaced, id));
+        if inherited.is_none() && target.is_upper() {
+            // What a rollback brings back must be whole.
+            self.copy_up(target, super::Need::Name)?;
+            if old.size <= SMALL {
+                self.secure_whole(target)?;
+            }
+        }
+        let protection = Protection {
+            inherited: inherited.is_some(),
+            ticket: inherited.unwrap_or_else(|| upper.records.for_replacement(id)),
+        };
+        let mtimes = [time_key(stat.mtime); 2];
+        let pending = Pending { record: protection.ticket.id, size: stat.size, mtimes, risk };
+        let _gate = source.gate.lock();
+        if upper.edit_note(file, |note| note.pending = Some(pending)).is_err() {
+            protection.ticket.close();
+            return Ok(None);
+        }
+        source.edit_upper(|file| file.pending = true);
+        Ok(Some(protection))
+    }
+
+    /// Like `Upper::arrive`, by steps that do not make ext4 flush the file.
+    pub(super) fn replace_unflushed(
+        &self,
+        protection: &Protection,
+        arrival: Arrival<'_>,
+        to: Slot<'_>,
+        occupant: Occupant,
+    ) -> Result<()> {
+        let upper = self.writable()?;
+        let (home, from, id) = (&upper.session.dir, arrival.from, protection.ticket.id);
+        let link = |from: Slot<'_>, name: &_| {
+            upper.in_dir(from.dir, || from.dir.link(from.name, home, name))
+        };
+        let moving = Kind::Moving.name(id);
+        home.symlink(&moving, &old_name_record(from.dir, from.name)?)?;
+        let replace = || {
+            match occupant {
+                _ if protection.inherited => {}
+                Occupant::Entry => link(to, &Kind::Replaced.name(id))?,
+                _ => home.mkdir(&Kind::Replaced.name(id), 0o700)?,
+            }
+            if occupant != Occupant::Entry {
+                return upper.arrive(arrival, to, occupant);
+            }
+            let swap = upper.session.reserve();
+            link(from, swap.slot().name)?;
+            upper.rename(swap.slot(), to, RenameFlags::EXCHANGE)?;
+            upper.remove_file(from, arrival.hide_source).inspect_err(|_| {
+                upper.rename(swap.slot(), to, RenameFlags::EXCHANGE).or_log("undo a rename");
+            })
+        };
+        let replaced = replace();
+        // After a failure it stays, to say that the source never left, until the record goes.
+        if replaced.is_ok() {
+            home.unlink(&moving).or_log("finish a record");
+        }
+        replaced
+    }
+
+    pub(super) fn end_protection(&self, source: &Arc<Node>, protection: Protection, done: bool) {
+        let (Protection { ticket, .. }, Ok(upper)) = (protection, self.writable()) else { return };
+        match source.upper_id() {
+            Ok(id) if done && upper.ordering() == Ordering::Journal => {
+                self.track_unseen_data(source);
+                let writeback = self.writeback().clone();
+                let retire = move || writeback.reap(Box::new(Retirement(Some(ticket))));
+                self.writeback().when_durable(id, Box::new(retire));
+            }
+            _ if done => ticket.close(),
+            _ => {
+                let _gate = source.gate.lock();
+                let moving = Kind::Moving.name(ticket.id);
+                let unmarked = self.upper_handle(source).and_then(|file| {
+                    upper.edit_note(&file, |note| note.pending = None)?;
+                    upper.session.dir.unlink(&moving).unless(&[Errno::NOENT])
+                });
+                unmarked.or_log("withdraw a record");
+                ticket.close();
+            }
+        }
+    }
+}
+
+/// Closes a ticket on the reaper's thread, since freeing the old file may take long.
+struct Retirement(Option<Ticket>);
+
+impl Drop for Retirement {
+    fn drop(&mut self) {
+        self.0.take().map(Ticket::close);
+    }
+}

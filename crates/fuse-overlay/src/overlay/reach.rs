@@ -1,0 +1,143 @@
+//! From a node to its file in a layer. Descriptors come and go, so any may have to be reopened.
+
+use std::sync::Arc;
+
+use super::Overlay;
+use crate::layer::Layer;
+use crate::lower::Lower;
+use crate::node::{Anchor, Node};
+use crate::sys::{Access, Errno, Handle, Place, Result};
+
+impl Overlay {
+    /// Runs `look` on the file that holds the node's attributes.
+    pub fn with_place<T>(
+        &self,
+        node: &Arc<Node>,
+        look: impl FnOnce(&Layer, Place<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let lower = {
+            let state = node.state();
+            state.upper.is_none().then(|| state.lower.clone())
+        };
+        match lower {
+            Some(None) => Err(Errno::STALE),
+            Some(Some(Lower::File(file))) => file.with_place(|at| look(file.dir().layer(), at)),
+            Some(Some(Lower::Dir(stack))) => {
+                look(stack.top().layer(), stack.top().handle()?.place())
+            }
+            None if node.is_dir() => look(self.upper_layer()?, self.upper_dir(node)?.place()),
+            None => {
+                let layer = self.upper_layer()?;
+                match self.caches.fds.get(node.upper_key()) {
+                    Some(handle) => look(layer, handle.place()),
+                    None => self.with_upper_entry(node, |place| look(layer, place)),
+                }
+            }
+        }
+    }
+
+    /// Runs `look` while the node's upper file cannot be renamed or removed.
+    fn with_upper_entry<T>(
+        &self,
+        node: &Node,
+        look: impl FnOnce(Place<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let mut opened: Option<(Arc<Node>, Result<Arc<Handle>>)> = None;
+        loop {
+            let state = node.state();
+            match state.anchor() {
+                Some(Anchor::Held { handle, .. }) => return look(handle.place()),
+                Some(Anchor::Parked(staged)) => return look(staged.slot().place()),
+                Some(Anchor::Indexed(name)) => {
+                    return look(self.index.as_ref().ok_or(Errno::STALE)?.dir.entry(name));
+                }
+                None if state.upper.is_none() => return Err(Errno::STALE),
+                None => {}
+            }
+            let link = state.links.first().ok_or(Errno::NOENT)?;
+            if let Some((_, dir)) = opened.take_if(|(parent, _)| Arc::ptr_eq(parent, &link.parent))
+            {
+                return look(dir?.entry(&link.name));
+            }
+            // Opening the parent locks other nodes, so the link has to be read again afterwards.
+            let parent = link.parent.clone();
+            drop(state);
+            let dir = self.upper_dir(&parent);
+            opened = Some((parent, dir));
+        }
+    }
+
+    pub fn upper_dir(&self, node: &Node) -> Result<Arc<Handle>> {
+        let fds = &self.caches.fds;
+        let cached = |node: &Node| match node.is_root() {
+            true => self.upper_layer.as_ref().map(|layer| layer.root.clone()),
+            false => fds.get(node.upper_key()),
+        };
+        if let Some(handle) = cached(node) {
+            return Ok(handle);
+        }
+        let layer = self.upper_layer()?;
+        let open = |node: &Node| {
+            let handle = fds.opening(|| {
+                self.with_upper_entry(node, |place| match place {
+                    Place::Entry(parent, name) => layer.open_dir(parent, name),
+                    Place::Open(held) => layer.open(held.place(), held.access()).map(Arc::new),
+                })
+            });
+            Ok(fds.keep(node.upper_key(), handle?))
+        };
+        // From the top down, so that no tree is too deep for the stack.
+        let closed: Vec<_> = node.ancestors().take_while(|dir| cached(dir).is_none()).collect();
+        for ancestor in closed.iter().rev() {
+            // One that is gone has lost this node to a rename, which the last step follows.
+            if open(ancestor).is_err() {
+                break;
+            }
+        }
+        open(node)
+    }
+
+    /// Opens a non-directory's upper file, unless the cache has it open for as much.
+    pub fn open_upper(&self, node: &Node, access: Access) -> Result<Arc<Handle>> {
+        let cached = self.caches.fds.get(node.upper_key());
+        if let Some(handle) = cached.filter(|handle| handle.access() >= access) {
+            return Ok(handle);
+        }
+        let layer = self.upper_layer()?;
+        let open = || self.with_upper_entry(node, |place| layer.open(place, access));
+        let handle = self.caches.fds.opening(open)?;
+        // Another daemon on the same upper may have given the name to another file.
+        if access > Access::Path && self.numbering.number(&handle.stat()?) != node.upper_id()? {
+            return Err(Errno::STALE);
+        }
+        Ok(Arc::new(handle))
+    }
+
+    /// A regular file's upper file, kept open for the requests to come.
+    pub fn upper_file(&self, node: &Node, access: Access) -> Result<Arc<Handle>> {
+        let handle = self.open_upper(node, access)?;
+        Ok(match Arc::strong_count(&handle) {
+            1 => self.caches.fds.keep(node.upper_key(), handle),
+            _ => handle,
+        })
+    }
+
+    /// Any type of upper file, open well enough to change its attributes.
+    pub fn upper_handle(&self, node: &Node) -> Result<Arc<Handle>> {
+        if node.is_dir() { self.upper_dir(node) } else { self.open_upper(node, Access::Path) }
+    }
+
+    /// A regular file's data, wherever it is now.
+    pub fn data(&self, node: &Node) -> Result<Arc<Handle>> {
+        let lower = match &node.state().lower {
+            _ if !node.is_file() => return Err(Errno::INVAL),
+            Some(Lower::File(file)) => Some(file.clone()),
+            _ => None,
+        };
+        let Some(lower) = lower else { return self.upper_file(node, Access::Read) };
+        match self.caches.fds.get(node.lower_key()) {
+            Some(handle) => Ok(handle),
+            None => Ok(self.caches.fds.keep(node.lower_key(), lower.open_data()?)),
+        }
+    }
+}

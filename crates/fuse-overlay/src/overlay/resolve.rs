@@ -1,0 +1,288 @@
+//! One name across the upper and the lower layers, and the attributes that a node shows.
+
+use std::ffi::OsStr;
+use std::sync::Arc;
+
+use super::Overlay;
+use crate::format::{Malformed, Redirect};
+use crate::layer::{Marks, Probe};
+use crate::lower::{Lower, LowerEntry, LowerFile, Stack};
+use crate::node::{Anchor, Name, Node, State, UpperFile};
+use crate::sys::{Access, Errno, Handle, NAME_MAX, Result, ResultExt, Stat};
+use crate::upper::Index;
+
+/// A node with its attributes as the mount shows them. `stat.ino` is the overlay's number.
+pub struct Entry {
+    pub node: Arc<Node>,
+    pub stat: Stat,
+}
+
+/// What the layers have under a name, before it has a node.
+pub(super) struct Found {
+    pub state: State,
+    pub stat: Stat,
+}
+
+pub fn check_name(name: &OsStr) -> Result<()> {
+    match name.as_encoded_bytes() {
+        bytes if bytes.len() > NAME_MAX => Err(Errno::NAMETOOLONG),
+        b"" | b"." | b".." => Err(Errno::INVAL),
+        bytes if bytes.contains(&b'/') || bytes.contains(&0) => Err(Errno::INVAL),
+        _ => Ok(()),
+    }
+}
+
+fn look_below(stack: Option<&Arc<Stack>>, name: &Name) -> Result<Option<LowerEntry>> {
+    stack.map_or(Ok(None), |stack| stack.lookup(name))
+}
+
+impl Overlay {
+    pub fn lookup(&self, parent: &Arc<Node>, name: &OsStr) -> Result<Option<Entry>> {
+        let Some((node, stat)) = self.find(parent, name)? else { return Ok(None) };
+        match stat {
+            Some(stat) => self.entry(node, stat).map(Some),
+            None => Ok(self.getattr(&node).found()?.map(|stat| Entry { node, stat })),
+        }
+    }
+
+    /// Like [`Self::lookup`], without a system call for a name that is known.
+    pub fn child(&self, parent: &Arc<Node>, name: &OsStr) -> Result<Option<Arc<Node>>> {
+        Ok(self.find(parent, name)?.map(|(node, _)| node))
+    }
+
+    /// The node, and its stored attributes if they were read on the way.
+    fn find(&self, parent: &Arc<Node>, name: &OsStr) -> Result<Option<(Arc<Node>, Option<Stat>)>> {
+        check_name(name)?;
+        let directory = parent.directory()?;
+        let _entries = directory.entries.read();
+        if let Some(node) = directory.child(name) {
+            return Ok(Some((node, None)));
+        }
+        let name = Name::from(name);
+        let Some(Found { state, stat }) = self.resolve(parent, &name)? else { return Ok(None) };
+
+        let _admission = directory.admission.lock();
+        if let Some(node) = directory.child(&name) {
+            return Ok(Some((node, None)));
+        }
+        let inode = state.upper.as_ref().map_or(state.number, |upper| upper.id);
+        let has_other_names = state.indexed || state.upper.is_some() && stat.nlink > 1;
+        let new = self.new_node(&stat, state);
+        let node = match has_other_names && !stat.is_dir() {
+            true => self.table.share(inode, &new),
+            false => new.clone(),
+        };
+        let needless_anchor = node.add_link(&mut node.state(), parent, &name);
+        drop(needless_anchor);
+        let stat = Arc::ptr_eq(&node, &new).then_some(stat);
+        Ok(Some((node, stat)))
+    }
+
+    pub fn new_node(&self, stat: &Stat, state: State) -> Arc<Node> {
+        self.table.insert(self.numbering.shown(state.number), stat.kind, state)
+    }
+
+    pub(super) fn resolve(&self, parent: &Node, name: &Name) -> Result<Option<Found>> {
+        if parent.is_removed() {
+            return Ok(None);
+        }
+        let stack = parent.stack();
+        let dir = parent.is_upper().then(|| self.upper_dir(parent)).transpose()?;
+        if let Some(dir) = &dir {
+            match self.upper_layer()?.probe(dir, name, false)? {
+                Probe::Whiteout | Probe::Covered => return Ok(None),
+                Probe::Missing => {}
+                Probe::Found(stat) => {
+                    let state = match stat.is_dir() {
+                        true => self.upper_dir_state(dir, stack.as_ref(), name, &stat)?,
+                        false => self.upper_file_state(dir, stack.as_ref(), name, &stat)?,
+                    };
+                    return Ok(Some(Found { state, stat }));
+                }
+            }
+        }
+        let below = look_below(stack.as_ref(), name);
+        if let Some(dir) = dir.filter(|_| !matches!(below, Ok(None)))
+            && self.upper_layer()?.has_whiteout_file(&dir, name)?
+        {
+            return Ok(None);
+        }
+        below?.map(|entry| self.found_below(entry)).transpose()
+    }
+
+    fn found_below(&self, LowerEntry { lower, stat }: LowerEntry) -> Result<Found> {
+        let number = self.numbering.number(&stat);
+        let mut state = State { number, ..State::default() };
+        if let (Some(index), Some(file)) = (&self.index, lower.file())
+            && stat.nlink > 1
+            && self.can_index(&stat)
+        {
+            let origin = Index::origin(lower.layer(), &file.open(Access::Path)?, number);
+            let name = Index::entry_name(&origin);
+            if let Some(stat) = index.find(self.upper_layer()?, &name)? {
+                let state = self.upper_file_state(&index.dir, None, &name, &stat)?;
+                return Ok(Found { state, stat });
+            }
+            state.indexed = true;
+        }
+        state.lower = Some(lower);
+        Ok(Found { state, stat })
+    }
+
+    /// Only regular files can have the `user.` xattrs that an index entry needs.
+    fn can_index(&self, stat: &Stat) -> bool {
+        stat.is_file() || self.reading.namespace == crate::format::names::Namespace::Trusted
+    }
+
+    fn upper_dir_state(
+        &self,
+        parent: &Handle,
+        stack: Option<&Arc<Stack>>,
+        name: &Name,
+        stat: &Stat,
+    ) -> Result<State> {
+        let layer = self.upper_layer()?;
+        let dir = self.caches.fds.opening(|| layer.open_dir(parent, name))?;
+        let marks = layer.dir_marks(parent, name, &dir)?;
+        let below = match marks.redirect {
+            None if marks.opaque => None,
+            None => look_below(stack, name)?,
+            Some(Redirect::Sibling(other)) => look_below(stack, &other.into())?,
+            Some(Redirect::Absolute(path)) => self.root.stack().ok_or(Errno::STALE)?.walk(&path)?,
+        };
+        let below = below.filter(|entry| entry.stat.is_dir());
+        Ok(State {
+            number: self.numbering.number(below.as_ref().map_or(stat, |entry| &entry.stat)),
+            lower: below.map(|entry| entry.lower),
+            upper: Some(UpperFile { id: self.numbering.number(stat), ..UpperFile::default() }),
+            ..State::default()
+        })
+    }
+
+    fn upper_file_state(
+        &self,
+        parent: &Handle,
+        stack: Option<&Arc<Stack>>,
+        name: &Name,
+        stat: &Stat,
+    ) -> Result<State> {
+        let (layer, place) = (self.upper_layer()?, parent.entry(name));
+        let marks = layer.marks(place)?;
+        let id = self.numbering.number(stat);
+        let stored = marks.note.origin.and_then(|origin| self.numbering.unseal(origin, stat));
+        let stored = stored.or_else(|| self.unstored_numbers.get(&id).map(|number| *number));
+        let anchor = self.index_entry(&marks, stat)?.map(Anchor::Indexed).map(Box::new);
+        let inferred = match stored {
+            None if anchor.is_none() => self.infer_number(stack, name, stat, &marks),
+            _ => None,
+        };
+        let metacopy = marks.metacopy && stat.is_file();
+        let lost = Malformed("it holds only metadata, and no lower layer has its data");
+        let data = metacopy.then(|| {
+            self.metacopy_data(stack, name, &marks)?.ok_or_else(|| layer.refuse(place, lost))
+        });
+        Ok(State {
+            number: stored.or(inferred).unwrap_or(id),
+            lower: data.transpose()?.map(Lower::File),
+            indexed: anchor.is_some(),
+            upper: Some(UpperFile {
+                id,
+                anchor,
+                metacopy,
+                pending: marks.note.pending.is_some(),
+                number_inferred: inferred.is_some(),
+                ..UpperFile::default()
+            }),
+            ..State::default()
+        })
+    }
+
+    fn index_entry(&self, marks: &Marks, stat: &Stat) -> Result<Option<Name>> {
+        let (Some(index), Some(origin)) = (&self.index, &marks.origin) else { return Ok(None) };
+        let name = Index::entry_name(origin);
+        let entry = index.find(self.upper_layer()?, &name)?;
+        Ok(entry.filter(|entry| entry.identity() == stat.identity()).map(|_| name))
+    }
+
+    /// A copy without a note has the number of the lower file that it covers, where another
+    /// overlay's origin or an unchanged mtime says that it is a copy.
+    fn infer_number(
+        &self,
+        stack: Option<&Arc<Stack>>,
+        name: &Name,
+        stat: &Stat,
+        marks: &Marks,
+    ) -> Option<u64> {
+        if stat.nlink != 1 || marks.origin.is_none() && self.can_index(stat) {
+            return None;
+        }
+        // What is wrong with a covered file does not matter.
+        let below = look_below(stack, name).ok()??.stat;
+        let is_copy = marks.origin.is_some() || below.mtime == stat.mtime;
+        (is_copy && below.kind == stat.kind && below.nlink == 1)
+            .then(|| self.numbering.number(&below))
+    }
+
+    fn metacopy_data(
+        &self,
+        stack: Option<&Arc<Stack>>,
+        name: &Name,
+        marks: &Marks,
+    ) -> Result<Option<LowerFile>> {
+        let below = match &marks.redirect {
+            Some(Redirect::Absolute(path)) => return self.lowers.find_data(path),
+            Some(Redirect::Sibling(other)) => look_below(stack, &other.as_os_str().into())?,
+            None => look_below(stack, name)?,
+        };
+        Ok(below.and_then(LowerEntry::into_regular_file))
+    }
+
+    pub fn getattr(&self, node: &Arc<Node>) -> Result<Stat> {
+        let stored = self.with_place(node, |layer, place| {
+            let _times = node.directory().ok().map(|directory| directory.times.lock());
+            layer.stat(place)
+        })?;
+        self.shown(node, stored)
+    }
+
+    pub fn entry(&self, node: Arc<Node>, stored: Stat) -> Result<Entry> {
+        Ok(Entry { stat: self.shown(&node, stored)?, node })
+    }
+
+    fn shown(&self, node: &Arc<Node>, mut stat: Stat) -> Result<Stat> {
+        let state = node.state();
+        let upper = state.upper.as_ref();
+        let merged = state.stack().is_some_and(|stack| upper.is_some() || stack.dirs().len() > 1);
+        let removed = match upper {
+            Some(upper) => upper.unlinked,
+            None => state.links.is_empty() && !node.is_root(),
+        };
+        let (parked, indexed) = match state.anchor() {
+            Some(Anchor::Parked(_)) => (true, false),
+            Some(Anchor::Indexed(_)) => (false, true),
+            _ => (false, false),
+        };
+        let may_be_metacopy = state.lower.is_some() && stat.is_file() && stat.may_have_holes();
+        stat.ino = self.numbering.shown(state.number);
+        drop(state);
+
+        let marks = || self.with_place(node, |layer, place| layer.marks(place));
+        if removed {
+            stat.nlink = 0;
+        } else if parked {
+            stat.nlink = stat.nlink.saturating_sub(1);
+        } else if indexed {
+            stat.nlink = stat.nlink.saturating_add_signed(marks()?.extra_links).max(1);
+        } else if merged || stat.is_dir() && self.options.static_nlink {
+            // By convention 1 means that the count of subdirectories is not known.
+            stat.nlink = 1;
+        }
+        if may_be_metacopy && marks()?.metacopy {
+            // Programs take a file without blocks for one big hole.
+            stat.blocks = stat.size.div_ceil(512);
+        }
+        stat.uid = self.ids.users.shown(stat.uid);
+        stat.gid = self.ids.groups.shown(stat.gid);
+        Ok(stat)
+    }
+}

@@ -1,0 +1,114 @@
+//! Reading and changing the entries of a directory.
+
+use std::ffi::{OsStr, OsString};
+use std::mem::MaybeUninit;
+use std::os::unix::ffi::OsStrExt;
+
+use rustix::fs::{self, AtFlags, Mode, OFlags, RawDir};
+
+use super::{Access, Errno, FileType, Handle, RenameFlags, Result, ResultExt, call};
+
+#[derive(Clone, Debug)]
+pub struct RawEntry {
+    pub name: OsString,
+    pub ino: u64,
+    /// May be `Unknown`.
+    pub kind: FileType,
+}
+
+impl Handle {
+    /// All but `.` and `..`.
+    pub fn entries(&self) -> Result<Vec<RawEntry>> {
+        // A descriptor of its own, because the position is part of it.
+        let reader = self.entry(OsStr::new(".")).open(Access::Read)?;
+        call("getdents", || {
+            let mut buffer = [MaybeUninit::uninit(); 16 * 1024];
+            let mut raw = RawDir::new(&reader, &mut buffer);
+            let mut entries = Vec::new();
+            while let Some(entry) = raw.next().transpose()? {
+                let name = OsStr::from_bytes(entry.file_name().to_bytes());
+                if name != "." && name != ".." {
+                    let (ino, kind) = (entry.ino(), entry.file_type());
+                    entries.push(RawEntry { name: name.into(), ino, kind });
+                }
+            }
+            Ok(entries)
+        })
+    }
+
+    pub fn create_file(&self, name: &OsStr, perm: u32) -> Result<Self> {
+        let flags = OFlags::CREATE | OFlags::EXCL | OFlags::RDWR | OFlags::CLOEXEC;
+        let fd = call("openat", || fs::openat(self, name, flags, Mode::from_raw_mode(perm)))?;
+        Ok(Self { fd, access: Access::Write })
+    }
+
+    pub fn mkdir(&self, name: &OsStr, perm: u32) -> Result<()> {
+        call("mkdirat", || fs::mkdirat(self, name, Mode::from_raw_mode(perm)))
+    }
+
+    /// Opens the directory `name`, which is first made, for its owner alone, if it is missing.
+    pub fn ensure_dir(&self, name: &OsStr) -> Result<Self> {
+        self.mkdir(name, 0o700).unless(&[Errno::EXIST])?;
+        self.open_dir(name)
+    }
+
+    pub fn mknod(&self, name: &OsStr, kind: FileType, perm: u32, rdev: u64) -> Result<()> {
+        call("mknodat", || fs::mknodat(self, name, kind, Mode::from_raw_mode(perm), rdev))
+    }
+
+    pub fn symlink(&self, name: &OsStr, target: &OsStr) -> Result<()> {
+        call("symlinkat", || fs::symlinkat(target, self, name))
+    }
+
+    pub fn link(&self, name: &OsStr, new_dir: &Self, new_name: &OsStr) -> Result<()> {
+        call("linkat", || fs::linkat(self, name, new_dir, new_name, AtFlags::empty()))
+    }
+
+    /// Gives the file that `self` is open on another name.
+    pub fn link_self(&self, new_dir: &Self, new_name: &OsStr) -> Result<()> {
+        let follow = AtFlags::SYMLINK_FOLLOW;
+        call("linkat", || fs::linkat(fs::CWD, self.proc_path(), new_dir, new_name, follow))
+    }
+
+    pub fn rename(
+        &self,
+        name: &OsStr,
+        new_dir: &Self,
+        new_name: &OsStr,
+        flags: RenameFlags,
+    ) -> Result<()> {
+        call("renameat2", || fs::renameat_with(self, name, new_dir, new_name, flags))
+    }
+
+    pub fn unlink(&self, name: &OsStr) -> Result<()> {
+        call("unlinkat", || fs::unlinkat(self, name, AtFlags::empty()))
+    }
+
+    pub fn rmdir(&self, name: &OsStr) -> Result<()> {
+        call("unlinkat", || fs::unlinkat(self, name, AtFlags::REMOVEDIR))
+    }
+
+    /// Removes `name` and all below it. Meant for the workdir, whose trees are shallow.
+    pub fn remove_tree(&self, name: &OsStr) -> Result<()> {
+        self.remove_to_depth(name, 64)
+    }
+
+    fn remove_to_depth(&self, name: &OsStr, depth: u32) -> Result<()> {
+        match self.unlink(name).found() {
+            Err(Errno::ISDIR | Errno::PERM) => {}
+            other => return other.map(drop),
+        }
+        match self.rmdir(name).found() {
+            Err(Errno::NOTEMPTY | Errno::EXIST) if depth > 0 => {}
+            other => return other.map(drop),
+        }
+        let dir = self.open_dir(name)?;
+        if dir.stat()?.perm & 0o700 != 0o700 {
+            dir.chmod(0o700)?;
+        }
+        for entry in dir.entries()? {
+            dir.remove_to_depth(&entry.name, depth - 1)?;
+        }
+        self.rmdir(name).found().map(drop)
+    }
+}

@@ -1,0 +1,113 @@
+//! The data of regular files.
+
+use std::ops::Range;
+use std::os::fd::AsFd;
+
+use rustix::fs::{self, FallocateFlags, SeekFrom};
+use rustix::io;
+
+use super::{Errno, Handle, Result, ResultExt, call, raw};
+
+impl Handle {
+    /// Fills `buffer`, or stops at the end of the file.
+    pub fn read_at(&self, buffer: &mut [u8], offset: u64) -> Result<usize> {
+        let mut done = 0;
+        while done < buffer.len() {
+            match call("pread", || io::pread(self, &mut buffer[done..], offset + done as u64))? {
+                0 => break,
+                count => done += count,
+            }
+        }
+        Ok(done)
+    }
+
+    /// Writes as much as fits, and fails only if nothing does.
+    pub fn write_at(&self, data: &[u8], offset: u64) -> Result<usize> {
+        let mut done = 0;
+        while done < data.len() {
+            match call("pwrite", || io::pwrite(self, &data[done..], offset + done as u64)) {
+                Ok(0) | Err(_) if done > 0 => break,
+                Ok(0) => return Err(Errno::IO),
+                Ok(count) => done += count,
+                Err(errno) => return Err(errno),
+            }
+        }
+        Ok(done)
+    }
+
+    pub fn write_all_at(&self, data: &[u8], offset: u64) -> Result<()> {
+        let mut done = 0;
+        while done < data.len() {
+            done += self.write_at(&data[done..], offset + done as u64)?;
+        }
+        Ok(())
+    }
+
+    pub fn truncate(&self, size: u64) -> Result<()> {
+        call("ftruncate", || fs::ftruncate(self, size))
+    }
+
+    pub fn fallocate(&self, mode: u32, offset: u64, length: u64) -> Result<()> {
+        let flags = FallocateFlags::from_bits_retain(mode);
+        call("fallocate", || fs::fallocate(self, flags, offset, length))
+    }
+
+    pub fn fsync(&self) -> Result<()> {
+        call("fsync", || fs::fsync(self))
+    }
+
+    pub fn seek_data(&self, offset: u64) -> Result<u64> {
+        call("lseek", || fs::seek(self, SeekFrom::Data(offset)))
+    }
+
+    pub fn seek_hole(&self, offset: u64) -> Result<u64> {
+        call("lseek", || fs::seek(self, SeekFrom::Hole(offset)))
+    }
+
+    /// The parts of the first `size` bytes that are not holes.
+    pub fn data_ranges(&self, size: u64) -> Result<Vec<Range<u64>>> {
+        let mut ranges = Vec::new();
+        let mut offset = 0;
+        while offset < size {
+            let range = match self.seek_data(offset).unless(&[Errno::NXIO]) {
+                Ok(Some(start)) if start < size => {
+                    start..self.seek_hole(start)?.clamp(start + 1, size)
+                }
+                Ok(_) => break,
+                Err(Errno::INVAL | Errno::OPNOTSUPP) => offset..size,
+                Err(errno) => return Err(errno),
+            };
+            offset = range.end;
+            ranges.push(range);
+        }
+        Ok(ranges)
+    }
+
+    /// The parts that already hold data on the disk, so that a lost overwrite leaves no trace.
+    pub fn written_ranges(&self) -> Result<Vec<Range<u64>>> {
+        call("fiemap", || raw::written_extents(self.as_fd()))
+    }
+
+    pub fn reflink_from(&self, source: &Self) -> Result<()> {
+        call("ficlone", || fs::ioctl_ficlone(self, source))
+    }
+
+    /// May copy less than `length`.
+    pub fn copy_range_from(&self, source: &Self, from: u64, to: u64, length: u64) -> Result<u64> {
+        let length = length.min(1 << 30) as usize;
+        call("copy_file_range", || {
+            let (mut from, mut to) = (from, to);
+            fs::copy_file_range(source, Some(&mut from), self, Some(&mut to), length)
+        })
+        .map(|copied| copied as u64)
+    }
+
+    /// The type and bytes of the file's handle, as `name_to_handle_at(2)` gives them.
+    pub fn export_handle(&self) -> Result<(i32, Vec<u8>)> {
+        call("name_to_handle_at", || raw::export_handle(self.as_fd()))
+    }
+
+    pub fn filesystem_uuid(&self) -> Result<[u8; 16]> {
+        call("getfsuuid", || raw::filesystem_uuid(self.as_fd()))
+    }
+}

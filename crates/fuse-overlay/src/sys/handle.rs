@@ -1,0 +1,196 @@
+//! Descriptors, and the attributes that can be set through any of them.
+
+use std::ffi::{OsStr, OsString};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{self, AtFlags, CWD, FlockOperation, Gid, Mode, OFlags, Timestamps, Uid};
+
+use super::{Errno, Result, ResultExt, Stat, StatVfs, Timespec, call};
+
+/// What a descriptor was opened for. Each level allows all that the one before does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Access {
+    Path,
+    Read,
+    Write,
+}
+
+impl Access {
+    fn flags(self) -> OFlags {
+        // NONBLOCK and NOCTTY make it harmless if a layer swaps a file for a FIFO or a terminal.
+        let harmless = OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
+        match self {
+            Self::Path => OFlags::CLOEXEC | OFlags::PATH,
+            Self::Read => harmless | OFlags::RDONLY | OFlags::NOATIME,
+            Self::Write => harmless | OFlags::RDWR | OFlags::NOATIME,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Handle {
+    pub(super) fd: OwnedFd,
+    pub(super) access: Access,
+}
+
+/// A file that can be examined without opening it.
+#[derive(Clone, Copy, Debug)]
+pub enum Place<'a> {
+    Open(&'a Handle),
+    Entry(&'a Handle, &'a OsStr),
+}
+
+impl<'a> Place<'a> {
+    pub(super) fn parts(self) -> (&'a Handle, &'a OsStr) {
+        match self {
+            Self::Open(handle) => (handle, OsStr::new("")),
+            Self::Entry(dir, name) => (dir, name),
+        }
+    }
+
+    pub fn open(self, access: Access) -> Result<Handle> {
+        match self {
+            Self::Open(handle) => Handle::open(CWD, &handle.proc_path(), access, OFlags::empty()),
+            Self::Entry(dir, name) => Handle::open(dir, name.as_ref(), access, OFlags::NOFOLLOW),
+        }
+    }
+
+    /// The file's path, as far as it is known, for a log line.
+    pub fn describe(self) -> PathBuf {
+        let (handle, name) = self.parts();
+        let path = std::fs::read_link(handle.proc_path()).unwrap_or_default();
+        if name.is_empty() { path } else { path.join(name) }
+    }
+
+    pub fn read_link(self) -> Result<OsString> {
+        let (handle, name) = self.parts();
+        let target = call("readlinkat", || fs::readlinkat(handle, name, Vec::new()))?;
+        Ok(OsString::from_vec(target.into_bytes()))
+    }
+}
+
+/// The kinds of filesystem that need different treatment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Filesystem {
+    Ext4,
+    Xfs,
+    Memory,
+    Overlay,
+    /// Served by a daemon or another machine, so that cached attributes may be stale.
+    Remote,
+    Other,
+}
+
+impl Handle {
+    fn open(dir: impl AsFd, path: &Path, access: Access, extra: OFlags) -> Result<Self> {
+        let open = |flags| call("openat", || fs::openat(&dir, path, flags, Mode::empty()));
+        let flags = access.flags() | extra;
+        // Only a file's owner may ask for NOATIME.
+        let fd = match open(flags) {
+            Err(Errno::PERM) => open(flags - OFlags::NOATIME),
+            other => other,
+        }?;
+        Ok(Self { fd, access })
+    }
+
+    fn open_dir_with(dir: impl AsFd, path: &Path, extra: OFlags) -> Result<Self> {
+        let extra = extra | OFlags::DIRECTORY;
+        match Self::open(&dir, path, Access::Read, extra) {
+            Err(Errno::ACCESS) => Self::open(&dir, path, Access::Path, extra),
+            other => other,
+        }
+    }
+
+    /// Opens a directory that the user named. This alone follows symlinks.
+    pub fn open_root(path: &Path) -> Result<Self> {
+        Self::open_dir_with(CWD, path, OFlags::empty())
+    }
+
+    /// Like [`Self::open_root`], but asks nothing of the filesystem that `path` names.
+    pub fn locate(path: &Path) -> Result<Self> {
+        Self::open(CWD, path, Access::Path, OFlags::empty())
+    }
+
+    /// For reading where that is allowed, else just as a starting point.
+    pub fn open_dir(&self, name: &OsStr) -> Result<Self> {
+        Self::open_dir_with(self, name.as_ref(), OFlags::NOFOLLOW)
+    }
+
+    pub fn access(&self) -> Access {
+        self.access
+    }
+
+    pub fn place(&self) -> Place<'_> {
+        Place::Open(self)
+    }
+
+    pub fn entry<'a>(&'a self, name: &'a OsStr) -> Place<'a> {
+        Place::Entry(self, name)
+    }
+
+    pub fn stat(&self) -> Result<Stat> {
+        self.place().stat()
+    }
+
+    /// Reaches the very inode, even a symlink or one without a name.
+    pub(super) fn proc_path(&self) -> PathBuf {
+        format!("/proc/self/fd/{}", self.fd.as_raw_fd()).into()
+    }
+
+    pub fn chmod(&self, perm: u32) -> Result<()> {
+        let mode = Mode::from_raw_mode(perm);
+        call("chmod", || match self.access {
+            Access::Path => fs::chmod(self.proc_path(), mode),
+            _ => fs::fchmod(self, mode),
+        })
+    }
+
+    pub fn chown(&self, uid: Option<u32>, gid: Option<u32>) -> Result<()> {
+        if uid == Some(u32::MAX) || gid == Some(u32::MAX) {
+            return Err(Errno::INVAL);
+        }
+        let (uid, gid) = (uid.map(Uid::from_raw), gid.map(Gid::from_raw));
+        call("chown", || fs::chownat(self, "", uid, gid, AtFlags::EMPTY_PATH))
+    }
+
+    pub fn set_times(&self, atime: Timespec, mtime: Timespec) -> Result<()> {
+        let times = Timestamps { last_access: atime, last_modification: mtime };
+        call("utimensat", || match self.access {
+            Access::Path => fs::utimensat(self, "", &times, AtFlags::EMPTY_PATH),
+            _ => fs::futimens(self, &times),
+        })
+    }
+
+    pub fn statvfs(&self) -> Result<StatVfs> {
+        call("fstatfs", || fs::fstatvfs(self))
+    }
+
+    pub fn filesystem(&self) -> Result<Filesystem> {
+        const REMOTE: [u32; 6] =
+            [0x6573_5546, 0x6969, 0x0102_1997, 0xff53_4d42, 0xfe53_4d42, 0x00c3_6400];
+        Ok(match call("fstatfs", || fs::fstatfs(self))?.f_type as u32 {
+            0xef53 => Filesystem::Ext4,
+            0x5846_5342 => Filesystem::Xfs,
+            0x0102_1994 | 0x8584_58f6 => Filesystem::Memory,
+            0x794c_7630 => Filesystem::Overlay,
+            // FUSE, NFS, 9p, CIFS, SMB2 and Ceph.
+            magic if REMOTE.contains(&magic) => Filesystem::Remote,
+            _ => Filesystem::Other,
+        })
+    }
+
+    /// Takes a lock that ends with this descriptor, if nobody holds it.
+    pub fn try_lock(&self) -> Result<bool> {
+        call("flock", || fs::flock(self, FlockOperation::NonBlockingLockExclusive))
+            .unless(&[Errno::WOULDBLOCK])
+            .map(|locked| locked.is_some())
+    }
+}
+
+impl AsFd for Handle {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}

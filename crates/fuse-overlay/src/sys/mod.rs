@@ -1,0 +1,66 @@
+//! Every system call that the core makes on a layer.
+//!
+//! Calls are relative to a descriptor, take a single name and never follow a symlink.
+
+mod entries;
+#[cfg(test)]
+pub mod fault;
+mod file;
+mod handle;
+pub mod process;
+mod raw;
+mod stat;
+mod xattr;
+
+pub use entries::RawEntry;
+pub use handle::{Access, Filesystem, Handle, Place};
+pub use raw::{fix_allocator_thresholds, return_free_memory};
+pub use rustix::fs::{FileType, RenameFlags, StatVfs, Timespec, XattrFlags};
+pub use rustix::io::Errno;
+pub use stat::{Stat, TIME_NOW, TIME_UNCHANGED};
+pub use xattr::Xattrs;
+
+pub type Result<T> = std::result::Result<T, Errno>;
+
+pub const NAME_MAX: usize = 255;
+
+/// Makes one call, again if a signal interrupts it. Tests count and fail calls here.
+fn call<T>(_name: &'static str, run: impl FnMut() -> Result<T>) -> Result<T> {
+    #[cfg(test)]
+    fault::before(_name)?;
+    rustix::io::retry_on_intr(run)
+}
+
+pub trait ResultExt<T> {
+    /// `None` for any of the `expected` errors.
+    fn unless(self, expected: &[Errno]) -> Result<Option<T>>;
+
+    /// For a step whose failure leaves the merged tree right: logs it and goes on.
+    fn or_log(self, step: &str) -> Option<T>;
+
+    /// `None` where the name does not exist.
+    fn found(self) -> Result<Option<T>>
+    where
+        Self: Sized,
+    {
+        self.unless(&[Errno::NOENT])
+    }
+}
+
+impl<T> ResultExt<T> for Result<T> {
+    fn unless(self, expected: &[Errno]) -> Result<Option<T>> {
+        match self {
+            Ok(value) => Ok(Some(value)),
+            Err(errno) if expected.contains(&errno) => Ok(None),
+            Err(errno) => Err(errno),
+        }
+    }
+
+    fn or_log(self, step: &str) -> Option<T> {
+        self.inspect_err(|errno| log::warn!("cannot {step}: {errno}")).ok()
+    }
+}
+
+pub fn errno_of(error: &std::io::Error) -> Errno {
+    Errno::from_io_error(error).unwrap_or(Errno::IO)
+}

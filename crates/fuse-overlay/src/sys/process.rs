@@ -1,0 +1,106 @@
+//! What this process may do, and what the machine offers.
+
+use std::fs;
+use std::os::fd::AsFd;
+
+use nix::unistd::{Gid, Uid, setfsgid, setfsuid};
+use rustix::fs::{major, minor};
+use rustix::process::{Resource, getegid, geteuid, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
+
+use super::Result;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Owner {
+    pub uid: u32,
+    pub gid: u32,
+}
+
+impl Owner {
+    pub fn current() -> Self {
+        Self { uid: geteuid().as_raw(), gid: getegid().as_raw() }
+    }
+
+    /// What `stat` shows for an owner that the user namespace cannot map.
+    pub fn overflow() -> Self {
+        let read = |file| fs::read_to_string(file).ok()?.trim().parse().ok();
+        Self {
+            uid: read("/proc/sys/kernel/overflowuid").unwrap_or(65534),
+            gid: read("/proc/sys/kernel/overflowgid").unwrap_or(65534),
+        }
+    }
+
+    fn adopt(self) {
+        setfsgid(Gid::from_raw(self.gid));
+        setfsuid(Uid::from_raw(self.uid));
+    }
+}
+
+/// Runs `create` so that new files are `owner`'s from the start, if this thread may do that.
+pub fn create_as<T>(owner: Owner, ours: Owner, create: impl FnOnce() -> Result<T>) -> Result<T> {
+    if owner == ours {
+        return create();
+    }
+    let held = capabilities(None)?;
+    owner.adopt();
+    // Leaving filesystem uid 0 drops capabilities, but the kernel has checked the caller already.
+    let created = set_capabilities(None, held).and_then(|()| create());
+    ours.adopt();
+    created
+}
+
+/// Whether this user namespace has `id` in its `uid_map` or `gid_map`.
+pub fn maps_id(map: &str, id: u32) -> bool {
+    let Ok(text) = fs::read_to_string(format!("/proc/self/{map}")) else { return true };
+    text.lines().any(|line| {
+        let numbers: Vec<u64> = line.split_whitespace().filter_map(|n| n.parse().ok()).collect();
+        matches!(numbers[..], [first, _, count] if (first..first + count).contains(&id.into()))
+    })
+}
+
+/// Whether we have CAP_SYS_ADMIN over the whole machine, not just in a user namespace.
+pub fn is_real_admin() -> bool {
+    capabilities(None).is_ok_and(|held| held.effective.contains(CapabilitySet::SYS_ADMIN))
+        && maps_id("uid_map", u32::MAX - 1)
+}
+
+/// Whether process `pid` may keep a file of group `gid` setgid. `None` if we cannot see it.
+pub fn keeps_setgid(pid: u32, gid: u32) -> Option<bool> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    let field = |name| status.lines().find_map(|line| line.strip_prefix(name));
+    let effective = u64::from_str_radix(field("CapEff:")?.trim(), 16).ok()?;
+    let member = field("Groups:")?.split_whitespace().any(|group| group.parse() == Ok(gid));
+    Some(member || effective & CapabilitySet::FSETID.bits() != 0)
+}
+
+pub fn descriptor_limit() -> u64 {
+    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
+}
+
+/// Once there are threads, each doubling of the descriptor table waits for an RCU grace period.
+pub fn grow_descriptor_table(any: impl AsFd, size: u64) {
+    let highest = size.min(descriptor_limit()).saturating_sub(1);
+    if let Err(errno) = rustix::io::fcntl_dupfd_cloexec(any, highest as i32) {
+        log::debug!("cannot grow the descriptor table ahead of time: {errno}");
+    }
+}
+
+/// Whether the ext4 filesystem on `device` has a journal on that same device.
+pub fn has_ext4_journal(device: u64) -> bool {
+    let Ok(partitions) = fs::read_to_string("/proc/partitions") else { return false };
+    let wanted = [major(device).to_string(), minor(device).to_string()];
+    partitions.lines().any(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
+        // The journal is inode 8.
+        [major, minor, _, name] if [major, minor] == wanted => {
+            fs::exists(format!("/proc/fs/jbd2/{}-8", name.replace('/', "!"))).unwrap_or(false)
+        }
+        _ => false,
+    })
+}
+
+pub fn kernel_is_at_least(wanted: (u32, u32)) -> bool {
+    let system = rustix::system::uname();
+    let release = system.release().to_string_lossy();
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|n| n.parse().unwrap_or(0));
+    (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)) >= wanted
+}

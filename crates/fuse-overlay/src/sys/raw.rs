@@ -1,0 +1,177 @@
+//! The calls that no safe wrapper offers. All of the crate's `unsafe` is here.
+#![allow(unsafe_code)]
+
+use std::ffi::OsStr;
+use std::ops::Range;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use libc::c_long;
+use rustix::ioctl::{self, Getter, Updater, opcode};
+use rustix::path::Arg;
+
+use super::{Errno, Result};
+
+// The same on every architecture but MIPS and Alpha, where they give ENOSYS.
+const SYS_GETXATTRAT: c_long = 464;
+const SYS_LISTXATTRAT: c_long = 465;
+
+fn outcome(returned: c_long) -> Result<usize> {
+    usize::try_from(returned).map_err(|_| super::errno_of(&std::io::Error::last_os_error()))
+}
+
+pub fn getxattrat(
+    dir: BorrowedFd<'_>,
+    entry: &OsStr,
+    name: &OsStr,
+    buffer: &mut [u8],
+) -> Result<usize> {
+    #[repr(C)]
+    struct Args {
+        value: u64,
+        size: u32,
+        flags: u32,
+    }
+    let size = u32::try_from(buffer.len()).map_err(|_| Errno::INVAL)?;
+    let mut args = Args { value: buffer.as_mut_ptr() as u64, size, flags: 0 };
+    entry.into_with_c_str(|entry| {
+        name.into_with_c_str(|name| {
+            // SAFETY: both strings end in NUL, and the kernel writes at most `size` bytes to
+            // `buffer`, which is borrowed for the whole call.
+            outcome(unsafe {
+                libc::syscall(
+                    SYS_GETXATTRAT,
+                    dir.as_raw_fd(),
+                    entry.as_ptr(),
+                    libc::AT_SYMLINK_NOFOLLOW,
+                    name.as_ptr(),
+                    &raw mut args,
+                    size_of::<Args>(),
+                )
+            })
+        })
+    })
+}
+
+pub fn listxattrat(dir: BorrowedFd<'_>, entry: &OsStr, buffer: &mut [u8]) -> Result<usize> {
+    entry.into_with_c_str(|entry| {
+        // SAFETY: the string ends in NUL, and the kernel writes at most `buffer.len()` bytes.
+        outcome(unsafe {
+            libc::syscall(
+                SYS_LISTXATTRAT,
+                dir.as_raw_fd(),
+                entry.as_ptr(),
+                libc::AT_SYMLINK_NOFOLLOW,
+                buffer.as_mut_ptr(),
+                buffer.len(),
+            )
+        })
+    })
+}
+
+pub fn export_handle(file: BorrowedFd<'_>) -> Result<(i32, Vec<u8>)> {
+    const CAPACITY: usize = 128;
+    #[repr(C)]
+    struct FileHandle {
+        length: u32,
+        kind: i32,
+        bytes: [u8; CAPACITY],
+    }
+    let mut handle = FileHandle { length: CAPACITY as u32, kind: 0, bytes: [0; CAPACITY] };
+    let mut mount_id = 0_i32;
+    // SAFETY: `handle` has the layout of `struct file_handle`, with room for the length it states.
+    outcome(unsafe {
+        libc::syscall(
+            libc::SYS_name_to_handle_at,
+            file.as_raw_fd(),
+            c"".as_ptr(),
+            &raw mut handle,
+            &raw mut mount_id,
+            libc::AT_EMPTY_PATH,
+        )
+    })?;
+    let bytes = handle.bytes.get(..handle.length as usize).ok_or(Errno::OVERFLOW)?;
+    Ok((handle.kind, bytes.to_vec()))
+}
+
+pub fn filesystem_uuid(file: BorrowedFd<'_>) -> Result<[u8; 16]> {
+    const GETFSUUID: ioctl::Opcode = opcode::read::<[u8; 17]>(0x15, 0);
+    // SAFETY: FS_IOC_GETFSUUID fills a length byte and 16 more.
+    let [_, uuid @ ..] = unsafe { ioctl::ioctl(file, Getter::<GETFSUUID, [u8; 17]>::new()) }?;
+    Ok(uuid)
+}
+
+#[repr(C)]
+#[derive(Default)]
+struct FiemapHead {
+    start: u64,
+    length: u64,
+    flags: u32,
+    mapped: u32,
+    capacity: u32,
+    reserved: u32,
+}
+
+#[repr(C)]
+#[derive(Default)]
+struct FiemapExtent {
+    logical: u64,
+    physical: u64,
+    length: u64,
+    reserved64: [u64; 2],
+    flags: u32,
+    reserved: [u32; 3],
+}
+
+#[repr(C)]
+#[derive(Default)]
+struct Fiemap {
+    head: FiemapHead,
+    extents: [FiemapExtent; 32],
+}
+
+pub fn written_extents(file: BorrowedFd<'_>) -> Result<Vec<Range<u64>>> {
+    const FIEMAP: ioctl::Opcode = opcode::read_write::<FiemapHead>(b'f', 11);
+    const LAST: u32 = 0x1;
+    const DELAYED_OR_UNWRITTEN: u32 = 0x4 | 0x800;
+    let mut written = Vec::new();
+    let mut start = 0;
+    loop {
+        let mut map = Fiemap::default();
+        map.head.start = start;
+        map.head.length = u64::MAX;
+        map.head.capacity = map.extents.len() as u32;
+        // SAFETY: `map` is a `struct fiemap` followed by as many extents as its head states.
+        unsafe { ioctl::ioctl(file, Updater::<FIEMAP, Fiemap>::new(&mut map)) }?;
+        let mut more = false;
+        for extent in map.extents.iter().take(map.head.mapped as usize) {
+            let end = extent.logical.saturating_add(extent.length);
+            if extent.flags & DELAYED_OR_UNWRITTEN == 0 {
+                written.push(extent.logical..end);
+            }
+            more = extent.flags & LAST == 0 && end > start;
+            start = end;
+        }
+        if !more {
+            return Ok(written);
+        }
+    }
+}
+
+/// Freeing fuser's first 16 MiB buffer would teach glibc to serve the next ones from its heap,
+/// zeroing, and so occupying, all of each.
+pub fn fix_allocator_thresholds() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: mallopt takes no pointers and does its own locking.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 2 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 4 << 20);
+    }
+}
+
+pub fn return_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: malloc_trim takes no pointers and does its own locking.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}

@@ -1,0 +1,81 @@
+//! File status.
+
+use rustix::fs::{AtFlags, StatxFlags, StatxTimestamp, UTIME_NOW, UTIME_OMIT, makedev};
+
+use super::{FileType, Place, Result, Timespec, call};
+
+pub const TIME_NOW: Timespec = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
+pub const TIME_UNCHANGED: Timespec = Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT };
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stat {
+    pub dev: u64,
+    pub ino: u64,
+    pub kind: FileType,
+    /// The mode without its type bits.
+    pub perm: u32,
+    pub nlink: u32,
+    pub uid: u32,
+    pub gid: u32,
+    pub rdev: u64,
+    pub size: u64,
+    /// In units of 512 bytes.
+    pub blocks: u64,
+    pub blksize: u32,
+    pub atime: Timespec,
+    pub mtime: Timespec,
+    pub ctime: Timespec,
+}
+
+impl Stat {
+    pub fn is_dir(&self) -> bool {
+        self.kind == FileType::Directory
+    }
+
+    pub fn is_file(&self) -> bool {
+        self.kind == FileType::RegularFile
+    }
+
+    pub fn identity(&self) -> (u64, u64) {
+        (self.dev, self.ino)
+    }
+
+    pub fn may_have_holes(&self) -> bool {
+        self.blocks.saturating_mul(512) < self.size
+    }
+}
+
+impl Place<'_> {
+    pub fn stat(self) -> Result<Stat> {
+        self.statx(AtFlags::empty())
+    }
+
+    /// Does not ask a FUSE daemon or a file server, so it is safe on our own mount.
+    pub fn stat_cached(self) -> Result<Stat> {
+        self.statx(AtFlags::STATX_DONT_SYNC)
+    }
+
+    fn statx(self, flags: AtFlags) -> Result<Stat> {
+        let (handle, name) = self.parts();
+        let flags = flags | AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT | AtFlags::EMPTY_PATH;
+        let raw =
+            call("statx", || rustix::fs::statx(handle, name, flags, StatxFlags::BASIC_STATS))?;
+        let time = |at: StatxTimestamp| Timespec { tv_sec: at.tv_sec, tv_nsec: at.tv_nsec.into() };
+        Ok(Stat {
+            dev: makedev(raw.stx_dev_major, raw.stx_dev_minor),
+            ino: raw.stx_ino,
+            kind: FileType::from_raw_mode(raw.stx_mode.into()),
+            perm: u32::from(raw.stx_mode) & 0o7777,
+            nlink: raw.stx_nlink,
+            uid: raw.stx_uid,
+            gid: raw.stx_gid,
+            rdev: makedev(raw.stx_rdev_major, raw.stx_rdev_minor),
+            size: raw.stx_size,
+            blocks: raw.stx_blocks,
+            blksize: raw.stx_blksize,
+            atime: time(raw.stx_atime),
+            mtime: time(raw.stx_mtime),
+            ctime: time(raw.stx_ctime),
+        })
+    }
+}

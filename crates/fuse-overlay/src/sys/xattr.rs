@@ -1,0 +1,84 @@
+//! Extended attributes, under the names that they are stored by.
+
+use std::ffi::{OsStr, OsString};
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use rustix::fs;
+
+use super::{Access, Errno, Handle, Place, Result, ResultExt, XattrFlags, call, raw};
+
+/// Reads xattrs with the `*xattrat` calls of Linux 6.13, and through /proc without them.
+#[derive(Debug)]
+pub struct Xattrs {
+    at_calls: AtomicBool,
+}
+
+impl Xattrs {
+    pub fn new(at_calls: bool) -> Self {
+        Self { at_calls: at_calls.into() }
+    }
+
+    /// `None` if the file has no such xattr, or cannot have any.
+    pub fn get(&self, place: Place<'_>, name: &OsStr) -> Result<Option<Vec<u8>>> {
+        fetch("getxattr", |buffer| match place {
+            Place::Open(handle) if handle.access > Access::Path => {
+                fs::fgetxattr(handle, name, buffer)
+            }
+            Place::Open(handle) => fs::getxattr(handle.proc_path(), name, buffer),
+            Place::Entry(dir, entry) => self
+                .try_at_call(|| raw::getxattrat(dir.as_fd(), entry, name, buffer))
+                .unwrap_or_else(|| fs::lgetxattr(dir.proc_path().join(entry), name, buffer)),
+        })
+        .unless(&[Errno::NODATA, Errno::OPNOTSUPP])
+    }
+
+    pub fn list(&self, place: Place<'_>) -> Result<Vec<OsString>> {
+        let packed = fetch("listxattr", |buffer| match place {
+            Place::Open(handle) if handle.access > Access::Path => fs::flistxattr(handle, buffer),
+            Place::Open(handle) => fs::listxattr(handle.proc_path(), buffer),
+            Place::Entry(dir, entry) => self
+                .try_at_call(|| raw::listxattrat(dir.as_fd(), entry, buffer))
+                .unwrap_or_else(|| fs::llistxattr(dir.proc_path().join(entry), buffer)),
+        });
+        let packed = packed.unless(&[Errno::OPNOTSUPP])?.unwrap_or_default();
+        let names = packed.split(|&byte| byte == 0).filter(|name| !name.is_empty());
+        Ok(names.map(|name| OsStr::from_bytes(name).into()).collect())
+    }
+
+    fn try_at_call(&self, run: impl FnOnce() -> Result<usize>) -> Option<Result<usize>> {
+        let outcome = self.at_calls.load(Relaxed).then(run)?;
+        // Seccomp filters answer a call that they do not know with either error.
+        if matches!(outcome, Err(Errno::NOSYS | Errno::PERM)) {
+            self.at_calls.store(false, Relaxed);
+            return None;
+        }
+        Some(outcome)
+    }
+}
+
+/// Tries a buffer that nearly always suffices, then the largest that Linux allows.
+fn fetch(name: &'static str, read: impl Fn(&mut [u8]) -> Result<usize>) -> Result<Vec<u8>> {
+    let into = |buffer: &mut [u8]| call(name, || read(buffer)).map(|size| buffer[..size].to_vec());
+    match into(&mut [0; 256]) {
+        Err(Errno::RANGE) => into(&mut vec![0; 64 * 1024]),
+        other => other,
+    }
+}
+
+impl Handle {
+    pub fn set_xattr(&self, name: &OsStr, value: &[u8], flags: XattrFlags) -> Result<()> {
+        call("setxattr", || match self.access {
+            Access::Path => fs::setxattr(self.proc_path(), name, value, flags),
+            _ => fs::fsetxattr(self, name, value, flags),
+        })
+    }
+
+    pub fn remove_xattr(&self, name: &OsStr) -> Result<()> {
+        call("removexattr", || match self.access {
+            Access::Path => fs::removexattr(self.proc_path(), name),
+            _ => fs::fremovexattr(self, name),
+        })
+    }
+}

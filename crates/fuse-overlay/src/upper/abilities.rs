@@ -1,0 +1,66 @@
+//! What the upper filesystem lets this daemon do, found out once by trying.
+
+use std::ffi::OsStr;
+use std::sync::Arc;
+
+use super::Session;
+use crate::format::Note;
+use crate::format::names::{Marker, Namespace};
+use crate::options::{Feature, Options};
+use crate::sys::{Errno, FileType, RenameFlags, Result, XattrFlags};
+
+/// The whiteout device in the session's directory that all others are links to.
+pub const SHARED_WHITEOUT: &str = "whiteout";
+
+#[derive(Clone, Copy, Debug)]
+pub struct Abilities {
+    /// `None` without xattrs.
+    pub markers: Option<Namespace>,
+    pub whiteout_devices: bool,
+    pub rename_whiteout: bool,
+    pub exchange: bool,
+    pub noreplace: bool,
+}
+
+/// A full or failing disk says nothing about what the filesystem can do.
+fn works(attempt: Result<()>) -> Result<bool> {
+    match attempt {
+        Err(errno @ (Errno::NOSPC | Errno::DQUOT | Errno::IO | Errno::NOMEM)) => Err(errno),
+        other => Ok(other.is_ok()),
+    }
+}
+
+impl Abilities {
+    pub fn probe(session: &Arc<Session>, options: &Options) -> Result<Self> {
+        let dir = &session.dir;
+        let can_mark = |space: Namespace| {
+            let (name, value) = (space.xattr(Marker::Note), Note::default().encode());
+            works(dir.set_xattr(&name, &value, XattrFlags::empty()))
+        };
+        let markers = if !options.allows(Feature::UpperXattrs) {
+            None
+        } else if !options.userxattr && can_mark(Namespace::Trusted)? {
+            Some(Namespace::Trusted)
+        } else {
+            can_mark(Namespace::User)?.then_some(Namespace::User)
+        };
+        let whiteout_devices = !options.whiteout_files
+            && options.allows(Feature::WhiteoutDevices)
+            && works(dir.mknod(OsStr::new(SHARED_WHITEOUT), FileType::CharacterDevice, 0, 0))?;
+
+        let staged = [session.reserve(), session.reserve(), session.reserve()];
+        let [a, b, free] = staged.each_ref().map(|staged| staged.slot().name);
+        let renames = |from, to, flags| works(dir.rename(from, dir, to, flags));
+        drop(dir.create_file(a, 0o600)?);
+        let rename_whiteout = whiteout_devices
+            && options.allows(Feature::RenameWhiteout)
+            && renames(a, b, RenameFlags::WHITEOUT)?;
+        if !rename_whiteout {
+            drop(dir.create_file(b, 0o600)?);
+        }
+        let with_flags = options.allows(Feature::RenameFlags);
+        let exchange = with_flags && renames(a, b, RenameFlags::EXCHANGE)?;
+        let noreplace = with_flags && renames(a, free, RenameFlags::NOREPLACE)?;
+        Ok(Self { markers, whiteout_devices, rename_whiteout, exchange, noreplace })
+    }
+}

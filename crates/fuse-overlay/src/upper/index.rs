@@ -1,0 +1,41 @@
+//! `index=on`: the one upper file that all names of a lower hard link share.
+
+use std::ffi::OsStr;
+
+use crate::format;
+use crate::layer::Layer;
+use crate::node::Name;
+use crate::sys::{Handle, Result, Stat};
+
+pub struct Index {
+    pub dir: Handle,
+}
+
+impl Index {
+    pub const DIR: &str = "index";
+
+    /// What identifies the lower file `file`, whose inode number in the overlay is `number`.
+    pub fn origin(layer: &Layer, file: &Handle, number: u64) -> Vec<u8> {
+        /// No filesystem uses this type of handle.
+        const NUMBER: u8 = 0xff;
+        let exported = file.export_handle().ok().filter(|(_, handle)| handle.len() <= 100);
+        match (exported, layer.root.filesystem_uuid()) {
+            (Some((kind, handle)), Ok(uuid)) => format::index::origin(kind as u8, uuid, &handle),
+            _ => format::index::origin(NUMBER, [0; 16], &number.to_le_bytes()),
+        }
+    }
+
+    pub fn entry_name(origin: &[u8]) -> Name {
+        format::index::entry_name(origin).into()
+    }
+
+    pub fn find(&self, upper: &Layer, name: &OsStr) -> Result<Option<Stat>> {
+        if name.len() > crate::sys::NAME_MAX || name.is_empty() {
+            return Ok(None);
+        }
+        Ok(match upper.probe(&self.dir, name, false)? {
+            crate::layer::Probe::Found(stat) if !stat.is_dir() => Some(stat),
+            _ => None,
+        })
+    }
+}

@@ -1,0 +1,135 @@
+//! Writing to the upper layer and its workdir. Knows nothing of nodes or of the lower layers.
+//!
+//! Every step leaves a tree that reads as before the operation or as after it.
+
+mod abilities;
+mod draft;
+mod entries;
+mod index;
+pub mod records;
+mod workdir;
+
+use std::ffi::OsStr;
+use std::sync::{Arc, OnceLock};
+
+pub use abilities::Abilities;
+pub use draft::{Blueprint, Draft, SETID};
+pub use entries::{Arrival, Occupant};
+pub use index::Index;
+pub use workdir::{Predecessors, STATE_DIR, Session, Staged};
+
+use crate::format::Note;
+use crate::format::names::Marker;
+use crate::layer::Layer;
+use crate::sys::process::{self, Owner};
+use crate::sys::{Errno, Filesystem, Handle, Place, Result, ResultExt, XattrFlags};
+
+/// A name in a directory, whether or not something has it.
+#[derive(Clone, Copy)]
+pub struct Slot<'a> {
+    pub dir: &'a Handle,
+    pub name: &'a OsStr,
+}
+
+impl<'a> Slot<'a> {
+    pub fn place(self) -> Place<'a> {
+        self.dir.entry(self.name)
+    }
+}
+
+/// What it takes for a file's data to reach the disk no later than its name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ordering {
+    /// Nothing: the mount is volatile, or the upper is in memory.
+    Moot,
+    /// One journal keeps metadata in order, so data need only be written, and records work.
+    Journal,
+    /// An fsync.
+    Fsync,
+}
+
+pub struct Upper {
+    pub layer: Arc<Layer>,
+    pub session: Arc<Session>,
+    pub abilities: Abilities,
+    pub records: Arc<records::Records>,
+    pub ours: Owner,
+    ordering: OnceLock<Ordering>,
+}
+
+impl Upper {
+    /// `ordering` is found out when it is first needed, unless it is given.
+    pub fn new(
+        layer: Arc<Layer>,
+        session: Arc<Session>,
+        abilities: Abilities,
+        ordering: Option<Ordering>,
+    ) -> Self {
+        Self {
+            layer,
+            records: records::Records::new(session.clone()),
+            session,
+            abilities,
+            ours: Owner::current(),
+            ordering: ordering.map(OnceLock::from).unwrap_or_default(),
+        }
+    }
+
+    pub fn ordering(&self) -> Ordering {
+        let journalled =
+            || self.layer.root.stat().is_ok_and(|root| process::has_ext4_journal(root.dev));
+        *self.ordering.get_or_init(|| match self.layer.filesystem {
+            Filesystem::Memory => Ordering::Moot,
+            Filesystem::Xfs => Ordering::Journal,
+            Filesystem::Ext4 if journalled() => Ordering::Journal,
+            _ => Ordering::Fsync,
+        })
+    }
+
+    pub fn set_xattr(
+        &self,
+        file: &Handle,
+        name: &OsStr,
+        value: &[u8],
+        flags: XattrFlags,
+    ) -> Result<()> {
+        self.layer.with_access(&[file.place()], || file.set_xattr(name, value, flags))
+    }
+
+    pub fn remove_xattr(&self, file: &Handle, name: &OsStr) -> Result<()> {
+        self.layer.with_access(&[file.place()], || file.remove_xattr(name))
+    }
+
+    /// EOPNOTSUPP where the filesystem, or this type of file, cannot have one.
+    pub fn set_marker(&self, file: &Handle, marker: Marker, value: &[u8]) -> Result<()> {
+        let name = self.abilities.markers.ok_or(Errno::OPNOTSUPP)?.xattr(marker);
+        self.set_xattr(file, &name, value, XattrFlags::empty()).map_err(|errno| match errno {
+            Errno::PERM => Errno::OPNOTSUPP,
+            other => other,
+        })
+    }
+
+    pub fn remove_marker(&self, file: &Handle, marker: Marker) -> Result<()> {
+        let name = self.abilities.markers.ok_or(Errno::OPNOTSUPP)?.xattr(marker);
+        self.remove_xattr(file, &name).unless(&[Errno::NODATA]).map(drop)
+    }
+
+    pub fn edit_note(&self, file: &Handle, edit: impl FnOnce(&mut Note)) -> Result<()> {
+        let old = self.layer.marks(file.place())?.note;
+        let mut new = old;
+        edit(&mut new);
+        if new == old {
+            Ok(())
+        } else if new == Note::default() {
+            self.remove_marker(file, Marker::Note)
+        } else {
+            self.set_marker(file, Marker::Note, &new.encode())
+        }
+    }
+
+    /// Lets the file have a name that starts with `.wh.`.
+    pub fn mark_ordinary(&self, file: &Handle) -> Result<()> {
+        let marked = self.edit_note(file, |note| note.ordinary = true);
+        marked.unless(&[Errno::OPNOTSUPP])?.ok_or(Errno::INVAL)
+    }
+}

@@ -1,0 +1,123 @@
+//! Records in the workdir that say which files a power cut may have left incomplete.
+//!
+//! A record is only metadata, so the journal brings it to the disk before the rename that it
+//! guards. Each file names its record in its note.
+
+use std::collections::HashMap;
+use std::ffi::{OsStr, OsString};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use writeback::FileId;
+
+use super::Session;
+use super::workdir::random;
+use crate::sys::{Result, ResultExt};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Kind {
+    /// An empty file: copies were published whose data may not be on the disk.
+    Copies,
+    /// The replaced file, or a directory if only a lower layer had one.
+    Replaced,
+    /// A symlink to `INODE/NAME`: the replacement may still have its old name, in that directory.
+    Moving,
+}
+
+impl Kind {
+    fn prefix(self) -> &'static str {
+        match self {
+            Self::Copies => "copies",
+            Self::Replaced => "replaced",
+            Self::Moving => "moving",
+        }
+    }
+
+    pub fn name(self, id: u32) -> OsString {
+        format!("{}-{id:08x}", self.prefix()).into()
+    }
+
+    pub fn parse(name: &OsStr) -> Option<(Self, u32)> {
+        let (prefix, id) = name.to_str()?.split_once('-')?;
+        let all = [Self::Copies, Self::Replaced, Self::Moving];
+        let kind = all.into_iter().find(|kind| kind.prefix() == prefix)?;
+        Some((kind, u32::from_str_radix(id, 16).ok()?))
+    }
+}
+
+#[derive(Default)]
+struct Open {
+    /// How many files rely on each record.
+    users: HashMap<(Kind, u32), usize>,
+    copies: Option<u32>,
+    replacements: HashMap<FileId, u32>,
+}
+
+pub struct Records {
+    session: Arc<Session>,
+    open: Mutex<Open>,
+}
+
+/// One file's reliance on a record. Dropping it leaves the record for the next mount to judge.
+#[must_use]
+pub struct Ticket {
+    records: Arc<Records>,
+    kind: Kind,
+    pub id: u32,
+    file: FileId,
+}
+
+impl Records {
+    pub fn new(session: Arc<Session>) -> Arc<Self> {
+        Arc::new(Self { session, open: Mutex::default() })
+    }
+
+    fn ticket(self: &Arc<Self>, open: &mut Open, kind: Kind, id: u32, file: FileId) -> Ticket {
+        *open.users.entry((kind, id)).or_default() += 1;
+        if kind == Kind::Replaced {
+            open.replacements.insert(file, id);
+        }
+        Ticket { records: self.clone(), kind, id, file }
+    }
+
+    pub fn for_copy(self: &Arc<Self>, file: FileId) -> Result<Ticket> {
+        let mut open = self.open.lock();
+        let id = open.copies.unwrap_or_else(|| random() as u32);
+        if open.copies.is_none() {
+            self.session.dir.create_file(&Kind::Copies.name(id), 0o600)?;
+            open.copies = Some(id);
+        }
+        Ok(self.ticket(&mut open, Kind::Copies, id, file))
+    }
+
+    /// The caller makes the record itself.
+    pub fn for_replacement(self: &Arc<Self>, file: FileId) -> Ticket {
+        self.ticket(&mut self.open.lock(), Kind::Replaced, random() as u32, file)
+    }
+
+    /// If `replaced` is itself an unfinished replacement, `file` falls back on what that does.
+    pub fn take_over(self: &Arc<Self>, replaced: FileId, file: FileId) -> Option<Ticket> {
+        let mut open = self.open.lock();
+        let id = *open.replacements.get(&replaced)?;
+        Some(self.ticket(&mut open, Kind::Replaced, id, file))
+    }
+}
+
+impl Ticket {
+    /// The file is durable, or gone.
+    pub fn close(self) {
+        let Self { records, kind, id, file } = self;
+        let mut open = records.open.lock();
+        if kind == Kind::Replaced && open.replacements.get(&file) == Some(&id) {
+            open.replacements.remove(&file);
+        }
+        let users = open.users.entry((kind, id)).or_insert(1);
+        *users -= 1;
+        if *users == 0 {
+            open.users.remove(&(kind, id));
+            open.copies.take_if(|_| kind == Kind::Copies);
+            drop(open);
+            records.session.dir.remove_tree(&kind.name(id)).or_log("retire a record");
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! One daemon's own directory in the workdir, and those that other daemons have there.
+
+use std::ffi::{OsStr, OsString};
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use super::Slot;
+use crate::format::names::DEFAULT_ACL;
+use crate::sys::{Errno, Handle, Result, ResultExt};
+
+/// The digit is the version of all that is inside.
+pub const STATE_DIR: &str = "tricklefs.1";
+
+pub fn random() -> u64 {
+    RandomState::new().hash_one(())
+}
+
+/// A directory `SINCE-RANDOM`, locked for as long as its daemon lives. Changes made to the upper
+/// from second SINCE on may not be durable while it exists.
+pub struct Session {
+    pub state_dir: Arc<Handle>,
+    pub dir: Handle,
+    pub since: i64,
+    name: OsString,
+    next_name: AtomicU64,
+}
+
+#[derive(Default)]
+pub struct Predecessors {
+    /// The earliest time from which one of them, dead or alive, may have a backlog.
+    pub since: Option<i64>,
+    /// Locked by us, so that nobody else recovers them too.
+    pub dead: Vec<Session>,
+}
+
+impl Predecessors {
+    pub fn find(state_dir: &Arc<Handle>) -> Result<Self> {
+        let mut found = Self::default();
+        for entry in state_dir.entries()? {
+            let since = entry.name.to_str().and_then(|name| name.split_once('-')?.0.parse().ok());
+            let Some(since) = since else { continue };
+            found.since = Some(found.since.map_or(since, |earlier| earlier.min(since)));
+            // One that cannot be opened or locked may be alive, and is left alone.
+            found.dead.extend(Session::claim(state_dir, entry.name, since).ok().flatten());
+        }
+        Ok(found)
+    }
+}
+
+impl Session {
+    pub fn begin(state_dir: &Arc<Handle>, inherited: Option<i64>) -> Result<Arc<Self>> {
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+        // File times come from a coarser clock.
+        let since = inherited.unwrap_or(i64::MAX).min(now.saturating_sub(1) as i64);
+        for _ in 0..16 {
+            let name = OsString::from(format!("{since}-{:016x}", random()));
+            state_dir.mkdir(&name, 0o700)?;
+            // Until it is locked, another daemon may take it for a dead one's and remove it.
+            if let Some(session) = Self::claim(state_dir, name, since).found()?.flatten() {
+                session.pass_nothing_on()?;
+                return Ok(Arc::new(session));
+            }
+        }
+        Err(Errno::BUSY)
+    }
+
+    fn claim(state_dir: &Arc<Handle>, name: OsString, since: i64) -> Result<Option<Self>> {
+        let dir = state_dir.open_dir(&name)?;
+        let ours = dir.try_lock()? && dir.stat()?.nlink > 0;
+        Ok(ours.then(|| Self {
+            state_dir: state_dir.clone(),
+            dir,
+            since,
+            name,
+            next_name: 0.into(),
+        }))
+    }
+
+    /// Staged files must not inherit a group or an ACL from the workdir.
+    fn pass_nothing_on(&self) -> Result<()> {
+        let absent = [Errno::NODATA, Errno::OPNOTSUPP, Errno::ACCESS, Errno::NOSYS];
+        self.dir.remove_xattr(OsStr::new(DEFAULT_ACL)).unless(&absent)?;
+        self.dir.chmod(0o700)
+    }
+
+    pub fn slot<'a>(&'a self, name: &'a OsStr) -> Slot<'a> {
+        Slot { dir: &self.dir, name }
+    }
+
+    /// An unused name.
+    pub fn reserve(self: &Arc<Self>) -> Staged {
+        let name = self.next_name.fetch_add(1, Relaxed).to_string().into();
+        Staged { session: self.clone(), name: Some(name) }
+    }
+
+    pub fn remove(&self) -> Result<()> {
+        self.state_dir.remove_tree(&self.name)
+    }
+}
+
+/// A name in the session's directory. Whatever has it is removed when this is dropped.
+pub struct Staged {
+    session: Arc<Session>,
+    name: Option<OsString>,
+}
+
+impl Staged {
+    pub fn slot(&self) -> Slot<'_> {
+        self.session.slot(self.name.as_deref().unwrap_or_default())
+    }
+
+    /// The name is known to be free again.
+    pub fn moved_away(mut self) {
+        self.name = None;
+    }
+}
+
+impl Drop for Staged {
+    fn drop(&mut self) {
+        if let Some(name) = &self.name {
+            self.session.dir.remove_tree(name).or_log("remove a staging file");
+        }
+    }
+}
