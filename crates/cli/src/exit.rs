@@ -15,6 +15,10 @@ pub const TIMED_OUT: u8 = 3;
 /// What a shell reports for a program that SIGPIPE ended.
 const CLOSED_PIPE: u8 = 141;
 
+pub const HELP: &str = "\
+Exit status: 0 done, 1 failed, 2 wrong command line, 3 timed out, 141 output closed early.
+A command's own --help names any others.";
+
 /// The command line is wrong, and nothing was tried.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]

@@ -1,32 +1,84 @@
 //! The `tricklefs` command.
 
+mod control;
+mod daemon;
+mod engine;
 mod exit;
+mod logging;
+mod mount;
 mod mount_options;
+mod mount_table;
 mod output;
+mod refresh;
+mod status;
+mod sync;
+mod sys;
+mod tune;
+mod unmount;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 /// An overlay filesystem in userspace that unmounts at once and still makes your data durable
 #[derive(Parser)]
-#[command(name = "tricklefs", version, after_long_help = mount_options::help())]
+#[command(
+    name = "tricklefs",
+    version,
+    override_usage = "tricklefs COMMAND [ARGUMENTS]\n       \
+                      tricklefs [-f] [-d] -o OPTIONS [SOURCE] MOUNTPOINT",
+    after_help = EXAMPLES,
+    after_long_help = format!("{EXAMPLES}\n\n{}\n{}", exit::HELP, mount_options::help())
+)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
 }
 
+const EXAMPLES: &str = "\
+The second form is that of fuse-overlayfs, for container engines and mount(8):
+-f stays in the foreground, and -d also logs every request.
+
+Examples:
+  tricklefs run -- sh -c 'rm -r ~/.config; ls -a ~'
+  tricklefs mount --lower image --upper changes merged
+  tricklefs unmount --wait merged
+  tricklefs -o lowerdir=app:base,upperdir=upper,workdir=work merged";
+
 /// Each command is a module with `Args`, whose doc comment is its help, and `run`.
 #[derive(clap::Subcommand)]
-enum Command {}
+enum Command {
+    Mount(mount::Args),
+    #[command(alias = "umount")]
+    Unmount(unmount::Args),
+    Sync(sync::Args),
+    Status(status::Args),
+    Tune(tune::Args),
+    Refresh(refresh::Args),
+}
 
 impl Command {
     fn run(self) -> Result<ExitCode> {
-        match self {}
+        match self {
+            Self::Mount(args) => mount::run(args),
+            Self::Unmount(args) => unmount::run(args),
+            Self::Sync(args) => sync::run(args),
+            Self::Status(args) => status::run(args),
+            Self::Tune(args) => tune::run(args),
+            Self::Refresh(args) => refresh::run(args),
+        }
     }
 }
 
 fn main() -> ExitCode {
-    Cli::parse().command.run().unwrap_or_else(|error| exit::report(&error))
+    logging::log_to(logging::Sink::Stderr, false);
+    let arguments: Vec<_> = std::env::args_os().collect();
+    let commands = || Cli::command().get_subcommands().map(|it| it.get_name().into()).collect();
+    let outcome = if engine::recognises(&arguments, commands) {
+        engine::run(engine::Args::parse_from(arguments))
+    } else {
+        Cli::parse_from(arguments).command.run()
+    };
+    outcome.unwrap_or_else(|error| exit::report(&error))
 }

@@ -53,7 +53,7 @@ const BUDGET: &str = "Writeback budget";
 
 impl BudgetFlags {
     /// The flags that were given, as names and values of mount options.
-    pub fn settings(&self) -> impl Iterator<Item = (&'static str, &str)> {
+    pub fn settings(&self) -> impl Iterator<Item = (&str, &str)> {
         let flags = [
             ("flush_inflight", &self.flush_inflight),
             ("flush_rate", &self.flush_rate),

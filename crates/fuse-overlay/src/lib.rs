@@ -10,6 +10,7 @@ mod ino;
 mod layer;
 mod listing;
 mod lower;
+mod mount;
 mod node;
 mod ops;
 mod options;
@@ -19,4 +20,6 @@ mod sys;
 mod upper;
 
 pub use error::Error;
+pub use mount::{Layout, Mount, Mountpoint, State, Status};
+pub use overlay::Facts;
 pub use options::{OptionGroup, OptionSpec, Options};

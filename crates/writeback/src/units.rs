@@ -19,7 +19,7 @@ pub(crate) fn parse_size(text: &str) -> Option<u64> {
 }
 
 /// Reads `500ms`, `1.5s`, `2m` or `1h`. A bare number means seconds.
-pub(crate) fn parse_duration(text: &str) -> Option<Duration> {
+pub fn parse_duration(text: &str) -> Option<Duration> {
     let (number, unit) = split(text);
     let nanoseconds = match unit.as_str() {
         "ns" => 1,

@@ -41,7 +41,7 @@ impl Default for MountFlags {
 impl MountFlags {
     pub(super) const ATIME: MsFlags =
         MsFlags::MS_NOATIME.union(MsFlags::MS_RELATIME).union(MsFlags::MS_STRICTATIME);
-    pub(super) const NOSYMFOLLOW: MsFlags = MsFlags::from_bits_retain(libc::MS_NOSYMFOLLOW);
+    pub const NOSYMFOLLOW: MsFlags = MsFlags::from_bits_retain(libc::MS_NOSYMFOLLOW);
 
     pub(super) fn switch(&mut self, flags: MsFlags, on: bool) {
         self.set.set(flags, on);

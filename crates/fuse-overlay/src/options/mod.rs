@@ -133,6 +133,16 @@ impl Options {
         self
     }
 
+    /// The read-only layers, topmost first.
+    pub fn lower_dirs(&self) -> &[PathBuf] {
+        &self.lowers
+    }
+
+    /// The layer that takes the changes.
+    pub fn upper_dir(&self) -> Option<&Path> {
+        self.upper.as_deref()
+    }
+
     /// The file named by `log_file=`. The library logs through the `log` crate; where that goes
     /// is up to the program.
     pub fn log_file(&self) -> Option<&Path> {

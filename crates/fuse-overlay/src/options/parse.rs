@@ -3,6 +3,8 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
+use writeback::BudgetError;
+
 use super::Options;
 use super::syntax::{self, Item, Value};
 use super::table::{Action, OptionSpec};
@@ -71,7 +73,10 @@ fn apply(
         (Action::Switch(set), Some(value)) => set(options, values::switch(value)?),
         (Action::Value(set), Some(value)) => set(options, value)?,
         (Action::Budget, Some(value)) => {
-            return Err(format!("the budget cannot be set to {} yet", value.text()));
+            options.budget.set(name, &value.text()).map_err(|error| match error {
+                BudgetError::BadValue { expected, .. } => format!("expected {expected}"),
+                other => other.to_string(),
+            })?;
         }
         (Action::Context, Some(value)) => {
             options.mount.contexts.retain(|&(other, _)| other != name);

@@ -1,0 +1,79 @@
+//! What is said on a control socket: JSON messages, each after its length.
+//!
+//! A client sends any number of requests, one at a time. The daemon does not exit, short of a
+//! signal, while a client is connected. Nothing is read ahead, so a request may be followed by raw
+//! bytes or a descriptor.
+
+use std::ffi::OsString;
+use std::io::{self, Read, Write};
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
+
+use fuse_overlay::Status;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+/// Well above the longest command line.
+const LONGEST_MESSAGE: u32 = 64 << 20;
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    /// Answered with a [`Report`].
+    Status,
+    /// Answered with progress, and then the mount's `State`.
+    Sync,
+    /// Names and values of budget options. Answered with the new `Budget`.
+    Tune(Vec<(String, String)>),
+    /// Paths from the mount's root. Answered with `()`.
+    Refresh(Vec<OsString>),
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reply<T> {
+    /// Another reply follows.
+    Progress(Backlog),
+    Done(T),
+    Failed(String),
+}
+
+/// What a barrier still waits for.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Backlog {
+    pub bytes: u64,
+    pub inodes: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Report {
+    #[serde(flatten)]
+    pub status: Status,
+    /// The mount's `st_dev`.
+    pub device: Option<u64>,
+    /// The namespace in which the mountpoint's path has its meaning.
+    pub mount_namespace: Option<u64>,
+}
+
+pub fn mount_namespace() -> Option<u64> {
+    std::fs::metadata("/proc/self/ns/mnt").ok().map(|namespace| namespace.ino())
+}
+
+pub fn send(mut socket: &UnixStream, message: &impl Serialize) -> io::Result<()> {
+    let body = serde_json::to_vec(message)?;
+    let length = u32::try_from(body.len()).map_err(io::Error::other)?;
+    socket.write_all(&[&length.to_be_bytes()[..], &body].concat())
+}
+
+/// A message that is not understood gives `InvalidData`.
+pub fn receive<T: DeserializeOwned>(mut socket: &UnixStream) -> io::Result<T> {
+    let mut length = [0; 4];
+    socket.read_exact(&mut length)?;
+    let length = u32::from_be_bytes(length);
+    if length > LONGEST_MESSAGE {
+        return Err(io::Error::new(io::ErrorKind::InvalidData, "the message is too long"));
+    }
+    let mut body = vec![0; length as usize];
+    socket.read_exact(&mut body)?;
+    serde_json::from_slice(&body).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
+}

@@ -1,0 +1,155 @@
+//! The daemon's side of the control socket.
+
+use std::io::{self, ErrorKind};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use fuse_overlay::{Mount, Mountpoint, State};
+use serde::Serialize;
+use tokio::net::UnixListener;
+use tokio::task::JoinSet;
+use writeback::Budget;
+
+use super::address::{self, Address};
+use super::protocol::{self, Backlog, Reply, Report, Request};
+use crate::exit;
+
+/// A client that has stopped must not keep a drained daemon alive.
+const IDLE_LIMIT: Duration = Duration::from_secs(60);
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
+
+pub struct Server {
+    mount: Arc<Mount>,
+    /// `None` where no socket can be made; the mount works all the same.
+    socket: Option<(UnixListener, Address)>,
+    sessions: JoinSet<()>,
+}
+
+impl Server {
+    /// Must be called inside the runtime.
+    pub fn start(mount: &Arc<Mount>) -> Self {
+        let listen = || -> io::Result<_> {
+            let mountpoint = mount.mountpoint().map(Mountpoint::path);
+            let (listener, address) =
+                address::listen(mount.device_number().unwrap_or(0), mountpoint)?;
+            listener.set_nonblocking(true)?;
+            Ok((UnixListener::from_std(listener)?, address))
+        };
+        let socket = listen().inspect_err(|error| {
+            log::warn!("no control socket, so status and sync cannot reach this mount: {error}");
+        });
+        Self { mount: mount.clone(), socket: socket.ok(), sessions: JoinSet::new() }
+    }
+
+    /// Takes clients until `work` is done, and then lets those that are connected finish.
+    pub async fn serve_during<T>(mut self, work: impl Future<Output = T>) -> T {
+        let Some((listener, address)) = self.socket else { return work.await };
+        tokio::pin!(work);
+        let outcome = loop {
+            tokio::select! {
+                outcome = &mut work => break outcome,
+                Some(_) = self.sessions.join_next() => {}
+                accepted = listener.accept() => match accepted.and_then(|(client, _)| admit(client)) {
+                    Ok(client) => {
+                        let mount = self.mount.clone();
+                        self.sessions.spawn_blocking(move || converse(&mount, &client));
+                    }
+                    Err(error) => {
+                        log::warn!("turning a control client away: {error}");
+                        // Out of descriptors, accept would fail again at once.
+                        tokio::time::sleep(PROGRESS_INTERVAL).await;
+                    }
+                },
+            }
+        };
+        drop((address, listener));
+        while self.sessions.join_next().await.is_some() {}
+        outcome
+    }
+}
+
+/// The socket's mode already keeps others out. This holds even if someone has loosened it.
+fn admit(client: tokio::net::UnixStream) -> io::Result<UnixStream> {
+    let uid = client.peer_cred()?.uid();
+    if uid != 0 && uid != rustix::process::geteuid().as_raw() && !may_be_outer_root(uid) {
+        return Err(io::Error::other(format!("user {uid} does not own this mount")));
+    }
+    let client = client.into_std()?;
+    client.set_nonblocking(false)?;
+    client.set_read_timeout(Some(IDLE_LIMIT))?;
+    client.set_write_timeout(Some(IDLE_LIMIT))?;
+    Ok(client)
+}
+
+/// Inside a user namespace the real root has no id, and appears as the owner of `/proc` does.
+fn may_be_outer_root(uid: u32) -> bool {
+    rustix::fs::stat("/proc").is_ok_and(|proc| proc.st_uid == uid)
+}
+
+fn converse(mount: &Mount, client: &UnixStream) {
+    loop {
+        let answered = match protocol::receive(client) {
+            Ok(request) => answer(mount, client, request),
+            Err(error) if error.kind() == ErrorKind::InvalidData => {
+                let refusal = Err(error).context("the daemon is another version of tricklefs");
+                reply::<()>(client, refusal).and(Err(ErrorKind::InvalidData.into()))
+            }
+            Err(error) => Err(error),
+        };
+        if let Err(error) = answered {
+            return log::debug!("a control client has left: {error}");
+        }
+    }
+}
+
+/// Runs on a thread of its own, and may block.
+fn answer(mount: &Mount, client: &UnixStream, request: Request) -> io::Result<()> {
+    match request {
+        Request::Status => reply(client, Ok(report(mount))),
+        Request::Sync => reply(client, sync(mount, client)),
+        Request::Tune(settings) => reply(client, tune(mount, &settings)),
+        Request::Refresh(paths) => {
+            let paths: Vec<_> = paths.into_iter().map(PathBuf::from).collect();
+            reply(client, mount.refresh(&paths).map_err(Into::into))
+        }
+    }
+}
+
+fn reply<T: Serialize>(client: &UnixStream, outcome: Result<T>) -> io::Result<()> {
+    let reply = outcome.map_or_else(|error| Reply::Failed(exit::describe(&error)), Reply::Done);
+    protocol::send(client, &reply)
+}
+
+fn report(mount: &Mount) -> Report {
+    Report {
+        status: mount.status(),
+        device: mount.device_number(),
+        mount_namespace: protocol::mount_namespace(),
+    }
+}
+
+fn sync(mount: &Mount, client: &UnixStream) -> Result<State> {
+    let barrier = mount.barrier()?;
+    loop {
+        let progress = barrier.wait(PROGRESS_INTERVAL).context("some changes are not durable")?;
+        if progress.done {
+            return Ok(mount.state());
+        }
+        let backlog = Backlog { bytes: progress.bytes_left, inodes: progress.inodes_left };
+        protocol::send(client, &Reply::<()>::Progress(backlog))?;
+    }
+}
+
+fn tune(mount: &Mount, settings: &[(String, String)]) -> Result<Budget> {
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut budget = mount.budget();
+    for (name, value) in settings {
+        budget.set(name, value)?;
+    }
+    mount.tune(budget.clone());
+    Ok(budget)
+}

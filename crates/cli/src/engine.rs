@@ -1,0 +1,149 @@
+//! The command line of fuse-overlayfs, which container engines and mount(8) use.
+
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use crate::{daemon, mount_options};
+
+/// Mount an overlay, with the command line of fuse-overlayfs
+#[derive(clap::Parser)]
+#[command(
+    name = "tricklefs",
+    version,
+    args_override_self = true,
+    override_usage = "tricklefs [-f] [-d] -o OPTIONS [SOURCE] MOUNTPOINT",
+    after_help = format!("{EXAMPLES}\n{}", mount_options::help())
+)]
+pub struct Args {
+    /// Mount options, separated by commas
+    #[arg(short, value_name = "OPTIONS")]
+    options: Vec<OsString>,
+    /// Stay in the foreground
+    #[arg(short)]
+    foreground: bool,
+    /// Log every request, in the foreground
+    #[arg(short, long)]
+    debug: bool,
+    /// Serve requests on one thread
+    #[arg(short)]
+    single_threaded: bool,
+    /// A directory, or /dev/fd/N for a FUSE descriptor that is already mounted. A word before it
+    /// names the mount's source
+    #[arg(value_name = "MOUNTPOINT", required = true)]
+    first: PathBuf,
+    #[arg(hide = true)]
+    second: Option<PathBuf>,
+}
+
+const EXAMPLES: &str = "\
+Examples:
+  tricklefs -o lowerdir=app:base,upperdir=upper,workdir=work merged
+  mount -t fuse.tricklefs overlay /merged -o lowerdir=/app:/base";
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let Args { options: mut lists, foreground, debug, single_threaded, first, second } = args;
+    lists.extend(debug.then(|| "debug".into()));
+    lists.extend(single_threaded.then(|| "threaded=0".into()));
+    let options = mount_options::parse(&lists)?;
+    let (options, mountpoint) = match second {
+        Some(mountpoint) if !first.as_os_str().is_empty() => (options.source(first), mountpoint),
+        second => (options, second.unwrap_or(first)),
+    };
+    if foreground || debug {
+        return daemon::serve(&options, &mountpoint, || ());
+    }
+    daemon::spawn(&options, &mountpoint)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Whether the arguments are in this form, rather than one of `commands` or a slip for one.
+pub fn recognises(arguments: &[OsString], commands: impl FnOnce() -> Vec<String>) -> bool {
+    let [program, rest @ ..] = arguments else { return false };
+    if Path::new(program).file_name() == Some(OsStr::new("fuse-overlayfs")) {
+        return true;
+    }
+    let words: Vec<_> = rest.iter().map(|word| word.to_string_lossy()).collect();
+    match &words[..] {
+        [] => false,
+        [first, ..] if first.starts_with("--") => first == "--debug",
+        [first, ..] if first.starts_with('-') => !["-h", "-V"].contains(&&**first),
+        // mount(8) calls like this, whatever the source is named.
+        [source, _, flag, list] if flag == "-o" && is_from_mount_helper(list) => {
+            source != "mount" && source != "run"
+        }
+        [first, others @ ..] => {
+            let positionals = count_positionals(others) + 1;
+            let resembles = |command: &String| {
+                // A lone word is the mountpoint, unless it is exactly a command.
+                let slips = if positionals == 1 { 0 } else { 1 + usize::from(command.len() > 4) };
+                strsim::damerau_levenshtein(first, command) <= slips
+            };
+            others.iter().any(|word| word.starts_with("-o")) && !commands().iter().any(resembles)
+        }
+    }
+}
+
+fn is_from_mount_helper(list: &str) -> bool {
+    list.starts_with("rw,") || list.starts_with("ro,")
+}
+
+fn count_positionals(words: &[impl AsRef<str>]) -> usize {
+    let mut words = words.iter().map(AsRef::as_ref);
+    let mut count = 0;
+    while let Some(word) = words.next() {
+        match word {
+            "-o" => drop(words.next()),
+            _ => count += usize::from(!word.starts_with('-')),
+        }
+    }
+    count
+}
+
+#[cfg(test)]
+mod tests {
+    fn is_engine_form(line: &str) -> bool {
+        let arguments: Vec<_> = line.split(' ').map(Into::into).collect();
+        super::recognises(&arguments, || ["mount", "run", "sync", "status"].map(Into::into).into())
+    }
+
+    #[test]
+    fn callers_of_fuse_overlayfs_are_recognised() {
+        for line in [
+            "tricklefs -o lowerdir=a merged",
+            "tricklefs -olowerdir=a merged",
+            "tricklefs -f -o lowerdir=a /dev/fd/3",
+            "tricklefs merged -o lowerdir=a",
+            "tricklefs mnt -o lowerdir=a",
+            "tricklefs fun -o lowerdir=a",
+            "tricklefs overlay /merged -o lowerdir=a,dev,suid",
+            "tricklefs none /merged -o lowerdir=a",
+            "tricklefs status /merged -o rw,lowerdir=a,dev,suid",
+            "tricklefs runc /merged -o ro,lowerdir=a,dev,suid",
+            "/usr/bin/fuse-overlayfs status",
+        ] {
+            assert!(is_engine_form(line), "{line}");
+        }
+    }
+
+    #[test]
+    fn commands_and_slips_for_them_are_not() {
+        for line in [
+            "tricklefs",
+            "tricklefs --help",
+            "tricklefs -V",
+            "tricklefs stauts /merged",
+            "tricklefs mount merged -o lowerdir=a",
+            "tricklefs mount merged -o ro,lowerdir=a",
+            "tricklefs mont -o lowerdir=a merged",
+            "tricklefs moutn merged -o lowerdir=a",
+            "tricklefs run -o volatile",
+            "tricklefs run -- gcc -o x x.c",
+            "tricklefs rnu -- gcc -o x x.c",
+        ] {
+            assert!(!is_engine_form(line), "{line}");
+        }
+    }
+}

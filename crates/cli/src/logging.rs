@@ -1,0 +1,96 @@
+//! Where the log goes: stderr for a command, and syslog or a file for a daemon.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::net::UnixDatagram;
+use std::path::Path;
+use std::sync::{Mutex, PoisonError};
+use std::time::SystemTime;
+
+use anyhow::{Context, Result};
+use log::{Level, LevelFilter, Log, Metadata, Record};
+
+use crate::output;
+
+pub enum Sink {
+    Stderr,
+    Syslog,
+    File(File),
+}
+
+impl Sink {
+    pub fn file(path: &Path) -> Result<Self> {
+        let file = File::options().append(true).create(true).mode(0o600).open(path);
+        Ok(Self::File(file.with_context(|| format!("cannot open the log {}", path.display()))?))
+    }
+}
+
+struct Logger(Mutex<Sink>);
+
+static LOGGER: Logger = Logger(Mutex::new(Sink::Stderr));
+
+/// Sends the log to `sink` from now on. A file also gets notes on mounting and draining.
+pub fn log_to(sink: Sink, debug: bool) {
+    log::set_max_level(match sink {
+        _ if debug => LevelFilter::Debug,
+        Sink::File(_) => LevelFilter::Info,
+        Sink::Stderr | Sink::Syslog => LevelFilter::Warn,
+    });
+    *LOGGER.0.lock().unwrap_or_else(PoisonError::into_inner) = sink;
+    // Fails only when this logger is installed already.
+    log::set_logger(&LOGGER).ok();
+}
+
+impl Log for Logger {
+    fn enabled(&self, metadata: &Metadata) -> bool {
+        // fuser warns of each request that is answered with ENOSYS on purpose.
+        !metadata.target().starts_with("fuser")
+            || metadata.level() == Level::Error
+            || log::max_level() >= Level::Debug
+    }
+
+    fn log(&self, record: &Record) {
+        if !self.enabled(record.metadata()) {
+            return;
+        }
+        let (level, message) = (record.level(), output::printable(&record.args().to_string()));
+        let pid = std::process::id();
+        let written = match &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner) {
+            Sink::Stderr => {
+                match level {
+                    Level::Error => output::error(message),
+                    Level::Warn => output::warn(message),
+                    _ => output::note(message),
+                }
+                Ok(())
+            }
+            Sink::Syslog => to_syslog(&format!("<{}>tricklefs[{pid}]: {message}", priority(level))),
+            Sink::File(file) => {
+                let now = humantime::format_rfc3339_millis(SystemTime::now());
+                file.write_all(format!("{now} [{pid}] {level} {message}\n").as_bytes())
+            }
+        };
+        // A log that cannot be written must not stop the filesystem.
+        written.ok();
+    }
+
+    fn flush(&self) {}
+}
+
+/// syslog(3) would block when the log's reader stalls, and every request behind it.
+fn to_syslog(line: &str) -> io::Result<()> {
+    let socket = UnixDatagram::unbound()?;
+    socket.set_nonblocking(true)?;
+    socket.send_to(line.as_bytes(), "/dev/log").map(drop)
+}
+
+fn priority(level: Level) -> libc::c_int {
+    libc::LOG_DAEMON
+        | match level {
+            Level::Error => libc::LOG_ERR,
+            Level::Warn => libc::LOG_WARNING,
+            Level::Info => libc::LOG_INFO,
+            Level::Debug | Level::Trace => libc::LOG_DEBUG,
+        }
+}

@@ -1,0 +1,98 @@
+//! `tricklefs mount`
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+
+use crate::mount_options::MountOptions;
+use crate::{daemon, exit};
+
+/// Mount an overlay on a directory
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  tricklefs mount --lower app --lower base --upper changes merged
+  tricklefs mount --lower base merged                  # read-only
+  tricklefs mount --lower base --upper changes --flush-rate 32M -o index=on merged")]
+pub struct Args {
+    /// A read-only layer; repeat it, topmost first
+    #[arg(long, value_name = "DIR", required_unless_present = "options")]
+    lower: Vec<PathBuf>,
+    /// The layer that takes the changes, created if missing; without it the mount is read-only
+    #[arg(long, value_name = "DIR")]
+    upper: Option<PathBuf>,
+    /// A staging directory on the same filesystem, created if missing [default: UPPER.work]
+    #[arg(long, value_name = "DIR", requires = "upper")]
+    work: Option<PathBuf>,
+    /// Stay in the foreground, and log to stderr
+    #[arg(short, long)]
+    foreground: bool,
+    /// The directory on which the overlay appears
+    mountpoint: PathBuf,
+    #[command(flatten)]
+    settings: MountOptions,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let mut options = args.settings.to_options()?;
+    options = args.lower.into_iter().fold(options, fuse_overlay::Options::lower);
+    let mut created = Created::default();
+    if let Some(upper) = args.upper {
+        let work = args.work.map_or_else(|| beside(&upper), Ok)?;
+        created.ensure(&upper)?;
+        created.ensure(&work)?;
+        options = options.upper(upper).work(work);
+    }
+    if args.foreground {
+        return daemon::serve(&options, &args.mountpoint, || created.keep());
+    }
+    daemon::spawn(&options, &args.mountpoint)?;
+    created.keep();
+    Ok(ExitCode::SUCCESS)
+}
+
+/// `UPPER.work`
+fn beside(upper: &Path) -> Result<PathBuf> {
+    let name = upper.file_name().ok_or_else(|| {
+        exit::usage(format!("cannot name a work directory after {}; give --work", upper.display()))
+    })?;
+    let mut name = name.to_owned();
+    name.push(".work");
+    Ok(upper.with_file_name(name))
+}
+
+/// Directories that are removed again unless the mount succeeds.
+#[derive(Default)]
+struct Created(Vec<PathBuf>);
+
+impl Created {
+    fn ensure(&mut self, directory: &Path) -> Result<()> {
+        let is_missing = |path: &&Path| *path != Path::new("") && path.symlink_metadata().is_err();
+        let missing: Vec<_> = directory.ancestors().take_while(is_missing).collect();
+        for path in missing.into_iter().rev() {
+            // A path that ends in `..` exists once its parent does.
+            if path.file_name().is_some() && !path.is_dir() {
+                fs::create_dir(path)
+                    .with_context(|| format!("cannot create {}", path.display()))?;
+                self.0.push(path.to_owned());
+            }
+        }
+        Ok(())
+    }
+
+    fn keep(&mut self) {
+        self.0.clear();
+    }
+}
+
+impl Drop for Created {
+    fn drop(&mut self) {
+        for directory in self.0.iter().rev() {
+            if let Err(error) = fs::remove_dir(directory) {
+                log::warn!("cannot remove {}: {error}", directory.display());
+            }
+        }
+    }
+}

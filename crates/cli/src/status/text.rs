@@ -1,0 +1,141 @@
+//! Status for people.
+
+use std::time::Duration;
+
+use anstyle::Style;
+use fuse_overlay::{State, Status};
+use serde_json::Value;
+
+use super::Row;
+use crate::output::{BAD, GOOD, HEADING, NOTABLE, printable, size};
+
+const COLUMNS: [&str; 10] = [
+    "STATE",
+    "PID",
+    "DIRTY",
+    "FILES",
+    "OLDEST",
+    "FLUSHING",
+    "THROTTLED",
+    "COPY-UPS",
+    "REQUESTS",
+    "ERRORS",
+];
+
+pub fn table(rows: &[Row]) -> String {
+    if rows.is_empty() {
+        return "no tricklefs mounts\n".into();
+    }
+    let cells: Vec<_> = rows.iter().map(cells).collect();
+    let widths: [usize; COLUMNS.len()] = std::array::from_fn(|column| {
+        cells.iter().map(|row| row[column].len()).fold(COLUMNS[column].len(), usize::max)
+    });
+    let line = |style: Style, cells: &[String], last: &str| {
+        let state = format!("{style}{:1$}{style:#}", cells[0], widths[0]);
+        let figures =
+            cells.iter().zip(widths).skip(1).map(|(cell, width)| format!("  {cell:>width$}"));
+        format!("{state}{}  {}", figures.collect::<String>(), printable(last))
+    };
+    let titles = line(Style::new(), &COLUMNS.map(String::from), "MOUNTPOINT");
+    let lines =
+        rows.iter().zip(&cells).map(|(row, cells)| line(style(row), cells, row.mountpoint()));
+    lines.fold(format!("{HEADING}{titles}{HEADING:#}\n"), |table, line| table + &line + "\n")
+}
+
+fn cells(row: &Row) -> [String; COLUMNS.len()] {
+    let Row::Answering { pid, report } = row else {
+        return std::array::from_fn(|column| if column == 0 { row.state() } else { "-" }.into());
+    };
+    let Status { writeback, facts, requests, .. } = &report.status;
+    [
+        row.state().into(),
+        pid.map_or("-".into(), |pid| pid.to_string()),
+        size(writeback.dirty_bytes),
+        writeback.dirty_inodes.to_string(),
+        time(writeback.oldest_age_ms),
+        size(writeback.flush_rate) + "/s",
+        time(writeback.throttled_ms),
+        facts.copy_ups.to_string(),
+        requests.values().sum::<u64>().to_string(),
+        writeback.errors.to_string(),
+    ]
+}
+
+fn style(row: &Row) -> Style {
+    match row {
+        Row::Answering { report, .. } if report.status.writeback.errors > 0 => BAD,
+        Row::Answering { report, .. } if report.status.state == State::Mounted => GOOD,
+        Row::Answering { .. } => NOTABLE,
+        Row::Silent { .. } => BAD,
+    }
+}
+
+pub fn details(row: &Row) -> serde_json::Result<String> {
+    let fields = match row {
+        Row::Answering { pid, report } => fields(*pid, &report.status)?,
+        Row::Silent { state, mountpoint } => {
+            vec![("problem".into(), state.explain(mountpoint.as_ref()).to_string())]
+        }
+    };
+    let width = fields.iter().map(|(name, _)| name.len()).max().unwrap_or(0);
+    let (name, style, state) = (printable(row.mountpoint()), style(row), row.state());
+    let mut text = format!("{HEADING}{name}{HEADING:#}: {style}{state}{style:#}\n");
+    text.extend(
+        fields.iter().map(|(name, value)| format!("  {name:width$}  {}\n", printable(value))),
+    );
+    Ok(text)
+}
+
+fn fields(pid: Option<i32>, status: &Status) -> serde_json::Result<Vec<(String, String)>> {
+    let Status { layout, writeback, .. } = status;
+    let mut fields = Vec::new();
+    let mut add = |name: &str, value: String| fields.push((name.replace('_', " "), value));
+    pid.into_iter().for_each(|pid| add("pid", pid.to_string()));
+    layout.lowers.iter().for_each(|lower| add("lower", lower.clone()));
+    layout.upper.iter().for_each(|upper| add("upper", upper.clone()));
+    layout.work.iter().for_each(|work| add("work", work.clone()));
+    let access = if status.read_only { "read-only" } else { "writable" };
+    let volatile = if layout.volatile { ", volatile" } else { "" };
+    add("mode", format!("{access}{volatile}, io={}", status.io));
+    let sharing = if writeback.shared { "shared on the device" } else { "this mount's own" };
+    add("budget", format!("{} ({sharing})", status.budget));
+    add("dirty bytes", size(writeback.dirty_bytes));
+    add("dirty inodes", writeback.dirty_inodes.to_string());
+    add("oldest change", time(writeback.oldest_age_ms));
+    add(
+        "flushed",
+        format!("{}, now {}/s", size(writeback.flushed_bytes), size(writeback.flush_rate)),
+    );
+    add("throttled", time(writeback.throttled_ms));
+    add("write errors", writeback.errors.to_string());
+    writeback.last_error.iter().for_each(|error| add("last error", error.clone()));
+    if let Value::Object(facts) = serde_json::to_value(&status.facts)? {
+        facts.iter().for_each(|(name, fact)| add(name, plain(fact)));
+    }
+    let mut requests: Vec<_> = status.requests.iter().filter(|&(_, &count)| count > 0).collect();
+    requests.sort_by_key(|&(_, count)| std::cmp::Reverse(count));
+    add("requests", listed(requests.iter().map(|(name, count)| format!("{name} {count}"))));
+    Ok(fields)
+}
+
+fn plain(value: &Value) -> String {
+    match value {
+        Value::Null => "none".into(),
+        Value::Bool(fact) => if *fact { "yes" } else { "no" }.into(),
+        Value::Number(number) => number.to_string(),
+        Value::String(text) => text.clone(),
+        Value::Array(items) => listed(items.iter().map(plain)),
+        Value::Object(map) => listed(map.iter().map(|(name, it)| format!("{name} {}", plain(it)))),
+    }
+}
+
+fn listed(items: impl Iterator<Item = String>) -> String {
+    items.reduce(|list, item| list + ", " + &item).unwrap_or("none".into())
+}
+
+fn time(milliseconds: u64) -> String {
+    match milliseconds {
+        ..1000 => format!("{milliseconds} ms"),
+        _ => format!("{:.1} s", Duration::from_millis(milliseconds).as_secs_f64()),
+    }
+}

@@ -1,0 +1,55 @@
+//! `tricklefs tune`
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use writeback::Budget;
+
+use crate::control::{self, Request};
+use crate::mount_options::BudgetFlags;
+use crate::{exit, output};
+
+/// Change the writeback budget of a mount, and print it
+///
+/// This also works on a mount that is unmounted and still draining.
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  tricklefs tune merged flush_rate=32M max_dirty=1G
+  tricklefs tune merged --flush-age 500ms
+  tricklefs tune merged                                # only print")]
+pub struct Args {
+    /// The mount
+    mountpoint: PathBuf,
+    /// A budget option, as NAME=VALUE
+    #[arg(value_name = "OPTION", value_delimiter = ',')]
+    options: Vec<String>,
+    #[command(flatten)]
+    budget: BudgetFlags,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let request = Request::Tune(settings(&args)?);
+    for daemon in control::find(&args.mountpoint, control::PATIENCE)?.daemons()? {
+        let budget: Budget = daemon.ask(&request)?;
+        writeln!(output::stdout(), "{budget}")?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn settings(args: &Args) -> Result<Vec<(String, String)>> {
+    let words = args.options.iter().filter(|word| !word.is_empty());
+    let given = words.map(|word| word.split_once('=').unwrap_or((word, "")));
+    let mut settings = Vec::new();
+    for (name, value) in given.chain(args.budget.settings()) {
+        if !Budget::OPTIONS.contains(&name) {
+            let known = Budget::OPTIONS.join(", ");
+            return Err(exit::usage(format!("cannot tune {name}; the budget options are {known}")));
+        }
+        Budget::default().set(name, value).map_err(exit::usage)?;
+        settings.push((name.to_owned(), value.to_owned()));
+    }
+    Ok(settings)
+}

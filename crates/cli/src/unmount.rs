@@ -1,0 +1,89 @@
+//! `tricklefs unmount`
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use fuse_overlay::{Mountpoint, State};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+
+use crate::control::{self, Daemon, Found, Silence};
+use crate::sync::{self, Deadline};
+
+/// A plain unmount asks the daemon only to save reading the mount table.
+const GLANCE: Duration = Duration::from_millis(200);
+/// The data is durable by then; other clients may be keeping the daemon alive.
+const EXIT_PATIENCE: Duration = Duration::from_secs(10);
+
+/// Unmount an overlay, without waiting for the disk
+///
+/// The daemon makes the remaining changes durable in the background, and then exits.
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  tricklefs unmount merged
+  tricklefs unmount --wait --timeout 2m merged")]
+pub struct Args {
+    /// Return only once the changes are durable
+    #[arg(short, long)]
+    wait: bool,
+    /// Stop waiting after this long, with exit status 3; the flushing goes on
+    #[arg(long, value_name = "TIME", requires = "wait", value_parser = sync::parse_duration)]
+    timeout: Option<Duration>,
+    /// Detach a mount that is in use; its users carry on until they are done
+    #[arg(short, long)]
+    lazy: bool,
+    /// The mount
+    mountpoint: PathBuf,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let deadline = Deadline::after(args.timeout);
+    let unmount = if args.lazy { Mountpoint::detach } else { Mountpoint::unmount };
+    let patience = if args.wait { deadline.patience() } else { GLANCE };
+    match (control::find(&args.mountpoint, patience)?, args.wait) {
+        (Found::Live(mountpoint, _) | Found::Silent(mountpoint, _), false) => unmount(&mountpoint)?,
+        (Found::Draining(_), false) => {
+            bail!(
+                "{} is unmounted already; --wait waits for its changes",
+                args.mountpoint.display()
+            )
+        }
+        (Found::Live(mountpoint, daemon), true) => {
+            unmount(&mountpoint)?;
+            wait_for(*daemon, deadline)?;
+        }
+        (Found::Draining(daemons), true) => {
+            daemons.into_iter().try_for_each(|daemon| wait_for(daemon, deadline))?;
+        }
+        (Found::Silent(mountpoint, Silence::Dead), true) => {
+            unmount(&mountpoint)?;
+            bail!(
+                "unmounted, but the daemon was dead and its changes may not be durable yet; \
+                 mount again and run `tricklefs sync`"
+            );
+        }
+        (Found::Silent(mountpoint, silence), true) => {
+            return Err(silence.explain(mountpoint.path()).context("not unmounted"));
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Also waits for the daemon to let go of the layers, so that their disk can be unmounted next.
+fn wait_for(daemon: Daemon, deadline: Deadline) -> Result<()> {
+    let pid = daemon.pid.and_then(Pid::from_raw);
+    let process = pid.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+    let state = sync::until_durable(&daemon, deadline)?;
+    drop(daemon);
+    if let (State::Draining, Some(process)) = (state, process) {
+        let limit =
+            Timespec::try_from(deadline.remaining().unwrap_or(EXIT_PATIENCE).min(EXIT_PATIENCE))?;
+        rustix::io::retry_on_intr(|| {
+            poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&limit))
+        })?;
+    }
+    Ok(())
+}

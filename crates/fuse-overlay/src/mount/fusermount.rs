@@ -1,0 +1,101 @@
+//! Mounting and unmounting through the setuid helper, for a user without privilege.
+
+use std::ffi::{OsStr, OsString};
+use std::io::{self, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::process::{Command, Output, Stdio};
+
+use nix::mount::MsFlags;
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
+
+use super::mountpoint::BUSY_REMEDY;
+use crate::error::{Error, Result};
+use crate::options::MountFlags;
+
+/// The helper forces nosuid and nodev, so those need no words.
+const FLAG_NAMES: &[(MsFlags, &str)] = &[
+    (MsFlags::MS_RDONLY, "ro"),
+    (MsFlags::MS_NOEXEC, "noexec"),
+    (MsFlags::MS_NOATIME, "noatime"),
+    (MsFlags::MS_SYNCHRONOUS, "sync"),
+    (MountFlags::NOSYMFOLLOW, "nosymfollow"),
+];
+
+/// What the helper may say, and what to do about it.
+const REMEDIES: &[(&str, &str)] = &[
+    ("user_allow_other", "drop allow_other and allow_root, or have root add that line"),
+    ("busy", BUSY_REMEDY),
+    ("no write access", "choose a mountpoint of your own"),
+    ("too many", "have root raise mount_max in /etc/fuse.conf, or mount inside `unshare -Urm`"),
+    ("not found in", "only the user who mounted it, or root, can unmount it"),
+];
+
+pub(super) fn mount(
+    path: &Path,
+    source: &OsStr,
+    bits: MsFlags,
+    mut settings: Vec<String>,
+) -> Result<OwnedFd> {
+    let given = FLAG_NAMES.iter().filter(|(flag, _)| bits.contains(*flag));
+    settings.extend(given.map(|&(_, name)| name.to_owned()));
+    let mut options = format!("{},subtype=tricklefs,fsname=", settings.join(",")).into_bytes();
+    for &byte in source.as_bytes() {
+        options.extend(b",\\".contains(&byte).then_some(b'\\'));
+        options.push(byte);
+    }
+    let options = OsString::from_vec(options);
+
+    let problem = format!("cannot mount on {}", path.display());
+    let (ours, theirs) = UnixStream::pair().map_err(|error| Error::io(&problem, error))?;
+    let output = run(&problem, |command| {
+        // As standard input, the socket needs no descriptor to be left open across exec.
+        command.env("_FUSE_COMMFD", "0").stdin(OwnedFd::from(theirs.try_clone()?));
+        command.arg("-o").arg(&options).arg("--").arg(path).output()
+    })?;
+    receive_descriptor(&ours).ok_or_else(|| failure(&problem, &output))
+}
+
+pub(super) fn unmount(path: &Path, lazy: bool) -> Result<()> {
+    let problem = format!("cannot unmount {}", path.display());
+    let flags = if lazy { "-uz" } else { "-u" };
+    let output = run(&problem, |command| {
+        command.args([flags, "--"]).arg(path).stdin(Stdio::null()).output()
+    })?;
+    if output.status.success() { Ok(()) } else { Err(failure(&problem, &output)) }
+}
+
+fn run(problem: &str, start: impl Fn(&mut Command) -> io::Result<Output>) -> Result<Output> {
+    let attempt = |program| start(Command::new(program).env("LC_ALL", "C"));
+    let outcome = attempt("fusermount3").or_else(|error| match error.kind() {
+        io::ErrorKind::NotFound => attempt("fusermount"),
+        _ => Err(error),
+    });
+    outcome.map_err(|error| {
+        Error::io(format!("{problem}: cannot run fusermount3"), error)
+            .remedy("install the package fuse3, or work inside `unshare -Urm`")
+    })
+}
+
+fn failure(problem: &str, output: &Output) -> Error {
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    let said = stderr.lines().last().map_or_else(|| output.status.to_string(), str::to_owned);
+    let known = REMEDIES.iter().find(|(symptom, _)| said.contains(symptom));
+    let remedy = known.map_or("see `tricklefs doctor`, or work inside `unshare -Urm`", |it| it.1);
+    Error::new(format!("{problem}: {said}")).remedy(remedy)
+}
+
+/// The helper has exited, so the descriptor is there now or never.
+fn receive_descriptor(socket: &UnixStream) -> Option<OwnedFd> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+    recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut control, flags).ok()?;
+    control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+        _ => None,
+    })
+}

@@ -1,0 +1,233 @@
+//! The handle on a mounted overlay.
+
+mod attach;
+mod fusermount;
+mod mountpoint;
+mod status;
+
+use std::os::fd::OwnedFd;
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use writeback::{Barrier, Budget};
+
+use crate::error::{Error, Result};
+use crate::fuse::Server;
+use crate::options::Options;
+use crate::overlay::Overlay;
+use attach::Device;
+
+pub use mountpoint::Mountpoint;
+pub use status::{Layout, State, Status};
+
+/// A mounted overlay, served by threads of this process.
+///
+/// Dropping the handle unmounts lazily. Changes are flushed only while the process lives, so call
+/// [`drain`](Self::drain) before it exits.
+///
+/// ```no_run
+/// use fuse_overlay::{Mount, Options};
+///
+/// let options = Options::new().lower("image").upper("upper").work("work");
+/// let mount = Mount::new(&options, "merged")?;
+/// std::fs::write("merged/greeting", "hello")?;
+/// mount.unmount()?;
+/// mount.drain(None)?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct Mount {
+    overlay: Arc<Overlay>,
+    server: Server,
+    device: Device,
+    /// `None` if someone else attached the device.
+    mountpoint: Option<Mountpoint>,
+    layout: Layout,
+}
+
+impl Mount {
+    /// Opens the layers, mounts them and starts serving. After an error nothing is mounted.
+    ///
+    /// Root, also of a user namespace, mounts directly. Other users need `fusermount3`.
+    pub fn new(options: &Options, mountpoint: impl AsRef<Path>) -> Result<Self> {
+        options.check()?;
+        let path = mountpoint::prepare(mountpoint.as_ref())?;
+        let device = Device::open()?;
+        Self::with_overlay(options, Some(&path), |overlay| {
+            let device = device.attach(&path, &options.mount, overlay.is_read_only())?;
+            // Until the server runs, any look at the mountpoint may wait for ever.
+            let served = serve(overlay, &device, Some(&path))
+                .and_then(|server| Ok((server, device, Some(Mountpoint::at(path.clone())?))));
+            if served.is_err()
+                && let Err(error) = mountpoint::detach(&path)
+            {
+                log::error!("{error}");
+            }
+            served
+        })
+    }
+
+    /// Serves a `/dev/fuse` descriptor that someone else has mounted, and will unmount.
+    pub fn from_device(options: &Options, device: OwnedFd) -> Result<Self> {
+        options.check()?;
+        let device = Device::adopt(device)?;
+        Self::with_overlay(options, None, |overlay| {
+            Ok((serve(overlay, &device, None)?, device, None))
+        })
+    }
+
+    fn with_overlay(
+        options: &Options,
+        path: Option<&Path>,
+        start: impl FnOnce(&Arc<Overlay>) -> Result<(Server, Device, Option<Mountpoint>)>,
+    ) -> Result<Self> {
+        let layout = Layout::new(options, path);
+        let overlay = Overlay::open(options, path)?;
+        let (server, device, mountpoint) = start(&overlay).inspect_err(|_| overlay.abandon())?;
+        Ok(Self { overlay, server, device, mountpoint, layout })
+    }
+
+    /// What the user should know about this mount, such as a feature that is not permitted.
+    pub fn warnings(&self) -> Vec<String> {
+        [self.overlay.warnings(), self.server.warnings(), self.device.warnings()].concat()
+    }
+
+    /// Where the overlay was mounted, unless it came [from a device](Self::from_device).
+    pub fn mountpoint(&self) -> Option<&Mountpoint> {
+        self.mountpoint.as_ref()
+    }
+
+    /// The `st_dev` of the mount's files, if it is known.
+    pub fn device_number(&self) -> Option<u64> {
+        self.mountpoint().map(Mountpoint::device_number).or_else(|| self.device.number())
+    }
+
+    /// Whether the kernel still uses the overlay.
+    pub fn state(&self) -> State {
+        if self.device.is_connected() { State::Mounted } else { State::Draining }
+    }
+
+    /// The mount's settings and counters at this moment.
+    pub fn status(&self) -> Status {
+        let writeback = self.overlay.writeback();
+        Status {
+            state: self.state(),
+            layout: self.layout.clone(),
+            read_only: self.overlay.is_read_only(),
+            io: self.server.io_mode().into(),
+            budget: writeback.budget(),
+            writeback: writeback.stats(),
+            facts: self.overlay.facts(),
+            requests: self
+                .server
+                .requests()
+                .into_iter()
+                .map(|(name, n)| (name.into(), n))
+                .collect(),
+        }
+    }
+
+    /// Returns once every change made so far is durable, or with the first write error.
+    pub fn sync(&self) -> Result<()> {
+        let barrier = self.barrier()?;
+        while !barrier.wait(Duration::from_secs(3600)).map_err(lost)?.done {}
+        Ok(())
+    }
+
+    /// Starts a [`sync`](Self::sync), for a caller that wants to see its progress or limit the wait.
+    pub fn barrier(&self) -> Result<Barrier> {
+        self.flush_cache()?;
+        self.overlay.barrier().map_err(|error| Error::io("cannot sync the upper layer", error))
+    }
+
+    /// Moves pages that are dirty in the mount's own cache, such as those of shared mappings, into
+    /// the upper layer. This does not make them durable.
+    pub fn flush_cache(&self) -> Result<()> {
+        // An unmount, before or during the call, has flushed the cache itself.
+        let is_mounted = || self.state() == State::Mounted;
+        match is_mounted().then(|| self.server.flush_cache()) {
+            Some(Err(error)) if is_mounted() => {
+                Err(Error::io("cannot flush the mount's cache", error))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The writeback budget in force.
+    pub fn budget(&self) -> Budget {
+        self.overlay.writeback().budget()
+    }
+
+    /// Replaces the writeback budget.
+    pub fn tune(&self, budget: Budget) {
+        self.overlay.writeback().tune(budget);
+    }
+
+    /// Shows changes that were made directly in a lower layer, at and below these paths.
+    ///
+    /// The paths start at the mount's root. With none, everything is refreshed.
+    pub fn refresh(&self, paths: &[PathBuf]) -> Result<()> {
+        let paths: Vec<_> = paths.iter().map(|path| below_root(path)).collect::<Result<_>>()?;
+        self.server.refresh(&paths).map_err(|error| Error::io("cannot refresh the mount", error))
+    }
+
+    /// Unmounts without waiting for the disk. Fails if the mount is in use.
+    pub fn unmount(&self) -> Result<()> {
+        self.own_mountpoint()?.map_or(Ok(()), Mountpoint::unmount)
+    }
+
+    /// Unmounts lazily: the mount leaves its directory at once, and is served until its last user
+    /// is gone.
+    pub fn detach(&self) -> Result<()> {
+        self.own_mountpoint()?.map_or(Ok(()), Mountpoint::detach)
+    }
+
+    /// `None` once the overlay is unmounted, for its device number may be another mount's by then.
+    fn own_mountpoint(&self) -> Result<Option<&Mountpoint>> {
+        if self.state() == State::Draining {
+            return Ok(None);
+        }
+        let unknown = || Error::new("only the program that mounted the device can unmount it");
+        self.mountpoint().ok_or_else(unknown).map(Some)
+    }
+
+    /// Blocks until the overlay is unmounted, by whomever, and its last user is gone.
+    pub fn wait(&self) {
+        self.server.wait();
+    }
+
+    /// [Waits](Self::wait), then flushes what is left, on the budget and for at most `limit`.
+    ///
+    /// Returns whether everything is durable. The rest is left to the kernel's own writeback.
+    pub fn drain(&self, limit: Option<Duration>) -> Result<bool> {
+        self.wait();
+        Ok(self.overlay.drain(limit).map_err(lost)?.complete)
+    }
+}
+
+impl Drop for Mount {
+    fn drop(&mut self) {
+        if self.mountpoint.is_some()
+            && let Err(error) = self.detach()
+        {
+            log::debug!("{error}");
+        }
+    }
+}
+
+fn serve(overlay: &Arc<Overlay>, device: &Device, path: Option<&Path>) -> Result<Server> {
+    let started = device.duplicate().and_then(|fd| Server::start(overlay.clone(), fd, path));
+    started.map_err(|error| Error::io("cannot start serving the mount", error))
+}
+
+fn lost(error: writeback::WriteError) -> Error {
+    Error::new(format!("some changes are not durable: {error}"))
+}
+
+fn below_root(path: &Path) -> Result<PathBuf> {
+    if path.components().any(|part| part == Component::ParentDir) {
+        return Err(Error::new(format!("the path {} contains ..", path.display()))
+            .remedy("give it from the mount's root"));
+    }
+    Ok(path.components().filter(|part| matches!(part, Component::Normal(_))).collect())
+}

@@ -1,0 +1,78 @@
+//! What a mount tells about itself.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use writeback::{Budget, Stats};
+
+use crate::options::Options;
+use crate::overlay::Facts;
+
+/// A mount's settings and counters at one moment.
+#[derive(Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Status {
+    /// Whether the kernel still uses the overlay.
+    pub state: State,
+    /// The directories involved.
+    #[serde(flatten)]
+    pub layout: Layout,
+    /// Whether changes are refused.
+    pub read_only: bool,
+    /// The data path in use, such as `cached`.
+    pub io: String,
+    /// The writeback budget in force.
+    pub budget: Budget,
+    /// The backlog, and how flushing goes.
+    #[serde(flatten)]
+    pub writeback: Stats,
+    /// Copy-ups, and the formats and fallbacks chosen.
+    #[serde(flatten)]
+    pub facts: Facts,
+    /// How many FUSE requests of each kind have arrived.
+    pub requests: BTreeMap<String, u64>,
+}
+
+/// The two stages in the life of a mount.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    /// Serving requests, perhaps after a lazy unmount.
+    Mounted,
+    /// Unmounted; changes may still be on their way to the disk.
+    Draining,
+}
+
+/// A mount's directories, for display: absolute, with bytes that are not UTF-8 replaced.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Layout {
+    /// `None` if another program attached the mount.
+    pub mountpoint: Option<String>,
+    /// Topmost first.
+    pub lowers: Vec<String>,
+    /// The layer that takes the changes.
+    pub upper: Option<String>,
+    /// The staging directory.
+    pub work: Option<String>,
+    /// Whether flushing is switched off.
+    pub volatile: bool,
+}
+
+impl Layout {
+    pub(super) fn new(options: &Options, mountpoint: Option<&Path>) -> Self {
+        let here = std::env::current_dir().unwrap_or_default();
+        let show = |path: &Path| {
+            let absolute: PathBuf = here.join(path).components().collect();
+            absolute.to_string_lossy().into_owned()
+        };
+        Self {
+            mountpoint: mountpoint.map(show),
+            lowers: options.lowers.iter().map(|lower| show(lower)).collect(),
+            upper: options.upper.as_deref().map(show),
+            work: options.work.as_deref().map(show),
+            volatile: options.volatile,
+        }
+    }
+}
