@@ -4,6 +4,7 @@
 mod harness;
 
 mod behaviour;
+mod commands;
 mod differential;
 mod engines;
 mod faults;

@@ -11,6 +11,7 @@ use rustix::io::Errno;
 use serde::Serialize;
 
 use super::{Daemon, Report, address, protocol};
+use crate::exit::TimedOut;
 use crate::mount_table::{self, Entry};
 
 /// How long a daemon may take to greet a command that is no use without it.
@@ -52,7 +53,9 @@ impl Silence {
         let path = mountpoint.display();
         match self {
             Self::Dead => anyhow!("the daemon of {path} is dead; unmount it and mount again"),
-            Self::Unresponsive => anyhow!("the daemon of {path} does not answer; is it stopped?"),
+            Self::Unresponsive => {
+                TimedOut(format!("the daemon of {path} does not answer; is it stopped?")).into()
+            }
             Self::Unreachable => anyhow!(
                 "cannot reach the daemon of {path}; only its owner and root can, \
                  and only where they share its /run or /tmp"

@@ -1,0 +1,200 @@
+//! status, sync, tune, refresh and `unmount --wait`, and the socket behind them.
+
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
+use std::process::Stdio;
+
+use super::*;
+
+fn states() -> Vec<String> {
+    let rows = status("");
+    let mut states: Vec<String> =
+        rows.as_array().unwrap().iter().map(|row| row["state"].as_str().unwrap().into()).collect();
+    states.sort();
+    states
+}
+
+/// The socket of the only daemon.
+fn socket() -> String {
+    sockets().into_iter().max_by_key(String::len).unwrap()
+}
+
+#[test]
+fn status_shows_the_backlog_in_every_format() {
+    in_layers(Sandbox::new(), || {
+        assert_eq!(states(), [""; 0]);
+        let daemon = mount_with("flush_age=1h");
+        write("merged/new", vec![7; 1 << 20]);
+        let (now, path) = (status("merged"), absolute("merged").display().to_string());
+        assert_eq!(now["dirty_bytes"], 1 << 20);
+        assert_eq!(
+            (&now["mountpoint"], &now["requests"]["create"]),
+            (&path.clone().into(), &1.into())
+        );
+        assert!(ok("status merged").starts_with(&format!("{path}: mounted\n")));
+        let table = ok("status");
+        let row: Vec<_> = table.lines().nth(1).unwrap().split_whitespace().take(4).collect();
+        assert_eq!(row, ["mounted", &daemon.to_string(), "1.0", "MiB"]);
+        let sample =
+            format!("tricklefs_dirty_bytes{{mountpoint=\"{path}\",pid=\"{daemon}\"}} 1048576\n");
+        assert!(ok("status --prometheus").contains(&sample));
+    });
+}
+
+#[test]
+fn a_draining_daemon_can_be_seen_tuned_and_waited_for() {
+    in_layers(Sandbox::new(), || {
+        let daemon = mount_with_backlog();
+        refused(&mut command("sync --timeout 200ms merged"), 3, "left");
+        refused(&mut command("unmount --wait --timeout 0 merged"), 3, "left");
+        remove("merged");
+        assert_eq!(status("merged")["state"], "draining");
+        refused(&mut command("tune merged flush_rate=fast"), 2, "flush_rate");
+        refused(&mut command("tune merged volatile"), 2, "cannot tune volatile");
+        let budget = ok("tune merged flush_rate=8M,flush_iops=900 --max-dirty 1g");
+        assert!(budget.contains("flush_rate=8M") && budget.contains("max_dirty=1G"), "{budget}");
+        ok("unmount --wait merged");
+        wait_for_exit(daemon);
+        assert_eq!(sockets(), [""; 0]);
+    });
+}
+
+#[test]
+fn a_new_mount_is_told_from_its_draining_predecessor() {
+    in_layers(Sandbox::new(), || {
+        let old = mount_with_backlog();
+        ok("unmount merged");
+        let new = mount_with("");
+        assert_ne!(new, old);
+        assert_eq!(states(), ["draining", "mounted"]);
+        signal(old, "TERM");
+        wait_for_exit(old);
+        assert_eq!(pid_of(&status("merged")), new);
+    });
+}
+
+#[test]
+fn namespaces_may_use_one_long_path() {
+    in_layers(Sandbox::new(), || {
+        let path = vec!["d".repeat(200); 10].join("/");
+        mkdir(&path);
+        let script = format!("tricklefs -o lowerdir=lower {path}; tricklefs status --json {path}");
+        let outer: Value = serde_json::from_str(&sh(&script)).unwrap();
+        let inner = succeed(Command::new("unshare").args(["--mount", "sh", "-ec", &script]));
+        assert_ne!(pid_of(&serde_json::from_str(&inner).unwrap()), pid_of(&outer));
+        assert_eq!(pid_of(&status(&path)), pid_of(&outer));
+    });
+}
+
+#[test]
+fn dead_and_stopped_daemons_hang_no_command() {
+    for user in [User::AnyRoot, User::Ordinary] {
+        in_layers(Sandbox::new().user(user), || {
+            let daemon = mount_with("timeout=0");
+            signal(daemon, "STOP");
+            assert_eq!(status("merged/")["state"], "unresponsive");
+            refused(&mut command("sync --timeout 1s merged"), 3, "does not answer");
+            signal(daemon, "KILL");
+            wait_for_exit(daemon);
+            assert_eq!(states(), ["dead"]);
+            refused(&mut command("sync merged"), 1, "dead");
+            refused(&mut command(&format!("-o {LAYERS} merged")), 1, "tricklefs unmount merged");
+            refused(&mut command("unmount --wait merged/"), 1, "may not be durable");
+            assert!(!is_mounted(absolute("merged")));
+            assert_eq!(sockets(), [""; 0]);
+        });
+    }
+}
+
+#[test]
+fn only_the_owner_and_root_get_in() {
+    in_layers(Sandbox::new().user(User::Root), || {
+        mount_with("");
+        let tester = || User::Ordinary.command(BINARY);
+        refused(tester().args(["sync", "merged"]), 1, "only its owner and root");
+        ok("unmount --wait merged");
+
+        // The daemon of a rootless engine, seen from outside its namespaces.
+        let mut engine = User::SingleId.command("sh");
+        let script = "tricklefs -o lowerdir=lower merged; echo mounted; read _";
+        engine.args(["-ec", script]).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut engine = engine.spawn().unwrap();
+        BufReader::new(engine.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
+        assert_eq!(states(), ["mounted"]);
+        assert!(succeed(tester().arg("status")).contains("\nmounted"));
+        let socket = socket();
+        fails(Errno::ACCESS, as_user(TESTER + 1, &[], || UnixStream::connect(socket)));
+        engine.wait().unwrap();
+    });
+}
+
+#[test]
+fn the_socket_cannot_be_reached_through_the_mount() {
+    in_layers(Sandbox::new(), || {
+        ok("-o lowerdir=/run merged");
+        UnixStream::connect(socket()).unwrap();
+        let through = socket().replacen("/run", "merged", 1);
+        stat(&through);
+        fails(Errno::CONNREFUSED, UnixStream::connect(through));
+    });
+}
+
+#[test]
+fn a_confused_client_does_no_harm() {
+    in_layers(Sandbox::new(), || {
+        let daemon = mount_with("");
+        let _clients = [&b""[..], b"\0\0\0\x02{}", b"GET / HTTP/1.0\r\n", b"\0\0"].map(|bytes| {
+            let mut client = UnixStream::connect(socket()).unwrap();
+            client.write_all(bytes).unwrap();
+            client
+        });
+        assert_eq!(pid_of(&status("merged")), daemon);
+    });
+}
+
+#[test]
+fn a_mount_succeeds_where_no_socket_can_be_made() {
+    in_layers(Sandbox::new(), || {
+        // The first place is not private, and the others are not writable.
+        mkdir("/run/tricklefs");
+        sh("mount -t tmpfs -o ro none /tmp; mount -t tmpfs -o ro none /dev/shm");
+        ok(&format!("-o {LAYERS} merged"));
+        append("merged/file", "!");
+        assert_eq!(states(), ["unreachable"]);
+        refused(&mut command("unmount --wait merged"), 1, "not unmounted");
+        ok("unmount merged");
+        assert_eq!(read("upper/file"), "old!");
+    });
+}
+
+#[test]
+fn refresh_takes_a_path_in_each_form() {
+    in_layers(Sandbox::new(), || {
+        mount_with("");
+        let forms = ["".into(), "/".into(), absolute("merged"), absolute("lower")];
+        for (number, start) in forms.iter().enumerate() {
+            let name = format!("added{number}");
+            assert_missing(format!("merged/{name}"));
+            write(format!("lower/{name}"), "new");
+            succeed(command("refresh merged").arg(start.join(&name)));
+            assert_eq!(read(format!("merged/{name}")), "new", "{start:?}");
+        }
+        refused(&mut command("refresh merged ../lower"), 1, "..");
+    });
+}
+
+#[test]
+fn a_terminal_gets_progress_and_colour_and_a_pipe_neither() {
+    in_layers(Sandbox::new(), || {
+        require_tool("script");
+        mount_with_backlog();
+        let on_terminal = |line: &str| sh(&format!("TERM=xterm script -qc '{line}' /dev/null"));
+        assert!(on_terminal("tricklefs sync --timeout 1s merged").contains("---] "));
+        assert!(on_terminal("tricklefs status").contains('\x1b'));
+        assert!(!on_terminal("NO_COLOR=1 tricklefs status").contains('\x1b'));
+        assert!(!ok("status").contains('\x1b'));
+        let watch = "(tricklefs status --watch --interval 10ms --json merged | head -n 3) 2>&1";
+        let lines = sh(watch);
+        assert_eq!(lines.lines().map(|line| &line[..1]).collect::<String>(), "{{{", "{lines}");
+    });
+}

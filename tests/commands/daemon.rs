@@ -1,0 +1,129 @@
+//! The daemon as a process: what it keeps, and how it ends.
+
+use std::fs::read_link;
+use std::os::unix::net::UnixDatagram;
+
+use rustix::fs::OFlags;
+
+use super::*;
+
+#[test]
+fn it_keeps_nothing_of_its_caller() {
+    in_layers(Sandbox::new(), || {
+        // `sh` returns only once every copy of its stdout is closed.
+        sh(&format!("umask 077; ulimit -Sn 200; tricklefs -o {LAYERS} merged 5>&1 9<lower/file"));
+        let process = format!("/proc/{}", pid_of(&status("merged")));
+        let target = |name: &str| read_link(format!("{process}/{name}")).unwrap_or_default();
+        assert_eq!(
+            ["cwd", "fd/0", "fd/1", "fd/2"].map(target),
+            ["/", "/dev/null", "/dev/null", "/dev/null"].map(PathBuf::from)
+        );
+        assert_ne!(target("fd/9"), absolute("lower/file"));
+        assert!(read(format!("{process}/status")).contains("Umask:\t0000"));
+        let limits = sh(&format!("grep 'open files' {process}/limits"));
+        let limits: Vec<_> = limits.split_whitespace().collect();
+        assert_eq!(limits[3], limits[4]);
+    });
+}
+
+#[test]
+fn an_idle_daemon_never_wakes() {
+    in_layers(Sandbox::new(), || {
+        let daemon = mount_with("");
+        append("merged/file", "!");
+        ok("sync merged");
+        let switches =
+            || sh(&format!("grep -s ctxt_switches /proc/{daemon}/task/*/status || true"));
+        eventually("the daemon has slept for two seconds on end", || {
+            let before = switches();
+            std::thread::sleep(std::time::Duration::from_secs(2));
+            !before.is_empty() && switches() == before
+        });
+    });
+}
+
+#[test]
+fn a_signal_unmounts_and_does_not_wait_for_the_backlog() {
+    for user in [User::AnyRoot, User::Ordinary] {
+        in_layers(Sandbox::new().user(user), || {
+            let daemon = mount_with_backlog();
+            let mapping = Mapping::shared(&open("merged/file", OFlags::RDWR), 3);
+            mapping.store(0, "new");
+            signal(daemon, "TERM");
+            wait_for_exit(daemon);
+            assert!(!is_mounted(absolute("merged")));
+            assert_eq!(read("upper/file"), "new", "a mapped store is not lost");
+            assert_eq!(sockets(), [""; 0]);
+        });
+    }
+}
+
+#[test]
+fn a_signal_leaves_other_mounts_alone() {
+    in_layers(Sandbox::new(), || {
+        let draining = mount_with_backlog();
+        unmount("merged");
+        let detached = mount_with("");
+        let _held = std::fs::File::open("merged/file").unwrap();
+        ok("unmount --lazy merged");
+        let covered = mount_with("");
+        let topmost = mount_with("");
+        for daemon in [draining, detached, covered] {
+            signal(daemon, "TERM");
+            wait_for_exit(daemon);
+            assert_eq!(pid_of(&status("merged")), topmost);
+        }
+    });
+}
+
+#[test]
+fn in_the_foreground_it_exits_soon_after_the_unmount() {
+    in_layers(Sandbox::new(), || {
+        for waits in [false, true] {
+            let rate = if waits { "8M" } else { "64K" };
+            let mut daemon =
+                command(&format!("-f -o {LAYERS},flush_rate={rate} merged")).spawn().unwrap();
+            eventually("it answers", || {
+                command("status merged").output().unwrap().status.success()
+            });
+            write("merged/big", vec![7; 16 << 20]);
+            // A waiting client extends the one second.
+            ok(if waits { "unmount --wait merged" } else { "unmount merged" });
+            eventually("it has exited", || daemon.try_wait().unwrap().is_some());
+            assert!(daemon.wait().unwrap().success());
+        }
+    });
+}
+
+#[test]
+fn it_logs_to_a_file_or_to_syslog() {
+    in_layers(Sandbox::new(), || {
+        write("log", "earlier\n");
+        mount_with("log_file=log");
+        ok("unmount --wait merged");
+        let log = read("log");
+        assert!(log.starts_with("earlier\n") && log.contains("unmounted and drained"), "{log}");
+
+        let devices =
+            ["null", "fuse"].map(|name| (name, open(format!("/dev/{name}"), OFlags::PATH)));
+        mount_tmpfs("/dev", "mode=755");
+        for (name, device) in &devices {
+            write(format!("/dev/{name}"), "");
+            bind(
+                format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(device)),
+                format!("/dev/{name}"),
+            );
+        }
+        let syslog = UnixDatagram::bind("/dev/log").unwrap();
+        let daemon = mount_with("debug");
+        let mut line = [0; 4096];
+        let length = syslog.recv(&mut line).unwrap();
+        let line = String::from_utf8_lossy(&line[..length]);
+        assert!(
+            line.starts_with('<') && line.contains(&format!(">tricklefs[{daemon}]: ")),
+            "{line}"
+        );
+        // Nobody reads any more, and the mount carries on.
+        (0..1000).for_each(|number| assert_missing(format!("merged/{number}")));
+    });
+}
