@@ -142,8 +142,9 @@ impl Overlay {
         atime: Timespec,
         mut mtime: Option<Timespec>,
     ) -> Result<()> {
-        let _gate = node.state().is_unsettled().then(|| node.gate.lock());
-        if let Some(new) = mtime.as_mut().filter(|_| _gate.is_some()) {
+        let unsettled = node.state().is_unsettled();
+        let _gate = unsettled.then(|| node.gate.lock());
+        if let Some(new) = mtime.as_mut().filter(|_| unsettled) {
             // Recovery leaves a file alone whose mtime it does not expect.
             if *new == TIME_NOW {
                 *new = timespec(SystemTime::now());
