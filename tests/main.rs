@@ -4,13 +4,18 @@
 mod harness;
 
 mod behaviour;
+mod bench;
 mod commands;
 mod differential;
+mod doctor;
 mod engines;
 mod faults;
+mod generate;
 mod harness_checks;
 mod layers;
 mod owners;
 mod requests;
+mod run;
+mod run_terminal;
 mod semantics;
 mod suites;

@@ -35,15 +35,20 @@ pub fn usage(problem: impl ToString) -> anyhow::Error {
 
 /// Prints the error and chooses the exit status.
 pub fn report(error: &anyhow::Error) -> ExitCode {
+    report_status(error).into()
+}
+
+/// The same, for a forked process, which exits by number.
+pub fn report_status(error: &anyhow::Error) -> u8 {
     let mut causes = error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>());
     if causes.any(|cause| cause.kind() == io::ErrorKind::BrokenPipe) {
-        return CLOSED_PIPE.into();
+        return CLOSED_PIPE;
     }
     output::error(describe(error));
     match error {
-        _ if error.is::<Usage>() => USAGE.into(),
-        _ if error.is::<TimedOut>() => TIMED_OUT.into(),
-        _ => FAILURE.into(),
+        _ if error.is::<Usage>() => USAGE,
+        _ if error.is::<TimedOut>() => TIMED_OUT,
+        _ => FAILURE,
     }
 }
 

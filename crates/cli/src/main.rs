@@ -1,15 +1,23 @@
 //! The `tricklefs` command.
 
+mod bench;
+mod child;
 mod control;
 mod daemon;
+mod doctor;
 mod engine;
 mod exit;
+mod generate;
+mod keep;
 mod logging;
 mod mount;
 mod mount_options;
 mod mount_table;
+mod namespace;
 mod output;
 mod refresh;
+mod run;
+mod scratch;
 mod status;
 mod sync;
 mod sys;
@@ -49,6 +57,7 @@ Examples:
 /// Each command is a module with `Args`, whose doc comment is its help, and `run`.
 #[derive(clap::Subcommand)]
 enum Command {
+    Run(run::Args),
     Mount(mount::Args),
     #[command(alias = "umount")]
     Unmount(unmount::Args),
@@ -56,17 +65,24 @@ enum Command {
     Status(status::Args),
     Tune(tune::Args),
     Refresh(refresh::Args),
+    Doctor(doctor::Args),
+    Bench(bench::Args),
+    Generate(generate::Args),
 }
 
 impl Command {
     fn run(self) -> Result<ExitCode> {
         match self {
+            Self::Run(args) => run::run(args),
             Self::Mount(args) => mount::run(args),
             Self::Unmount(args) => unmount::run(args),
             Self::Sync(args) => sync::run(args),
             Self::Status(args) => status::run(args),
             Self::Tune(args) => tune::run(args),
             Self::Refresh(args) => refresh::run(args),
+            Self::Doctor(args) => doctor::run(args),
+            Self::Bench(args) => bench::run(args),
+            Self::Generate(args) => generate::run(args),
         }
     }
 }

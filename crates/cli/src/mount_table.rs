@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::io;
 use std::os::unix::ffi::OsStringExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub struct Entry {
@@ -17,6 +17,14 @@ pub struct Entry {
 pub fn read() -> io::Result<Vec<Entry>> {
     let table = std::fs::read("/proc/self/mountinfo")?;
     Ok(table.split(|&byte| byte == b'\n').filter_map(parse).collect())
+}
+
+/// The type of the filesystem that holds `path`.
+pub fn kind_at(path: &Path) -> io::Result<String> {
+    let path = path.canonicalize()?;
+    let holders = read()?.into_iter().filter(|entry| path.starts_with(&entry.path));
+    let innermost = holders.max_by_key(|entry| entry.path.as_os_str().len());
+    Ok(innermost.map_or_else(|| "an unknown filesystem".into(), |entry| entry.kind))
 }
 
 fn parse(line: &[u8]) -> Option<Entry> {

@@ -2,12 +2,17 @@
 
 #![allow(unsafe_code)]
 
+use std::fs::File;
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::{FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::process::CommandExt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::process::Command;
 
 use nix::errno::Errno;
-use nix::sys::signal::{SigHandler, Signal, signal};
+use nix::sched::CloneFlags;
+use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
 use nix::unistd::{ForkResult, Pid, fork};
 
 /// Runs `child` in a copy of this process, which must not have started a thread yet.
@@ -22,7 +27,7 @@ pub fn fork_daemon(keep: RawFd, child: impl FnOnce(Vec<OwnedFd>) -> u8) -> io::R
     // SAFETY: each is open. Its owners are in stack frames to which this process never returns,
     // not even by unwinding.
     let inherited = inherited.map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }).collect();
-    let status = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| child(inherited)));
+    let status = catch_unwind(AssertUnwindSafe(|| child(inherited)));
     std::process::exit(status.map_or(101, i32::from))
 }
 
@@ -59,4 +64,60 @@ pub fn is_ignored(which: Signal) -> bool {
         libc::sigaction(which as libc::c_int, std::ptr::null(), action.as_mut_ptr()) == 0
             && action.assume_init().sa_sigaction == libc::SIG_IGN
     }
+}
+
+/// Runs `body` in a copy of this process, in the given new namespaces. The copy exits with the
+/// status that `body` returns, and drops nothing else.
+pub fn spawn(namespaces: CloneFlags, body: impl FnOnce() -> u8) -> io::Result<Pid> {
+    assert!((CloneFlags::CLONE_NEWPID | CloneFlags::CLONE_NEWNS).contains(namespaces));
+    if std::fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() > 1) {
+        return Err(io::Error::other("the process already has threads"));
+    }
+    let mut body = Some(body);
+    let start = Box::new(|| {
+        const PANICKED: u8 = 101;
+        let outcome = body.take().and_then(|body| catch_unwind(AssertUnwindSafe(body)).ok());
+        // Returning would end only this thread.
+        std::process::exit(outcome.unwrap_or(PANICKED).into())
+    });
+    let mut stack = vec![0; 8 << 20];
+    // SAFETY: No memory is shared, no other thread exists to hold a lock, and the stack is as large
+    // as a main thread's.
+    Ok(unsafe { nix::sched::clone(start, &mut stack, namespaces, Some(libc::SIGCHLD)) }?)
+}
+
+/// Undoes an inherited "ignore SIGCHLD", under which the kernel discards children's statuses.
+pub fn notice_child_exits() -> nix::Result<()> {
+    // SAFETY: The default action runs none of our code.
+    unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }.map(drop)
+}
+
+pub fn with_signal_mask(command: &mut Command, mask: SigSet) -> &mut Command {
+    // SAFETY: pthread_sigmask is async-signal-safe, and nothing here allocates.
+    unsafe { command.pre_exec(move || Ok(mask.thread_set_mask()?)) }
+}
+
+/// Closes the descriptors above stderr, but those that `keep` wants, given their number and
+/// whether they survive an exec. For a process from [`spawn`], which never returns to their owners.
+pub fn close_inherited(keep: impl Fn(RawFd, bool) -> bool) {
+    for fd in open_descriptors() {
+        // SAFETY: F_GETFD only reads a flag.
+        if !keep(fd, unsafe { libc::fcntl(fd, libc::F_GETFD) } == 0) {
+            // SAFETY: it is open, and its owner will neither use nor drop it.
+            drop(unsafe { OwnedFd::from_raw_fd(fd) });
+        }
+    }
+}
+
+/// The bytes of a file that are dirty or being written. Linux tells them from 6.5 on.
+pub fn unwritten_bytes(file: &File) -> io::Result<u64> {
+    const CACHESTAT: libc::c_long = 451;
+    let whole_file = [0_u64; 2];
+    let mut pages = [0_u64; 5];
+    // SAFETY: The arrays have the layouts of `cachestat_range` and `cachestat`.
+    Errno::result(unsafe {
+        libc::syscall(CACHESTAT, file.as_raw_fd(), whole_file.as_ptr(), pages.as_mut_ptr(), 0)
+    })?;
+    let [_cached, dirty, being_written, ..] = pages;
+    Ok((dirty + being_written) * rustix::param::page_size() as u64)
 }

@@ -21,5 +21,5 @@ mod upper;
 
 pub use error::Error;
 pub use mount::{Layout, Mount, Mountpoint, State, Status};
-pub use overlay::Facts;
 pub use options::{OptionGroup, OptionSpec, Options};
+pub use overlay::Facts;

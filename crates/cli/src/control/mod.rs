@@ -11,5 +11,5 @@ mod server;
 
 pub use client::Daemon;
 pub use protocol::{Backlog, Report, Request};
-pub use search::{Census, Found, PATIENCE, Silence, census, find, reach};
+pub use search::{Census, Found, PATIENCE, Silence, census, find, reach, remove_dead_sockets};
 pub use server::Server;

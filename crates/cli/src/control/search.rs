@@ -127,6 +127,11 @@ pub fn census(patience: Duration) -> Census {
     Census { silent: silent.map(|entry| (entry.path.clone(), probe(entry))).collect(), reports }
 }
 
+/// Removes the sockets of daemons that were killed, as any attempt to connect does.
+pub fn remove_dead_sockets() {
+    address::all().for_each(|socket| drop(address::connect(&socket, Duration::from_millis(1))));
+}
+
 /// One that does not answer is found through the mount table instead.
 fn daemons(patience: Duration) -> impl Iterator<Item = Daemon> {
     address::all().flat_map(move |socket| Daemon::connect(&socket, patience))

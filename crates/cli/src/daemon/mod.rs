@@ -84,6 +84,7 @@ fn live(
         })
         .transpose()?;
     logging::log_to(options.log_file().map_or(Ok(sink), Sink::file)?, options.is_debug());
+    SigSet::empty().thread_set_mask()?;
     prepare_process().context("cannot set up the daemon")?;
     let service = Service::new().context("cannot set up the daemon")?;
 
@@ -105,10 +106,9 @@ fn descriptor_number(mountpoint: &Path) -> Option<RawFd> {
     (!mountpoint.is_dir()).then_some(number)
 }
 
-fn prepare_process() -> io::Result<()> {
+pub fn prepare_process() -> io::Result<()> {
     // The kernel has applied the umask of whoever creates a file.
     umask(Mode::empty());
-    SigSet::empty().thread_set_mask()?;
     // Past RLIMIT_FSIZE a write should fail, not take the whole mount with it.
     sys::ignore_signal(Signal::SIGXFSZ)?;
     let limit = getrlimit(Resource::Nofile);

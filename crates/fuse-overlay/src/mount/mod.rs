@@ -67,6 +67,11 @@ impl Mount {
         })
     }
 
+    /// Checks that this process may open `/dev/fuse`, as every mount must.
+    pub fn check_device() -> Result<()> {
+        Device::open().map(drop)
+    }
+
     /// Serves a `/dev/fuse` descriptor that someone else has mounted, and will unmount.
     pub fn from_device(options: &Options, device: OwnedFd) -> Result<Self> {
         options.check()?;

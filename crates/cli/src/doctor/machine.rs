@@ -1,0 +1,144 @@
+//! Checks of the kernel, the user's rights and the helper programs.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+use anyhow::{Context, Result, bail, ensure};
+use fuse_overlay::{Mount, Options};
+use nix::unistd::geteuid;
+
+use super::Verdict::{self, Limit, Problem};
+use super::{Finding, in_child};
+use crate::namespace::{self, Ids, Kind, find_program};
+use crate::scratch::{self, Scratch};
+
+const OLDEST_KERNEL: (u32, u32) = (5, 10);
+const FIRST_WITH_PASSTHROUGH: (u32, u32) = (6, 9);
+
+pub fn examine() -> Result<Vec<Finding>> {
+    let mut findings = vec![Finding::new("kernel", Problem, kernel())];
+    let device = Mount::check_device().map(|()| "can be opened".to_owned());
+    let has_device = device.is_ok();
+    findings.push(Finding::new("/dev/fuse", Problem, device.map_err(Into::into)));
+    findings.push(Finding::new("fusermount3", Limit, fusermount()));
+    findings.extend(in_child(|| inside_namespace(has_device))?);
+    if has_device {
+        let works = findings.iter().any(|it| it.check == "run" && it.verdict == Verdict::Ok);
+        let direct = || trial_mount("").map(|_| "mounts in this namespace".to_owned());
+        findings.extend(in_child(|| {
+            vec![Finding::new("mount", if works { Limit } else { Problem }, direct())]
+        })?);
+    }
+    Ok(findings)
+}
+
+fn inside_namespace(has_device: bool) -> Vec<Finding> {
+    // They are looked up by uid, which is about to change.
+    let subordinate = subordinate_ids();
+    let ids = match namespace::enter() {
+        Ok(ids) => ids,
+        Err(error) => return vec![Finding::new("user namespaces", Limit, Err(error))],
+    };
+    let (namespaces, subordinate) = match ids {
+        Ids::All => ("not needed as root", Ok("not needed as root".to_owned())),
+        Ids::Inherited => ("already inside one", Ok("those of this namespace".to_owned())),
+        Ids::Subordinate => ("allowed", subordinate),
+        Ids::Single => ("allowed", subordinate.and_then(|_| bail!("{MAPPER_FAILED}"))),
+    };
+    let mut findings = vec![
+        Finding::new("user namespaces", Limit, Ok(namespaces.to_owned())),
+        Finding::new("subordinate ids", Limit, subordinate),
+    ];
+    if has_device {
+        let private = trial_mount("").map(|_| "mounts in a namespace of its own".to_owned());
+        findings.push(Finding::new("passthrough", Limit, passthrough(ids)));
+        findings.push(Finding::new("run", Limit, private));
+    }
+    findings
+}
+
+const MAPPER_FAILED: &str = "newuidmap or newgidmap failed, so chown fails inside `run`; \
+    they must be setuid root, which no_new_privs and nosuid mounts undo";
+
+fn kernel_release() -> (String, (u32, u32)) {
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    let mut numbers =
+        release.split(|it: char| !it.is_ascii_digit()).map(|it| it.parse().unwrap_or(0));
+    let version = (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0));
+    (release, version)
+}
+
+fn kernel() -> Result<String> {
+    let ((release, version), (major, minor)) = (kernel_release(), OLDEST_KERNEL);
+    ensure!(
+        version >= OLDEST_KERNEL,
+        "Linux {release} is too old; upgrade to {major}.{minor} or later"
+    );
+    Ok(format!("Linux {release}"))
+}
+
+fn fusermount() -> Result<String> {
+    let Some(program) = find_program("fusermount3") else {
+        ensure!(
+            geteuid().is_root(),
+            "missing, so mounts need a user namespace; install the fuse3 package"
+        );
+        return Ok("not needed as root".to_owned());
+    };
+    let (found, shown) = (fs::metadata(&program)?, program.display());
+    // Seen from a user namespace, root's programs belong to nobody, so the owner says nothing.
+    ensure!(
+        geteuid().is_root() || found.mode() & libc::S_ISUID != 0,
+        "{shown} is not setuid, so mounts need a user namespace; as root, run `chmod u+s {shown}`"
+    );
+    Ok(shown.to_string())
+}
+
+fn subordinate_ids() -> Result<String> {
+    let [uids, gids] = [Kind::User, Kind::Group]
+        .map(|kind| kind.ranges().iter().map(|range| u64::from(range.count)).sum::<u64>());
+    ensure!(
+        uids > 0 && gids > 0,
+        "you have none, so chown fails inside `run`; as root, run `usermod --add-subuids RANGE \
+         --add-subgids RANGE USER` with a free range such as 100000-165535"
+    );
+    Kind::User.mapper().and(Kind::Group.mapper()).context(
+        "newuidmap or newgidmap is missing, so chown fails inside `run`; \
+         install the uidmap or shadow-utils package",
+    )?;
+    Ok(format!("{uids} uids and {gids} gids"))
+}
+
+fn passthrough(ids: Ids) -> Result<String> {
+    let (major, minor) = FIRST_WITH_PASSTHROUGH;
+    let remedy = if ids != Ids::All {
+        "mount as real root, or speed up small appends with writeback=1".to_owned()
+    } else if kernel_release().1 < FIRST_WITH_PASSTHROUGH {
+        format!("upgrade to Linux {major}.{minor} or later")
+    } else {
+        "use a kernel with CONFIG_FUSE_PASSTHROUGH, and an upper that is not itself stacked"
+            .to_owned()
+    };
+    ensure!(
+        trial_mount("io=passthrough").is_ok_and(|mode| mode == "passthrough"),
+        "io=passthrough falls back to the default; {remedy}"
+    );
+    Ok("io=passthrough works".to_owned())
+}
+
+/// Mounts, writes a file and unmounts. Returns the I/O mode that the mount ended up with.
+fn trial_mount(settings: &str) -> Result<String> {
+    let scratch = Scratch::new(&scratch::default_parent(), "tricklefs-doctor")?;
+    let [lower, upper, work, merged] =
+        ["lower", "upper", "work", "merged"].map(|name| scratch.path().join(name));
+    [&lower, &upper, &work, &merged].into_iter().try_for_each(fs::create_dir)?;
+    let mut options = Options::new().lower(lower).upper(&upper).work(work);
+    options.parse(format!("volatile,{settings}"))?;
+    let mount = Mount::new(&options, &merged)?;
+    fs::write(merged.join("trial"), "trial").context("cannot write through a trial mount")?;
+    let mode = mount.status().io;
+    mount.detach()?;
+    mount.drain(None)?;
+    ensure!(fs::read(upper.join("trial"))? == b"trial", "a trial mount lost a write");
+    Ok(mode)
+}

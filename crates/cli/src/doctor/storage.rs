@@ -1,0 +1,114 @@
+//! Checks of the filesystem that would hold an upper layer.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow};
+use rustix::fs::{CWD, FileType, Mode, OFlags, RenameFlags, XattrFlags};
+
+use super::Finding;
+use super::Verdict::{Limit, Problem};
+use crate::scratch::Scratch;
+use crate::{exit, mount_table, output, sys};
+
+struct Ability {
+    name: &'static str,
+    /// Gets an empty directory.
+    attempt: fn(&Path) -> io::Result<()>,
+    without: &'static str,
+    remedy: &'static str,
+}
+
+const LOCAL_DISK: &str = "put upper layers on ext4, XFS or btrfs";
+
+const ABILITIES: [Ability; 7] = [
+    Ability {
+        name: "whiteouts",
+        attempt: |dir| {
+            let kind = FileType::CharacterDevice;
+            Ok(rustix::fs::mknodat(CWD, dir.join("whiteout"), kind, Mode::empty(), 0)?)
+        },
+        without: "deletions are kept as .wh. files, which kernel overlay does not read",
+        remedy: LOCAL_DISK,
+    },
+    Ability {
+        name: "xattrs",
+        attempt: |dir| Ok(rustix::fs::setxattr(dir, "user.trial", b"y", XattrFlags::empty())?),
+        without: "renaming a lower directory may give EXDEV, and setxattr gives ENOTSUP",
+        remedy: LOCAL_DISK,
+    },
+    Ability {
+        name: "RENAME_WHITEOUT",
+        attempt: |dir| rename(dir, RenameFlags::WHITEOUT),
+        without: "renaming a lower file takes two steps",
+        remedy: LOCAL_DISK,
+    },
+    Ability {
+        name: "RENAME_EXCHANGE",
+        attempt: |dir| rename(dir, RenameFlags::EXCHANGE),
+        without: "replacing a large file by rename waits for the disk",
+        remedy: LOCAL_DISK,
+    },
+    Ability {
+        name: "O_TMPFILE",
+        attempt: |dir| {
+            Ok(rustix::fs::open(dir, OFlags::TMPFILE | OFlags::RDWR, Mode::RUSR).map(drop)?)
+        },
+        without: "unnamed files get a name in the work directory",
+        remedy: LOCAL_DISK,
+    },
+    Ability {
+        name: "reflink",
+        attempt: |dir| {
+            File::create(dir.join("source"))?.write_all(&[1; 8192])?;
+            Ok(rustix::fs::ioctl_ficlone(
+                File::create(dir.join("clone"))?,
+                File::open(dir.join("source"))?,
+            )?)
+        },
+        without: "a copy-up copies the data",
+        remedy: "for instant copy-ups, keep all layers on one XFS or btrfs filesystem",
+    },
+    Ability {
+        name: "cachestat",
+        attempt: |dir| sys::unwritten_bytes(&File::create(dir.join("file"))?).map(drop),
+        without: "files written behind the daemon's back count as wholly dirty",
+        remedy: "use Linux 6.5 or later, and a seccomp profile that allows the call",
+    },
+];
+
+fn rename(dir: &Path, flags: RenameFlags) -> io::Result<()> {
+    let (from, to) = (dir.join("from"), dir.join("to"));
+    File::create(&from)?;
+    File::create(&to)?;
+    Ok(rustix::fs::renameat_with(CWD, from, CWD, to, flags)?)
+}
+
+pub fn examine(dir: &Path) -> Vec<Finding> {
+    let scratch = match Scratch::new(dir, "tricklefs-doctor") {
+        Ok(scratch) => scratch,
+        Err(error) => {
+            let problem =
+                anyhow!("{}; choose a directory that you can write to", exit::describe(&error));
+            return vec![Finding::new("filesystem", Problem, Err(problem))];
+        }
+    };
+    let abilities = ABILITIES.iter().map(|Ability { name, attempt, without, remedy }| {
+        let place = scratch.path().join(name);
+        let outcome = fs::create_dir(&place)
+            .and_then(|()| attempt(&place))
+            .map_err(|error| anyhow!("{}, so {without}; {remedy}", exit::describe(&error.into())));
+        Finding::new(name, Limit, outcome.map(|()| "supported".to_owned()))
+    });
+    std::iter::once(Finding::new("filesystem", Limit, describe(dir))).chain(abilities).collect()
+}
+
+fn describe(dir: &Path) -> Result<String> {
+    let kind = mount_table::kind_at(dir).context("cannot read the mount table; mount /proc")?;
+    let volume = rustix::fs::statvfs(dir)?;
+    if matches!(kind.as_str(), "tmpfs" | "ramfs") {
+        return Err(anyhow!("{kind}, so nothing survives a restart; {LOCAL_DISK}"));
+    }
+    Ok(format!("{kind}, {} free", output::size(volume.f_bavail * volume.f_frsize)))
+}

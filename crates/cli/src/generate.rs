@@ -1,0 +1,50 @@
+//! `tricklefs generate`: man pages and shell completions, from the definitions of the commands.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::CommandFactory;
+use clap_complete::Shell;
+
+use crate::{Cli, output};
+
+/// Write man pages or shell completions
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  tricklefs generate completions bash > ~/.local/share/bash-completion/completions/tricklefs
+  tricklefs generate man ~/.local/share/man/man1")]
+pub struct Args {
+    #[command(subcommand)]
+    what: What,
+}
+
+#[derive(clap::Subcommand)]
+enum What {
+    /// Print the completions for a shell
+    Completions {
+        /// The shell that will read them
+        shell: Shell,
+    },
+    /// Write a page for tricklefs and one for each command
+    Man {
+        /// Where the pages go; it is made if it is missing
+        dir: PathBuf,
+    },
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    match args.what {
+        What::Completions { shell } => {
+            // The generator panics on a closed pipe.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "tricklefs", &mut script);
+            output::stdout().write_all(&script)?;
+        }
+        What::Man { dir } => std::fs::create_dir_all(&dir)
+            .and_then(|()| clap_mangen::generate_to(Cli::command(), &dir))
+            .with_context(|| format!("cannot write to {}", dir.display()))?,
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,170 @@
+//! Process 1 of the new PID namespace: starts the command, passes signals to it and reaps orphans.
+
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use nix::sys::prctl;
+use nix::sys::signal::{SigSet, Signal, kill};
+use nix::sys::signalfd::SignalFd;
+use nix::unistd::Pid;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::WaitOptions;
+use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
+
+use super::{FAILED, root, status_of};
+use crate::namespace::Ids;
+use crate::{child, exit, output, sys};
+
+/// Sent three times: the overlay is mounted, it is init's root, and the command may start.
+pub const GO: u8 = 0;
+const NOT_EXECUTABLE: u8 = 126;
+const NOT_FOUND: u8 = 127;
+
+pub struct Init<'a> {
+    pub command: &'a [OsString],
+    /// Where the overlay is mounted by the time of the first [`GO`].
+    pub root: &'a Path,
+    pub ids: Ids,
+    /// The signal mask that `tricklefs` was started with.
+    pub mask: SigSet,
+    /// Takes the place of standard input.
+    pub input: Option<&'a File>,
+    /// After the [`GO`]s each byte is a signal: one to pass on, or one that has stopped the command.
+    pub channel: UnixStream,
+}
+
+impl Init<'_> {
+    /// Returns the exit status of the command, as a shell would report it.
+    pub fn main(mut self) -> u8 {
+        status_of(self.run())
+    }
+
+    fn run(&mut self) -> Result<u8> {
+        prctl::set_pdeathsig(Signal::SIGKILL)?;
+        if let Some(input) = self.input {
+            nix::unistd::dup2_stdin(input)?;
+        }
+        close_descriptors_to_outside(self.channel.as_raw_fd());
+        self.await_go()?;
+        let directory = env::current_dir();
+        let _terminal = root::enter(self.root, self.ids)?;
+        let moved = directory.and_then(env::set_current_dir).is_err();
+        self.hide_own_files()?;
+        self.channel.write_all(&[GO])?;
+        self.await_go()?;
+
+        let exits = SignalFd::with_flags(
+            &Signal::SIGCHLD.into(),
+            nix::sys::signalfd::SfdFlags::SFD_CLOEXEC,
+        )?;
+        let mut command = self.command_line();
+        if moved {
+            command.env("PWD", "/");
+        }
+        match sys::with_signal_mask(&mut command, self.mask).spawn() {
+            Ok(child) => self.supervise(Pid::from_raw(child.id().cast_signed()), &exits),
+            Err(error) => Ok(report_not_started(&self.command[0], error)),
+        }
+    }
+
+    fn await_go(&mut self) -> Result<()> {
+        self.channel.read_exact(&mut [GO]).context("the serving process is gone")
+    }
+
+    /// /proc/1/exe and /proc/1/map_files lead to originals.
+    fn hide_own_files(&self) -> Result<()> {
+        prctl::set_dumpable(false)?;
+        // In a user namespace of our own making, the capability does not reach this process anyway.
+        if matches!(self.ids, Ids::All | Ids::Inherited) {
+            remove_capability_from_bounding_set(CapabilitySet::SYS_PTRACE)
+                .context("cannot drop CAP_SYS_PTRACE")?;
+        }
+        Ok(())
+    }
+
+    fn command_line(&self) -> Command {
+        let mut command = Command::new(&self.command[0]);
+        command.args(&self.command[1..]);
+        // The command is root, and tools such as dpkg refuse to run without root's PATH.
+        let mut path = env::var_os("PATH").unwrap_or_else(|| "/usr/local/bin:/usr/bin:/bin".into());
+        for dir in ["/usr/local/sbin", "/usr/sbin", "/sbin"] {
+            if !env::split_paths(&path).any(|known| known == Path::new(dir)) {
+                path.push(format!(":{dir}"));
+            }
+        }
+        command.env("PATH", path);
+        if env::var_os("TMPDIR").is_some_and(|dir| !Path::new(&dir).is_dir()) {
+            command.env_remove("TMPDIR");
+        }
+        command
+    }
+
+    fn supervise(&mut self, command: Pid, exits: &SignalFd) -> Result<u8> {
+        loop {
+            let [signalled, exited] = wait_readable([&self.channel, exits])?;
+            if signalled {
+                let mut signal = [0];
+                if self.channel.read(&mut signal)? == 0 {
+                    return Ok(FAILED);
+                }
+                kill(command, Signal::try_from(i32::from(signal[0]))?)?;
+            }
+            if exited {
+                exits.read_signal()?;
+                while let Some((child, status)) =
+                    rustix::process::wait(WaitOptions::NOHANG | WaitOptions::UNTRACED)?
+                {
+                    if child.as_raw_pid() != command.as_raw() {
+                        continue;
+                    }
+                    match status.stopping_signal() {
+                        Some(signal) => self.channel.write_all(&[signal as u8])?,
+                        None => return Ok(child::shell_status(status)),
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Blocks until one of the descriptors can be read, and says which can.
+pub fn wait_readable<const N: usize>(sources: [&dyn AsFd; N]) -> io::Result<[bool; N]> {
+    let mut polled = sources.map(|source| PollFd::from_borrowed_fd(source.as_fd(), PollFlags::IN));
+    rustix::io::retry_on_intr(|| poll(&mut polled, None))?;
+    Ok(polled.map(|source| !source.revents().is_empty()))
+}
+
+/// Leaves the standard streams, and pipes and sockets such as those of `<(...)` and of make's jobserver.
+fn close_descriptors_to_outside(channel: RawFd) {
+    let is_nameless = |number: RawFd| {
+        let target = std::fs::read_link(format!("/proc/self/fd/{number}"));
+        let kind = target.as_ref().ok().and_then(|target| target.to_str()?.split_once(':'));
+        matches!(kind, Some(("pipe" | "socket", _)))
+    };
+    sys::close_inherited(|number, survives_exec| {
+        number == channel || (survives_exec && is_nameless(number))
+    });
+}
+
+fn report_not_started(program: &OsStr, error: io::Error) -> u8 {
+    let name = program.display();
+    if error.kind() != ErrorKind::NotFound {
+        output::error(format!("cannot run {name}: {}", exit::describe(&error.into())));
+        return NOT_EXECUTABLE;
+    }
+    if program.as_encoded_bytes().contains(&b'/') && Path::new(program).exists() {
+        output::error(format!(
+            "cannot run {name}: its interpreter or dynamic loader is not in the overlay"
+        ));
+    } else {
+        output::error(format!("{name}: command not found in the overlay"));
+    }
+    NOT_FOUND
+}

@@ -1,0 +1,199 @@
+//! Furnishes the overlay with /dev, /proc and /sys, and makes it this process's root.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::symlink;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+use nix::errno::Errno;
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use nix::sched::{CloneFlags, unshare};
+use nix::sys::statvfs::{FsFlags, statvfs};
+use nix::unistd::{chdir, chroot, dup2_stderr, dup2_stdin, dup2_stdout, pivot_root, ttyname};
+use rustix::fs::{Mode, OFlags, Stat, fcntl_getfl, fstat, lstat, open, stat};
+
+use crate::namespace::Ids;
+use crate::{mount_table, output};
+
+/// The directories that get a mount of their own.
+pub const MOUNT_POINTS: [&str; 3] = ["dev", "proc", "sys"];
+
+const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
+const LINKS: [(&str, &str); 5] = [
+    ("ptmx", "pts/ptmx"),
+    ("fd", "/proc/self/fd"),
+    ("stdin", "/proc/self/fd/0"),
+    ("stdout", "/proc/self/fd/1"),
+    ("stderr", "/proc/self/fd/2"),
+];
+const NONE: Option<&str> = None;
+const INERT: MsFlags = MsFlags::MS_NOSUID.union(MsFlags::MS_NODEV).union(MsFlags::MS_NOEXEC);
+
+/// Keeps the terminal's name in /dev/pts taken.
+pub struct TerminalName {
+    _master: OwnedFd,
+}
+
+/// Moves into new mount, UTS and IPC namespaces whose root is the overlay mounted at `root`.
+pub fn enter(root: &Path, ids: Ids) -> Result<Option<TerminalName>> {
+    unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWUTS | CloneFlags::CLONE_NEWIPC)
+        .context("cannot make namespaces")?;
+    for name in MOUNT_POINTS {
+        make_mount_point(root, name)?;
+    }
+    mount_dev(&root.join("dev")).context("cannot set up /dev")?;
+    // Without a name the terminal still works; only ttyname(3) fails.
+    let terminal = name_terminal(root).ok();
+    mount_proc(&root.join("proc"), ids).context("cannot set up /proc")?;
+    mount_sys(&root.join("sys")).context("cannot set up /sys")?;
+    switch_to(root).context("cannot make the overlay the root")?;
+    reopen_standard_devices().context("cannot reopen the standard streams")?;
+    Ok(terminal)
+}
+
+/// A chmod of /dev/stdin would otherwise reach the machine's own /dev/null.
+fn reopen_standard_devices() -> io::Result<()> {
+    type Replace = fn(OwnedFd) -> nix::Result<()>;
+    let streams: [(&dyn AsFd, Replace); 3] =
+        [(&io::stdin(), dup2_stdin), (&io::stdout(), dup2_stdout), (&io::stderr(), dup2_stderr)];
+    for (stream, replace) in streams {
+        let outer = fstat(stream)?;
+        let is_same = |inner: Stat| (inner.st_dev, inner.st_ino) == (outer.st_dev, outer.st_ino);
+        let mut paths = DEVICES.iter().map(|name| Path::new("/dev").join(name));
+        if let Some(path) = paths.find(|path| stat(path).is_ok_and(is_same)) {
+            replace(open(path, fcntl_getfl(stream)? & OFlags::ACCMODE, Mode::empty())?)?;
+        }
+    }
+    Ok(())
+}
+
+fn make_mount_point(root: &Path, name: &str) -> Result<()> {
+    let path = root.join(name);
+    match fs::symlink_metadata(&path) {
+        Ok(found) if found.is_dir() => Ok(()),
+        Ok(_) => bail!(
+            "/{name} is not a directory in the layers; put a lower with an empty `{name}` directory first"
+        ),
+        // Only a whiteout gets here: the bottom layer supplies what the others lack.
+        Err(_) => fs::create_dir(&path).with_context(|| format!("cannot make /{name}")),
+    }
+}
+
+fn mount_dev(dev: &Path) -> io::Result<()> {
+    // nodev keeps root from reaching a disk through mknod. The bound devices are mounts of their own.
+    mount(Some("tmpfs"), dev, Some("tmpfs"), INERT, Some("mode=755"))?;
+    for name in DEVICES {
+        let original = Path::new("/dev").join(name);
+        if original.exists() {
+            File::create(dev.join(name))?;
+            // Read-only forbids a chmod of the machine's own node, and still allows writing to the device.
+            bind_read_only(&original, &dev.join(name))?;
+        }
+    }
+    for (name, target) in LINKS {
+        symlink(target, dev.join(name))?;
+    }
+    let (shm, pts) = (dev.join("shm"), dev.join("pts"));
+    fs::create_dir(&shm)?;
+    mount(Some("shm"), &shm, Some("tmpfs"), INERT - MsFlags::MS_NOEXEC, Some("mode=1777"))?;
+    fs::create_dir(&pts)?;
+    let mount_pts = |options| {
+        mount(Some("devpts"), &pts, Some("devpts"), INERT - MsFlags::MS_NODEV, Some(options))
+    };
+    // The group `tty` is not mapped in a namespace of one id.
+    Ok(mount_pts("newinstance,ptmxmode=666,mode=620,gid=5")
+        .or_else(|_| mount_pts("newinstance,ptmxmode=666,mode=600"))?)
+}
+
+/// Gives the caller's pseudo-terminal the same name inside as it has outside.
+fn name_terminal(root: &Path) -> io::Result<TerminalName> {
+    let name = ttyname(io::stdin())
+        .or_else(|_| ttyname(io::stdout()))
+        .or_else(|_| ttyname(io::stderr()))?;
+    let number = name.strip_prefix("/dev/pts").map_err(io::Error::other)?;
+    let inside = root.join("dev/pts").join(number);
+    // devpts hands out the lowest free number, and has no other way to make an entry.
+    let mut lower_numbers = Vec::new();
+    loop {
+        let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC;
+        let master = open(root.join("dev/pts/ptmx"), flags, Mode::empty())?;
+        if inside.exists() {
+            bind_read_only(&name, &inside)?;
+            return Ok(TerminalName { _master: master });
+        }
+        lower_numbers.push(master);
+    }
+}
+
+fn mount_proc(proc: &Path, ids: Ids) -> io::Result<()> {
+    match mount(Some("proc"), proc, Some("proc"), INERT, NONE) {
+        // The outer /proc is no substitute: /proc/PID/root leads to the originals.
+        Err(Errno::EPERM) => {
+            output::warn(
+                "/proc is empty inside, because parts of it are masked here; \
+                 start the container with `--security-opt systempaths=unconfined`",
+            );
+            return Ok(());
+        }
+        outcome => outcome?,
+    }
+    for entry in fs::read_dir(proc)? {
+        let entry = entry?;
+        let of_a_process = entry.file_type()?.is_symlink()
+            || entry.file_name().as_encoded_bytes()[0].is_ascii_digit();
+        // Real root could also write to sysrq-trigger or irq, and a chmod of any entry holds for the whole machine.
+        let within_reach =
+            matches!(ids, Ids::All | Ids::Inherited) || lstat(entry.path())?.st_uid == 0;
+        if entry.file_name() == "sys" || (within_reach && !of_a_process) {
+            bind_read_only(&entry.path(), &entry.path())?;
+        }
+    }
+    Ok(())
+}
+
+fn mount_sys(sys: &Path) -> io::Result<()> {
+    if !Path::new("/sys").is_dir() {
+        return Ok(());
+    }
+    mount(Some("/sys"), sys, NONE, MsFlags::MS_BIND | MsFlags::MS_REC, NONE)?;
+    let points = mount_table::read()?.into_iter().map(|entry| entry.path);
+    for point in points.filter(|point| point.starts_with(sys)) {
+        match make_read_only(&point) {
+            // Covered by another mount, or behind a closed directory: the command cannot reach it either.
+            Err(Errno::ENOENT | Errno::EACCES | Errno::EINVAL) if point != sys => {}
+            outcome => outcome?,
+        }
+    }
+    Ok(())
+}
+
+pub fn bind_read_only(source: &Path, target: &Path) -> nix::Result<()> {
+    mount(Some(source), target, NONE, MsFlags::MS_BIND, NONE)?;
+    make_read_only(target)
+}
+
+fn make_read_only(point: &Path) -> nix::Result<()> {
+    // A user namespace may not drop the flags that a mount came with.
+    let had = statvfs(point)?.flags();
+    let mut flags = MsFlags::MS_BIND | MsFlags::MS_REMOUNT | MsFlags::MS_RDONLY;
+    flags.set(MsFlags::MS_NOSUID, had.contains(FsFlags::ST_NOSUID));
+    flags.set(MsFlags::MS_NODEV, had.contains(FsFlags::ST_NODEV));
+    flags.set(MsFlags::MS_NOEXEC, had.contains(FsFlags::ST_NOEXEC));
+    mount(NONE, point, NONE, flags, NONE)
+}
+
+fn switch_to(root: &Path) -> nix::Result<()> {
+    chdir(root)?;
+    match pivot_root(".", ".") {
+        Ok(()) => umount2(".", MntFlags::MNT_DETACH)?,
+        // A system that runs from its initramfs cannot pivot.
+        Err(Errno::EINVAL) => {
+            mount(Some("."), "/", NONE, MsFlags::MS_MOVE, NONE)?;
+            chroot(".")?;
+        }
+        Err(errno) => return Err(errno),
+    }
+    chdir("/")
+}

@@ -1,0 +1,146 @@
+//! `tricklefs bench`, at a tiny scale. No test here judges a time.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::{Value, json};
+
+use crate::harness::*;
+
+fn bench(f: &Fixture, arguments: &[&str]) -> Command {
+    std::env::set_current_dir(&f.root).unwrap();
+    mkdir("a:dir");
+    let mut command = tricklefs();
+    command.args(["bench", "--dir", "a:dir", "--scale", "0.005"]).args(arguments);
+    command
+}
+
+fn report(command: &mut Command) -> Value {
+    serde_json::from_str(&succeed(command.arg("--json"))).unwrap()
+}
+
+fn figure<'a>(report: &'a Value, name: &str) -> &'a Value {
+    let figures = report["figures"].as_array().unwrap();
+    &figures.iter().find(|figure| figure["name"] == name).unwrap()["results"]
+}
+
+#[test]
+fn every_scenario_is_measured_with_and_without_root() {
+    for user in [User::AnyRoot, User::Ordinary] {
+        Sandbox::new().user(user).run(|f| {
+            let report = report(&mut bench(
+                f,
+                &["--rounds", "2", "--only", "tricklefs,plain", "--svg", "chart.svg"],
+            ));
+            assert_eq!(report["contenders"], json!(["tricklefs", "plain"]));
+            let chart = read("chart.svg");
+            assert!(chart.contains("unpack 5 files") && chart.ends_with("</svg>\n"), "{chart}");
+            let mut scenarios = Vec::new();
+            for figure in report["figures"].as_array().unwrap() {
+                assert_eq!(
+                    figure["results"]["tricklefs"]["samples"].as_array().unwrap().len(),
+                    2,
+                    "{figure}"
+                );
+                scenarios.push(figure["scenario"].as_str().unwrap());
+            }
+            scenarios.dedup();
+            assert_eq!(
+                scenarios,
+                ["storm", "replace", "loggers", "files", "mounts", "walk", "unpack", "copy-up"]
+            );
+            let median = |name: &str| figure(&report, "unpack")[name]["median"].as_f64().unwrap();
+            let ratio = figure(&report, "unpack")["plain"]["ratio"].as_f64().unwrap();
+            assert!((ratio - median("plain") / median("tricklefs")).abs() < 1e-9);
+            assert_eq!(list("a:dir"), [""; 0]);
+        });
+    }
+}
+
+#[test]
+fn the_storm_tells_who_flushes_what() {
+    Sandbox::new().user(User::Root).storage(Storage::Ext4).run(|f| {
+        let mut command = tricklefs();
+        command.args([
+            "bench",
+            "--scale",
+            "0.01",
+            "--rounds",
+            "1",
+            "--only",
+            "tricklefs,kernel,kernel-volatile",
+        ]);
+        let report = report(command.arg("--dir").arg(&f.upper).arg("storm"));
+        if report["skipped"] != json!([]) {
+            skip(&report["skipped"].to_string());
+        }
+        let median = |name, contender: &str| figure(&report, name)[contender]["median"].as_f64();
+        assert!(median("durable", "tricklefs").is_some() && median("durable", "kernel").is_some());
+        assert_eq!(median("durable", "kernel volatile"), None);
+        assert_eq!(median("neighbour_forced", "tricklefs"), Some(0.0));
+        assert!(median("neighbour_forced", "kernel").unwrap() > 0.6);
+    });
+}
+
+#[test]
+fn a_program_that_cannot_mount_is_skipped_aloud() {
+    Sandbox::new().run(|f| {
+        let mut command = bench(
+            f,
+            &["--only", "plain,fuse-overlayfs", "--fuse-overlayfs", "./broken", "replace"],
+        );
+        write(
+            "broken",
+            "#!/bin/sh\necho fuse-overlayfs: version 0.0; echo out of order >&2; exit 1",
+        );
+        set_mode("broken", 0o755);
+        let table = succeed(command.env("PATH", "/run/bin"));
+        assert!(
+            table.contains("rename it over an old file (ms)") && table.contains("5 rounds"),
+            "{table}"
+        );
+        assert!(
+            table.ends_with("Skipped\n  fuse-overlayfs 0.0: cannot mount: out of order\n"),
+            "{table}"
+        );
+    });
+}
+
+#[test]
+fn an_interrupt_leaves_no_file_and_no_daemon() {
+    Sandbox::new().run(|f| {
+        let mut command = bench(f, &["--rounds", "100000", "--only", "tricklefs", "mounts"]);
+        let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
+        let mut progress = BufReader::new(child.stderr.take().unwrap()).lines();
+        assert!(progress.any(|line| line.unwrap().contains("round 2 of")));
+        let daemons = || sh("grep -l 'lowerdi[r]=' /proc/[0-9]*/cmdline || true");
+        eventually("a daemon runs", || !daemons().is_empty());
+        kill_process(Pid::from_child(&child), Signal::INT).unwrap();
+        assert_eq!(child.wait().unwrap().code(), Some(130));
+        assert_eq!((list("a:dir"), daemons()), (vec![], String::new()));
+        assert_eq!(succeed(tricklefs().args(["status", "--json"])).trim(), "[]");
+    });
+}
+
+#[test]
+fn bad_input_is_refused_before_anything_is_measured() {
+    Sandbox::new().run(|f| {
+        for (arguments, complaint) in [
+            (["--svg", "absent/chart.svg"], "cannot write"),
+            (["--fuse-overlayfs", "absent"], "cannot run absent"),
+            (["-o", "flush_rate=fast"], "fast"),
+            (["--rounds", "0"], "--rounds"),
+        ] {
+            let output = bench(f, &arguments).output().unwrap();
+            let stderr = String::from_utf8_lossy(&output.stderr);
+            assert!(
+                !output.status.success()
+                    && stderr.contains(complaint)
+                    && !stderr.contains("preparing"),
+                "{stderr}"
+            );
+            assert_eq!(list("a:dir"), [""; 0]);
+        }
+    });
+}

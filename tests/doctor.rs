@@ -1,0 +1,85 @@
+//! `tricklefs doctor`, on machines that are made to lack things.
+
+use std::path::Path;
+
+use serde_json::Value;
+
+use crate::harness::*;
+
+struct Report {
+    healthy: bool,
+    findings: Vec<Value>,
+}
+
+impl Report {
+    fn of(dir: impl AsRef<Path>) -> Self {
+        let output = tricklefs().args(["doctor", "--json"]).arg(dir.as_ref()).output().unwrap();
+        eprintln!(
+            "{}{}",
+            String::from_utf8_lossy(&output.stdout),
+            String::from_utf8_lossy(&output.stderr)
+        );
+        let json: Value = serde_json::from_slice(&output.stdout).unwrap();
+        let findings =
+            ["machine", "storage"].map(|part| json[part].as_array().unwrap().clone()).concat();
+        assert!(findings.iter().all(|it| (it["verdict"] == "ok") == it["remedy"].is_null()));
+        assert_eq!(list(std::env::temp_dir()), [""; 0]);
+        Self { healthy: output.status.success(), findings }
+    }
+
+    #[track_caller]
+    fn expect(&self, check: &str, verdict: &str, words: &str) {
+        let finding = self.findings.iter().find(|finding| finding["check"] == check).unwrap();
+        assert!(finding["verdict"] == verdict && finding.to_string().contains(words), "{finding}");
+    }
+}
+
+#[test]
+fn a_working_machine_is_healthy_and_nothing_is_left() {
+    Sandbox::new().user(User::Root).storage(Storage::Ext4).run(|f| {
+        let report = Report::of(&f.upper);
+        assert!(report.healthy);
+        for check in
+            ["/dev/fuse", "mount", "run", "whiteouts", "xattrs", "RENAME_WHITEOUT", "O_TMPFILE"]
+        {
+            report.expect(check, "ok", "");
+        }
+        report.expect("filesystem", "ok", "ext4");
+        report.expect("reflink", "limit", "XFS");
+        assert_eq!(list(&f.upper), [""; 0]);
+        assert!(
+            succeed(tricklefs().arg("doctor").arg(&f.upper))
+                .contains("remedy: for instant copy-ups")
+        );
+    });
+}
+
+#[test]
+fn an_ordinary_user_learns_what_they_lack() {
+    Sandbox::new().user(User::Ordinary).run(|f| {
+        require_tool("newuidmap");
+        let report = Report::of(&f.upper);
+        report.expect("subordinate ids", "ok", "65536 uids");
+        report.expect("mount", "ok", "");
+        report.expect("passthrough", "limit", "real root");
+        let closed = Report::of("/run/etc");
+        closed.expect("filesystem", "problem", "Permission denied");
+        assert!(report.healthy && !closed.healthy);
+    });
+    Sandbox::new().user(User::OrdinaryWithoutSubordinateIds).run(|f| {
+        let report = Report::of(&f.upper);
+        report.expect("subordinate ids", "limit", "usermod");
+        report.expect("run", "ok", "");
+    });
+}
+
+#[test]
+fn a_missing_device_is_a_problem_and_missing_xattrs_a_limit() {
+    Sandbox::new().storage(Storage::Ramfs).run(|f| {
+        bind("/dev/null", "/dev/fuse");
+        let report = Report::of(&f.upper);
+        assert!(!report.healthy);
+        report.expect("/dev/fuse", "problem", "--device /dev/fuse");
+        report.expect("xattrs", "limit", "EXDEV");
+    });
+}
