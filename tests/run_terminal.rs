@@ -112,3 +112,26 @@ fn a_shell_inside_has_job_control_also_under_a_script() {
         terminal.finish(3);
     });
 }
+
+#[test]
+fn a_suspended_shell_gets_the_terminal_back() {
+    on_a_terminal(|mut terminal| {
+        terminal.type_until("PS1=inner: tricklefs run -- bash --norc --noediting\n", "inner:");
+        assert!(terminal.type_until("suspend\n", "prompt>").contains("Stopped"));
+        terminal.type_until("fg\n", "\ninner:");
+        assert!(terminal.type_until("echo process $$\n", "\n").contains("process 2\r"));
+        terminal.type_until("exit 5\n", "prompt>");
+        terminal.finish(5);
+    });
+}
+
+#[test]
+fn ctrl_c_ends_the_callers_loop() {
+    on_a_terminal(|mut terminal| {
+        let body = format!("{RUN} sh -c 'echo ready; exec sleep 100'");
+        terminal.type_until(&format!("for turn in 1 2; do {body}; done\n"), "ready");
+        terminal.type_until(CTRL_C, "prompt>");
+        terminal.finish(130);
+        assert_eq!(list(std::env::temp_dir()), [""; 0]);
+    });
+}

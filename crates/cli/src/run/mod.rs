@@ -61,7 +61,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if !options.lower_dirs().is_empty() || options.upper_dir().is_some() {
         return Err(exit::usage("run takes its layers from --lower and --keep, not from -o"));
     }
-    Ok(status_of(run_in_overlay(&args, options)).into())
+    let status = status_of(run_in_overlay(&args, options));
+    supervisor::pass_on_interrupt(status)?;
+    Ok(status.into())
 }
 
 fn status_of(outcome: Result<u8>) -> u8 {

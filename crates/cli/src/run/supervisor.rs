@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use nix::sched::CloneFlags;
 use nix::sys::signal::{SigSet, Signal, kill, killpg, raise};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::unistd::{Pid, getpgrp, getpid, setpgid, tcgetpgrp, tcsetpgrp};
+use nix::unistd::{Pid, getpgrp, getpid, getsid, setpgid, tcgetpgrp, tcsetpgrp};
 
 use super::init::{GO, Init, wait_readable};
 use crate::namespace::Ids;
@@ -42,6 +42,17 @@ pub fn drop_pending_signals() -> nix::Result<()> {
     Ok(())
 }
 
+/// A shell on a terminal leaves a loop or a script only if Ctrl-C killed its child, not if the
+/// child exited with the same status.
+pub fn pass_on_interrupt(status: u8) -> nix::Result<()> {
+    let under_a_shell = tcgetpgrp(io::stdin()).is_ok() && getsid(None)? != getpid();
+    if under_a_shell && status == 128 + Signal::SIGINT as u8 {
+        SigSet::from(Signal::SIGINT).thread_unblock()?;
+        raise(Signal::SIGINT)?;
+    }
+    Ok(())
+}
+
 /// The new namespace's init, waiting for the overlay to be mounted.
 pub struct Supervisor {
     init: Pid,
@@ -49,6 +60,9 @@ pub struct Supervisor {
     channel: UnixStream,
     /// Whether init and the command are a process group of their own, which gets the terminal.
     own_group: bool,
+    /// The group inside that is to have the terminal: init's, or the one that had it at the last stop.
+    borrower: Pid,
+    lent: bool,
 }
 
 impl Supervisor {
@@ -64,7 +78,8 @@ impl Supervisor {
         let init = Init { command, root, ids, mask, input, channel: inner };
         let init = sys::spawn(CloneFlags::CLONE_NEWPID, || init.main())
             .context("cannot make a PID namespace")?;
-        Ok(Self { init, reaped: false, channel, own_group: needs_own_group(command) })
+        let own_group = needs_own_group(command);
+        Ok(Self { init, reaped: false, channel, own_group, borrower: init, lent: false })
     }
 
     /// Tells init that the overlay is mounted. False if it cannot enter it, and has said why.
@@ -133,7 +148,10 @@ impl Supervisor {
         let brought_forward =
             matches!(signal, Signal::SIGTTIN | Signal::SIGTTOU) && in_foreground(getpgrp());
         if !brought_forward {
-            let in_background = !in_foreground(self.init);
+            let in_background = !std::mem::take(&mut self.lent);
+            if !in_background {
+                self.borrower = tcgetpgrp(io::stdin()).unwrap_or(self.init);
+            }
             killpg(getpgrp(), Signal::SIGTSTP)?;
             // With no shell to stop for, the signal is discarded. Resuming would only stop the command again.
             if in_background && signal != Signal::SIGTSTP {
@@ -143,9 +161,10 @@ impl Supervisor {
         Ok(raise(Signal::SIGCONT)?)
     }
 
-    fn lend_terminal(&self) {
+    fn lend_terminal(&mut self) {
         if in_foreground(getpgrp()) {
-            give_terminal(self.init);
+            give_terminal(self.borrower);
+            self.lent = true;
         }
     }
 
@@ -181,7 +200,7 @@ fn needs_own_group(command: &[OsString]) -> bool {
         |word: &OsString| word.to_str().is_some_and(|word| word.starts_with('-') && word != "-c");
     let interactive_shell =
         command[0].as_encoded_bytes().ends_with(b"sh") && command[1..].iter().all(is_plain_flag);
-    let whole_job = getpgrp() == getpid() && io::stdout().is_terminal();
+    let whole_job = in_foreground(getpid()) && io::stdout().is_terminal();
     tcgetpgrp(io::stdin()).is_ok() && (whole_job || interactive_shell)
 }
 
