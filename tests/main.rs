@@ -8,6 +8,7 @@ mod bench;
 mod commands;
 mod differential;
 mod doctor;
+mod durability;
 mod engines;
 mod faults;
 mod generate;

@@ -1,0 +1,153 @@
+//! What reaches the disk and when, by the device's own counters.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::time::{Duration, Instant};
+
+use rustix::fs::{Advice, fadvise};
+use rustix::process::Signal;
+
+use super::disk::Disk;
+use super::{NO_FLUSHING, barrier, figure, large, new};
+use crate::harness::*;
+
+fn on_ext4(options: &str, test: impl FnOnce(&mut Fixture, &Disk)) {
+    Disk::run(Storage::Ext4, |f, disk| {
+        f.lower(&[]);
+        f.option(options);
+        f.mount();
+        barrier(f);
+        test(f, disk);
+    });
+}
+
+fn second_mount(f: &Fixture, disk: &Disk) -> Fixture {
+    let mut second = f.sibling("second");
+    second.lower(&[]);
+    disk.hold_upper_of(&mut second, "second");
+    second.mount();
+    second
+}
+
+#[test]
+fn a_file_deleted_young_is_never_written() {
+    on_ext4(NO_FLUSHING, |f, disk| {
+        let written = disk.written_during(|| {
+            write("closed", large());
+            remove("closed");
+            let mut still_open = File::create("open").unwrap();
+            remove("open");
+            still_open.write_all(large().as_bytes()).unwrap();
+            barrier(f);
+            drop(still_open);
+            f.unmount();
+        });
+        assert!(written.bytes < MIB, "{written:?}");
+    });
+}
+
+#[test]
+fn dropping_the_cache_after_each_log_line_causes_no_extra_writes() {
+    on_ext4(NO_FLUSHING, |f, disk| {
+        let [plain, dropping] = [false, true].map(|drops_cache| {
+            disk.written_during(|| {
+                let mut log = File::create(format!("log-{drops_cache}")).unwrap();
+                for _ in 0..2000 {
+                    log.write_all(&[b'x'; 200]).unwrap();
+                    if drops_cache {
+                        fadvise(&log, 0, None, Advice::DontNeed).unwrap();
+                    }
+                }
+                barrier(f);
+            })
+        });
+        assert!(plain.bytes >= 400_000 && plain.requests < 30, "{plain:?}");
+        assert!(dropping.requests <= plain.requests + 4, "{dropping:?} against {plain:?}");
+    });
+}
+
+#[test]
+fn an_idle_mount_never_wakes() {
+    on_ext4("flush_age=0", |f, _| {
+        write("file", new());
+        let switches = || {
+            let threads = fs::read_dir(format!("/proc/{}/task", f.daemon())).unwrap();
+            let statuses = threads
+                .filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("status")).ok());
+            let text: String = statuses.collect();
+            text.lines().filter(|line| line.contains("ctxt_switches")).collect::<String>()
+        };
+        barrier(f);
+        eventually("the daemon sleeps for three seconds on end", || {
+            let before = switches();
+            (0..30).all(|_| {
+                std::thread::sleep(Duration::from_millis(100));
+                switches() == before
+            })
+        });
+    });
+}
+
+#[test]
+fn max_dirty_holds_a_writer_back() {
+    on_ext4("max_dirty=8M,flush_rate=48M", |f, disk| {
+        let (start, mut file, block) =
+            (disk.written().bytes, File::create("file").unwrap(), pattern(MIB));
+        for count in 1..=64 {
+            file.write_all(block.as_bytes()).unwrap();
+            let unwritten = (count * MIB).saturating_sub(disk.written().bytes - start);
+            assert!(unwritten <= 16 * MIB, "{unwritten} bytes are unwritten");
+        }
+        assert!(figure(f, "throttled_ms") > 0);
+    });
+}
+
+/// A slow machine can only make this pass: it asserts that the cap is kept, not that it is reached.
+#[test]
+fn mounts_on_one_device_share_the_rate() {
+    on_ext4("flush_rate=8M,flush_age=1h", |f, disk| {
+        let mut second = second_mount(f, disk);
+        for mount in [&*f, &second] {
+            assert_eq!(mount.status()["shared"], true);
+            write(mount.mountpoint.join("file"), pattern(8 * MIB));
+        }
+        let start = Instant::now();
+        second.unmount_without_waiting();
+        f.unmount();
+        wait_for_exit(second.daemon());
+        assert!(start.elapsed() > Duration::from_millis(1700), "16 MiB took {:?}", start.elapsed());
+    });
+}
+
+#[test]
+fn a_stopped_or_killed_daemon_does_not_hold_up_the_others() {
+    for signal in [Signal::STOP, Signal::KILL] {
+        // Tiny jobs keep the first daemon busy, so the signal finds it holding the turn.
+        on_ext4("flush_inflight=4K,flush_age=0,max_dirty=32M", |f, disk| {
+            let second = second_mount(f, disk);
+            write(f.mountpoint.join("file"), large());
+            f.signal_daemon(signal);
+            write(second.mountpoint.join("file"), new());
+            barrier(&second);
+            assert_eq!(figure(&second, "dirty_inodes"), 0);
+            if signal == Signal::STOP {
+                f.signal_daemon(Signal::CONT);
+            }
+            second.finish();
+        });
+    }
+}
+
+#[test]
+fn the_budget_is_per_mount_where_it_cannot_be_shared() {
+    Disk::run(Storage::Ext4, |f, disk| {
+        f.lower(&[]);
+        sh("mount -o remount,ro /dev/shm; mount -o remount,bind,ro /run");
+        f.mount();
+        write("file", new());
+        f.unmount();
+        assert_eq!(list("/dev/shm"), [""; 0]);
+        disk.cut_power(f);
+        assert_eq!(read("file"), new());
+    });
+}

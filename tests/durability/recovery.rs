@@ -1,0 +1,162 @@
+//! Replace-by-rename across a power cut, and what recovery must leave alone.
+
+use std::os::unix::fs::FileExt;
+
+use rustix::fs::OFlags;
+use rustix::process::Signal;
+
+use super::disk::{Disk, assert_holds, fsync};
+use super::{NO_FLUSHING, barrier, large, new, old, on_each_filesystem};
+use crate::harness::*;
+
+on_each_filesystem! {
+    a_small_replacement_is_old_or_new,
+    a_large_replacement_is_old_or_new,
+    a_large_replacement_writes_little_before_it_returns,
+    a_chain_of_replacements_shows_one_of_them,
+    a_replacement_by_a_file_of_an_earlier_mount_is_old_or_new,
+    a_replacement_in_a_moved_directory_is_old_or_new,
+    an_fsynced_replacement_stays,
+    a_replacement_behind_a_barrier_stays,
+    a_replacement_that_was_changed_is_not_reverted,
+    a_replacement_that_was_deleted_stays_deleted,
+    a_killed_daemon_reverts_nothing,
+}
+
+/// One is only in a lower, and the other is durable in the upper.
+const TARGETS: [&str; 2] = ["dir/lower", "dir/upper"];
+
+fn mount_with_targets(f: &mut Fixture) {
+    f.lower(&[&format!("dir/lower={}", old()), &format!("dir/copied={}", old())]);
+    f.option(NO_FLUSHING);
+    f.mount();
+    write("dir/upper", old());
+    barrier(f);
+}
+
+fn replace_targets(content: &str) {
+    for target in TARGETS {
+        write("dir/temporary", content);
+        rename("dir/temporary", target);
+    }
+}
+
+#[track_caller]
+fn assert_targets_hold(allowed: &[&str]) {
+    TARGETS.into_iter().for_each(|target| assert_holds(target, allowed));
+}
+
+fn is_old_or_new(f: &mut Fixture, disk: &Disk, content: &str) {
+    replace_targets(content);
+    disk.commit_journal();
+    disk.cut_power(f);
+    assert_targets_hold(&[&old(), content]);
+}
+
+fn a_small_replacement_is_old_or_new(f: &mut Fixture, disk: &Disk) {
+    mount_with_targets(f);
+    is_old_or_new(f, disk, &new());
+}
+
+fn a_large_replacement_is_old_or_new(f: &mut Fixture, disk: &Disk) {
+    mount_with_targets(f);
+    is_old_or_new(f, disk, &large());
+    // The recovery itself is durable or can be repeated.
+    let recovered = tree(".");
+    disk.cut_power(f);
+    assert_eq!(tree("."), recovered);
+}
+
+fn a_large_replacement_writes_little_before_it_returns(f: &mut Fixture, disk: &Disk) {
+    mount_with_targets(f);
+    let written = disk.written_during(|| replace_targets(&large()));
+    assert!(written.bytes < 2 * MIB, "{written:?}");
+    assert_targets_hold(&[&large()]);
+}
+
+fn a_chain_of_replacements_shows_one_of_them(f: &mut Fixture, disk: &Disk) {
+    mount_with_targets(f);
+    let (first, second) = (large(), large() + "second");
+    replace_targets(&first);
+    replace_targets(&second);
+    disk.commit_journal();
+    disk.cut_power(f);
+    assert_targets_hold(&[&old(), &first, &second]);
+}
+
+fn a_replacement_by_a_file_of_an_earlier_mount_is_old_or_new(f: &mut Fixture, disk: &Disk) {
+    mount_with_targets(f);
+    write("small", new());
+    write("large", large());
+    f.signal_daemon(Signal::KILL);
+    f.remount();
+    rename("small", "dir/lower");
+    rename("large", "dir/upper");
+    disk.commit_journal();
+    disk.cut_power(f);
+    assert_targets_hold(&[&old(), &new(), &large()]);
+}
+
+fn a_replacement_in_a_moved_directory_is_old_or_new(f: &mut Fixture, disk: &Disk) {
+    mount_with_targets(f);
+    replace_targets(&large());
+    rename("dir", "moved");
+    disk.commit_journal();
+    disk.cut_power(f);
+    assert_holds("moved/lower", &[&old(), &large()]);
+    assert_holds("moved/upper", &[&old(), &large()]);
+}
+
+fn an_fsynced_replacement_stays(f: &mut Fixture, disk: &Disk) {
+    mount_with_targets(f);
+    replace_targets(&large());
+    TARGETS.into_iter().for_each(fsync);
+    disk.cut_power(f);
+    assert_targets_hold(&[&large()]);
+}
+
+fn a_replacement_behind_a_barrier_stays(f: &mut Fixture, disk: &Disk) {
+    mount_with_targets(f);
+    replace_targets(&large());
+    barrier(f);
+    disk.cut_power(f);
+    assert_targets_hold(&[&large()]);
+}
+
+/// A file that was cut short, or given a hole, looks like one that arrived incomplete.
+fn a_replacement_that_was_changed_is_not_reverted(f: &mut Fixture, disk: &Disk) {
+    mount_with_targets(f);
+    replace_targets(&large());
+    set_mode("dir/copied", 0o600);
+    for path in ["dir/lower", "dir/upper", "dir/copied"] {
+        let file = open(path, OFlags::WRONLY);
+        file.set_len(0).unwrap();
+        file.write_all_at(b"changed", 0).unwrap();
+    }
+    fsync("dir/upper");
+    disk.commit_journal();
+    disk.cut_power(f);
+    assert_holds("dir/upper", &["changed"]);
+    for path in ["dir/lower", "dir/copied"] {
+        assert_holds(path, &["", "changed", "\0\0\0\0\0\0\0"]);
+    }
+}
+
+fn a_replacement_that_was_deleted_stays_deleted(f: &mut Fixture, disk: &Disk) {
+    mount_with_targets(f);
+    replace_targets(&large());
+    TARGETS.into_iter().for_each(remove);
+    fsync("dir");
+    disk.cut_power(f);
+    assert_eq!(list("dir"), ["copied"]);
+}
+
+fn a_killed_daemon_reverts_nothing(f: &mut Fixture, _: &Disk) {
+    mount_with_targets(f);
+    replace_targets(&large());
+    set_mode("dir/copied", 0o600);
+    f.signal_daemon(Signal::KILL);
+    f.remount();
+    assert_targets_hold(&[&large()]);
+    assert_eq!(mode("dir/copied"), "600");
+}
