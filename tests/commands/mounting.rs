@@ -54,10 +54,15 @@ fn each_kind_of_user_mounts_syncs_and_unmounts() {
 fn mount_creates_the_upper_and_work_directories() {
     in_layers(Sandbox::new(), || {
         populate("top", &["file=top"]);
+        set_mode("top", 0o750);
         ok("mount --lower top --lower lower --upper new/changes --flush-rate 8M merged");
         assert_eq!(read("merged/file"), "top");
         assert_eq!(list("new"), ["changes", "changes.work"]);
+        assert_eq!(stat("merged").permissions(), stat("top").permissions());
         assert_eq!(status("merged")["budget"]["flush_rate"], 8 << 20);
+        ok("unmount --wait merged");
+        ok("mount --lower top --upper new/changes -o workdir=elsewhere merged");
+        assert_eq!(status("merged")["work"], absolute("elsewhere").to_str().unwrap());
     });
 }
 

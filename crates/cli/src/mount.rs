@@ -1,6 +1,8 @@
 //! `tricklefs mount`
 
-use std::fs;
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -39,10 +41,16 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let mut options = args.settings.to_options()?;
     options = args.lower.into_iter().fold(options, fuse_overlay::Options::lower);
     let mut created = Created::default();
-    if let Some(upper) = args.upper {
-        let work = args.work.map_or_else(|| beside(&upper), Ok)?;
+    if let Some(upper) = args.upper.or_else(|| options.upper_dir().map(Into::into)) {
+        let work = args.work.or_else(|| options.work_dir().map(Into::into));
+        let work = work.map_or_else(|| beside(&upper), Ok)?;
+        let is_new = !upper.exists();
         created.ensure(&upper)?;
         created.ensure(&work)?;
+        if let Some(lower) = options.lower_dirs().first().filter(|_| is_new) {
+            take_after(lower, &upper)
+                .with_context(|| format!("cannot set up {}", upper.display()))?;
+        }
         options = options.upper(upper).work(work);
     }
     if args.foreground {
@@ -61,6 +69,16 @@ fn beside(upper: &Path) -> Result<PathBuf> {
     let mut name = name.to_owned();
     name.push(".work");
     Ok(upper.with_file_name(name))
+}
+
+/// The mount's root has the upper's owner and mode, so a new upper must not open up a private lower.
+fn take_after(lower: &Path, upper: &Path) -> io::Result<()> {
+    // Mounting reports a missing lower.
+    let Ok(model) = lower.metadata() else { return Ok(()) };
+    if let Err(error) = chown(upper, Some(model.uid()), Some(model.gid())) {
+        log::debug!("{} stays this user's: {error}", upper.display());
+    }
+    fs::set_permissions(upper, Permissions::from_mode(model.mode() & 0o7777 | 0o700))
 }
 
 /// Directories that are removed again unless the mount succeeds.

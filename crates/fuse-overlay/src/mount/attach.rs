@@ -76,7 +76,7 @@ impl Device {
         let source = flags.source.as_os_str();
         match mount(Some(source), path, Some("fuse.tricklefs"), bits, Some(data.as_str())) {
             Ok(()) => {}
-            Err(Errno::EPERM) if !uid.is_root() => {
+            Err(Errno::EPERM | Errno::EACCES) if !uid.is_root() => {
                 self.fd = fusermount::mount(path, source, bits, settings)?;
             }
             Err(errno) => return Err(refused(path, errno, flags)),

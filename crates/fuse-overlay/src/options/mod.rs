@@ -143,6 +143,11 @@ impl Options {
         self.upper.as_deref()
     }
 
+    /// The staging directory.
+    pub fn work_dir(&self) -> Option<&Path> {
+        self.work.as_deref()
+    }
+
     /// The file named by `log_file=`. The library logs through the `log` crate; where that goes
     /// is up to the program.
     pub fn log_file(&self) -> Option<&Path> {
