@@ -79,6 +79,7 @@ impl Adapter {
     }
 
     fn add(&self, op: Op, parent: INodeNo, name: &OsStr, new: &NewEntry<'_>, reply: ReplyEntry) {
+        self.0.wait_for_tracker();
         let created = self.with(op, parent, |parent| self.0.overlay.create(parent, name, new));
         self.0.reply_entry(reply, created);
     }
@@ -143,6 +144,7 @@ impl Filesystem for Adapter {
         let (node, caller) = (or_reply!(reply, self.begin(Op::Setattr, id)), caller(request));
         let [atime, mtime] = [atime, mtime].map(|time| time.map(convert::time_or_now));
         let change = SetAttr { perm, uid, gid, size, atime, mtime, clear_setid };
+        self.0.wait_for_tracker();
         // The writeback cache sends the times after an unlink, which is no reason to copy up.
         let only_times = ctime.is_some() && mtime.is_some() && change == SetAttr { mtime, ..SetAttr::default() };
         self.run(self.may_stall(&node, change.need()), move |shared| {
@@ -189,6 +191,7 @@ impl Filesystem for Adapter {
         _: bool, owner: Owner, reply: ReplyCreate,
     ) {
         let new = new_entry(FileType::RegularFile, mode, umask, owner);
+        self.0.wait_for_tracker();
         let _entered = self.0.overlay.enter();
         let created = self.begin(Op::Create, parent).and_then(|dir| self.0.overlay.create(&dir, name, &new));
         self.0.reply_created(reply, flags, created);

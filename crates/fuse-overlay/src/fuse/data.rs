@@ -79,6 +79,11 @@ impl Shared {
         }
     }
 
+    /// Slows those who dirty more and more files, so that the tracker's size stays bounded.
+    pub fn wait_for_tracker(&self) {
+        std::thread::sleep(self.overlay.writeback().throttle(0));
+    }
+
     /// Safe inside a handler, because it touches no page.
     pub fn expire_attributes(&self, id: u64) {
         if let Some(Err(error)) = self.notifier.get().map(|to| to.inval_inode(INodeNo(id), -1, 0)) {

@@ -15,7 +15,7 @@ use crate::sys::{self, Errno, FileType, Result};
 const FIRST_SPARE_ID: u64 = 1 << 63;
 /// Closing the last descriptor of an unlinked file this large takes noticeable time.
 const SLOW_TO_FREE: u64 = 4 << 20;
-const FORGETS_BETWEEN_TRIMS: u64 = 8192;
+const FORGETS_BETWEEN_TRIMS: u64 = 512;
 
 enum Slot {
     Known {
@@ -172,7 +172,7 @@ impl Table {
     }
 
     fn give_memory_back(&self) {
-        if self.slots.len() < self.slots.capacity() / 4 {
+        if self.slots.len().max(FORGETS_BETWEEN_TRIMS as usize) < self.slots.capacity() / 4 {
             self.slots.shrink_to_fit();
             self.shared.shrink_to_fit();
             sys::return_free_memory();

@@ -77,9 +77,11 @@ impl Overlay {
         };
         let file = match &lower {
             Lower::Dir(stack) => stack.top().handle()?,
-            Lower::File(file) if node.is_file() && need != Need::Truncate(0) => {
-                Arc::new(file.open(Access::Read)?)
-            }
+            Lower::File(file) if node.is_file() => match file.open(Access::Read) {
+                // That is enough if there is no data to copy.
+                Err(Errno::ACCESS) => Arc::new(file.open(Access::Path)?),
+                other => Arc::new(other?),
+            },
             Lower::File(file) => Arc::new(file.open(Access::Path)?),
         };
         let layer = lower.layer();
@@ -91,7 +93,7 @@ impl Overlay {
             (stat.size, stat.mtime) = (size, super::attr::timespec(SystemTime::now()));
         }
         let data = match lower.file().filter(|_| node.is_file() && stat.size > 0) {
-            Some(lower) if layer.marks(file.place())?.metacopy => {
+            Some(lower) if file.access() == Access::Path || layer.marks(file.place())?.metacopy => {
                 Some(Arc::new(lower.open_data()?))
             }
             Some(_) => Some(file.clone()),

@@ -91,8 +91,9 @@ impl Overlay {
             _ => {}
         }
         let swapped = target.as_ref().filter(|_| exchange);
-        swapped.iter().try_for_each(|target| self.check_movable(target))?;
-        self.check_movable(&source)?;
+        let in_place = Arc::ptr_eq(from.parent, to.parent);
+        swapped.iter().try_for_each(|target| self.check_movable(target, in_place))?;
+        self.check_movable(&source, in_place)?;
 
         self.copy_up(to.parent, Need::Attributes)?;
         self.prepare_move(&source, from, to)?;
@@ -116,11 +117,11 @@ impl Overlay {
         moved
     }
 
-    fn check_movable(&self, node: &Node) -> Result<()> {
+    fn check_movable(&self, node: &Node, in_place: bool) -> Result<()> {
         let redirects = self.options.redirect_dir == RedirectDir::On
             && self.writable()?.abilities.markers.is_some();
         match node.stack() {
-            Some(stack) if !redirects || stack.redirect().is_none() => Err(Errno::XDEV),
+            Some(stack) if !redirects || stack.redirect().is_none() && !in_place => Err(Errno::XDEV),
             _ => Ok(()),
         }
     }
@@ -136,8 +137,12 @@ impl Overlay {
         self.prepare_for_marker_name(node, to.name)?;
         let dir = self.upper_dir(node)?;
         match node.stack() {
+            // Too deep for an absolute redirect, so it stays in its directory, where this one holds.
+            Some(stack)
+                if stack.redirect().is_none()
+                    && upper.layer.marks(dir.place())?.redirect.is_some() => {}
             Some(stack) => {
-                let path = stack.redirect().ok_or(Errno::XDEV)?;
+                let path = stack.redirect().unwrap_or(from.name.as_encoded_bytes());
                 upper.set_marker(&dir, Marker::Redirect, path).map_err(|errno| match errno {
                     Errno::TOOBIG | Errno::RANGE | Errno::OPNOTSUPP => Errno::XDEV,
                     other => other,
