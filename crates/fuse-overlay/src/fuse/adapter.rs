@@ -276,7 +276,8 @@ impl Filesystem for Adapter {
         _: Option<LockOwner>, reply: ReplyData,
     ) {
         let _entered = self.0.overlay.enter();
-        self.0.read(self.begin(Op::Read, id), offset, size, reply);
+        let node = or_reply!(reply, self.begin(Op::Read, id));
+        self.0.read(&node, offset, size, reply);
     }
 
     fn write(

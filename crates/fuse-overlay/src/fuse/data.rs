@@ -37,16 +37,19 @@ pub fn need_of_open(flags: i32) -> Option<Need> {
 }
 
 impl Shared {
-    pub fn read(&self, node: Result<Arc<Node>>, offset: u64, size: u32, reply: ReplyData) {
+    pub fn read(self: &Arc<Self>, node: &Node, offset: u64, size: u32, reply: ReplyData) {
         thread_local!(static BUFFER: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
         BUFFER.with_borrow_mut(|buffer| {
             let size = size as usize;
             buffer.resize(buffer.len().max(size), 0);
-            match node.and_then(|node| self.overlay.read(&node, offset, &mut buffer[..size])) {
+            match self.overlay.read(node, offset, &mut buffer[..size]) {
                 Ok(count) => reply.data(&buffer[..count]),
                 Err(error) => reply.error(errno(error)),
             }
         });
+        if offset == 0 {
+            self.note_first_read(node);
+        }
     }
 
     pub fn write(self: &Arc<Self>, write: &Write, data: &[u8], reply: ReplyWrite) {
@@ -86,8 +89,15 @@ impl Shared {
 
     /// Safe inside a handler, because it touches no page.
     pub fn expire_attributes(&self, id: u64) {
-        if let Some(Err(error)) = self.notifier.get().map(|to| to.inval_inode(INodeNo(id), -1, 0)) {
-            log::debug!("cannot expire the attributes of node {id}: {error}");
+        self.expire(id, -1);
+    }
+
+    /// Expires the attributes, and the pages from `offset` on unless that is negative.
+    pub fn expire(&self, id: u64, offset: i64) {
+        if let Some(Err(error)) =
+            self.notifier.get().map(|to| to.inval_inode(INodeNo(id), offset, 0))
+        {
+            log::debug!("cannot expire node {id}: {error}");
         }
     }
 

@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::ops::ControlFlow;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
 use fuser::{FileAttr, INodeNo, ReplyDirectory, ReplyDirectoryPlus};
@@ -15,6 +16,10 @@ use crate::sys::{FileType, Result};
 
 /// Listed for an entry that cannot be looked up. Programs skip an entry with number 0.
 const UNKNOWN_NUMBER: u64 = 0xffff_ffff;
+
+/// What listing a directory costs, in the time of one GETATTR: this, and more for its entries.
+const REQUESTS_PER_LISTING: u32 = 4;
+const ENTRIES_PER_REQUEST: u32 = 8;
 
 fn stop_if(full: bool) -> ControlFlow<()> {
     if full { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
@@ -64,7 +69,7 @@ impl Shared {
             }
         }
         let table = &self.overlay.table;
-        let mut counted = false;
+        let mut counted = 0;
         let listed = self.overlay.read_dir(dir, cookie, |listed| {
             let known = listed.entry.as_ref().filter(|entry| entry.node.id == entry.stat.ino);
             // fuser takes `d_ino` from the node id. Where those must differ, an impossible size
@@ -79,10 +84,27 @@ impl Shared {
                 Some(entry) => table.remember(&entry.node),
                 None => table.expect_forget(attr.ino.0),
             }
-            counted |= !full;
+            counted += u32::from(!full);
             stop_if(full)
         });
+        let relist_after = &dir.directory()?.relist_after;
+        if cookie == 0 {
+            relist_after.store(REQUESTS_PER_LISTING, Relaxed);
+        }
+        relist_after.fetch_add(counted / ENTRIES_PER_REQUEST, Relaxed);
         // What was counted must reach the kernel. The error comes again with the next request.
-        if counted { Ok(()) } else { listed }
+        if counted > 0 { Ok(()) } else { listed }
+    }
+
+    /// Each READ expires the file's atime, so its next `stat` is a request. Once a listing is
+    /// cheaper than those, the kernel's cached one is dropped, and the next renews them all.
+    pub fn note_first_read(self: &Arc<Self>, file: &Node) {
+        let Some(dir) = file.parent().filter(|_| !self.overlay.is_read_only()) else { return };
+        let count_down =
+            |left: &AtomicU32| left.fetch_update(Relaxed, Relaxed, |n| n.checked_sub(1));
+        if dir.directory().is_ok_and(|directory| count_down(&directory.relist_after) == Ok(1)) {
+            let shared = self.clone();
+            self.pool.run(move || shared.expire(dir.id, 0));
+        }
     }
 }

@@ -4,7 +4,7 @@ mod table;
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Weak};
 
 use smallvec::SmallVec;
@@ -94,6 +94,8 @@ pub struct Directory {
     pub times: Mutex<()>,
     /// Entries have changed since the cached listing was made.
     pub listing_outdated: AtomicBool,
+    /// How many more of its files may be read before the kernel should list it afresh.
+    pub relist_after: AtomicU32,
     children: parking_lot::Mutex<HashMap<Name, Weak<Node>>>,
 }
 

@@ -121,7 +121,9 @@ impl Overlay {
         let redirects = self.options.redirect_dir == RedirectDir::On
             && self.writable()?.abilities.markers.is_some();
         match node.stack() {
-            Some(stack) if !redirects || stack.redirect().is_none() && !in_place => Err(Errno::XDEV),
+            Some(stack) if !redirects || stack.redirect().is_none() && !in_place => {
+                Err(Errno::XDEV)
+            }
             _ => Ok(()),
         }
     }
