@@ -17,6 +17,8 @@ mod options;
 mod overlay;
 mod sync;
 mod sys;
+#[cfg(test)]
+mod tests;
 mod upper;
 
 pub use error::Error;

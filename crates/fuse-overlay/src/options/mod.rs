@@ -63,6 +63,16 @@ pub struct Options {
     pub(crate) mount: MountFlags,
     log_file: Option<PathBuf>,
     debug: bool,
+    #[cfg(test)]
+    pub(crate) rigging: Rigging,
+}
+
+/// What an overlay otherwise finds out from the machine.
+#[cfg(test)]
+#[derive(Clone, Debug, Default)]
+pub struct Rigging {
+    pub descriptors: Option<usize>,
+    pub ordering: Option<crate::upper::Ordering>,
 }
 
 impl Default for Options {
@@ -95,6 +105,8 @@ impl Default for Options {
             mount: MountFlags::default(),
             log_file: None,
             debug: false,
+            #[cfg(test)]
+            rigging: Rigging::default(),
         }
     }
 }

@@ -296,6 +296,11 @@ impl Overlay {
             () if options.volatile => Some(Ordering::Moot),
             () => (!options.allows(Feature::OrderedJournal)).then_some(Ordering::Fsync),
         };
+        #[cfg(test)]
+        let (ordering, descriptors) = (
+            ordering.or(options.rigging.ordering),
+            options.rigging.descriptors.unwrap_or(descriptors),
+        );
         let upper =
             upper_layer.clone().zip(workdir.zip(abilities)).map(|(layer, (workdir, can))| {
                 Upper::new(layer, workdir.session.clone(), can, ordering)

@@ -1,0 +1,100 @@
+//! Sending one changing operation to the core, as the FUSE adapter would.
+
+use std::cell::RefCell;
+use std::ffi::{OsStr, OsString};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use super::model::{LINK_TARGET, pattern, time};
+use super::steps::{Fault, Op};
+use crate::node::Node;
+use crate::ops::{Caller, Location, NewEntry, SetAttr};
+use crate::overlay::Overlay;
+use crate::sys::process::Owner;
+use crate::sys::{Errno, FileType, Result, fault};
+use crate::upper::Blueprint;
+
+/// One end of an operation.
+pub struct Operand {
+    pub entry: Option<(Arc<Node>, OsString)>,
+    pub node: Option<Arc<Node>>,
+}
+
+impl Operand {
+    fn location(&self) -> Location<'_> {
+        let (parent, name) = self.entry.as_ref().unwrap();
+        Location { parent, name }
+    }
+
+    fn node(&self) -> &Arc<Node> {
+        self.node.as_ref().unwrap()
+    }
+}
+
+pub fn caller() -> Caller {
+    Caller { owner: Owner::current(), pid: std::process::id() }
+}
+
+fn new_entry(kind: FileType, perm: u32) -> NewEntry<'static> {
+    let (owner, target) = (Owner::current(), OsStr::new(LINK_TARGET));
+    let perm = if kind == FileType::Symlink { 0o777 } else { perm };
+    NewEntry { plan: Blueprint { kind, perm, owner, rdev: 0, target }, umask: 0 }
+}
+
+/// Returns the node that the operation made or named, if it does that.
+pub fn execute(core: &Overlay, op: Op, at: &Operand, to: &Operand) -> Result<Option<Arc<Node>>> {
+    let setattr = |change| core.setattr(at.node(), &change, &caller()).map(drop);
+    let unchanged = SetAttr::default();
+    match op {
+        Op::Create(kind, perm) => {
+            let Location { parent, name } = at.location();
+            return Ok(Some(core.create(parent, name, &new_entry(kind, perm))?.node));
+        }
+        Op::Tmpfile => {
+            let new = new_entry(FileType::RegularFile, 0o600);
+            return Ok(Some(core.tmpfile(at.node(), &new)?.node));
+        }
+        Op::Link => core.link(at.node(), to.location().parent, to.location().name).map(drop),
+        Op::Unlink => core.unlink(at.location().parent, at.location().name),
+        Op::Rmdir => core.rmdir(at.location().parent, at.location().name),
+        Op::Rename(mode) => core.rename(at.location(), to.location(), mode),
+        Op::Chmod(perm) => setattr(SetAttr { perm: Some(perm), ..unchanged }),
+        Op::Chown(uid, gid) => setattr(SetAttr { uid: Some(uid), gid: Some(gid), ..unchanged }),
+        Op::SetMtime(seconds) => setattr(SetAttr { mtime: Some(time(seconds)), ..unchanged }),
+        Op::Truncate(size) => setattr(SetAttr { size: Some(size as u64), ..unchanged }),
+        Op::SetXattr(name, length, flags) => {
+            core.set_xattr(at.node(), name.as_ref(), &pattern(length, length), flags, &caller())
+        }
+        Op::RemoveXattr(name) => core.remove_xattr(at.node(), name.as_ref()),
+        Op::Write(start, length) => core
+            .write(at.node(), start as u64, &pattern(start, length))
+            .map(|written| assert_eq!(written, length)),
+        Op::Allocate(start, length) => core.fallocate(at.node(), 0, start as u64, length as u64),
+        Op::PunchHole(start, length) => {
+            let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
+            core.fallocate(at.node(), mode as u32, start as u64, length as u64)
+        }
+        Op::CopyRange(from, start, length) => core
+            .copy_file_range((at.node(), from as u64), (to.node(), start as u64), length as u64)
+            .map(drop),
+        Op::Fsync => core.fsync(at.node(), false),
+        other => panic!("{other:?} is no request"),
+    }
+    .map(|()| None)
+}
+
+/// Runs `body` under `fault`, and returns the system calls that it tried.
+pub fn traced<T>(fault: Option<Fault>, body: impl FnOnce() -> T) -> (T, Vec<&'static str>) {
+    let calls = Rc::new(RefCell::new(Vec::new()));
+    let seen = calls.clone();
+    let hook = move |call| {
+        let number = seen.borrow().len();
+        seen.borrow_mut().push(call);
+        match fault {
+            Some(Fault::Error(failing, errno)) if number == failing => Err(errno),
+            Some(Fault::Kill(first)) if number >= first => Err(Errno::CANCELED),
+            _ => Ok(()),
+        }
+    };
+    (fault::with_hook(hook, body), calls.take())
+}

@@ -1,0 +1,44 @@
+//! Random layers and random steps, against the model.
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+
+use super::layers::any_layer;
+use super::setup::Setup;
+use super::steps::Step;
+use super::world::{Plan, World};
+
+/// `PROPTEST_CASES` and `PROPTEST_RNG_SEED` override the quick, fixed run.
+fn holds(quick_cases: u32, faults: Option<f64>) {
+    let mut config =
+        Config { failure_persistence: None, max_shrink_iters: 3000, ..Config::default() };
+    if std::env::var_os("PROPTEST_CASES").is_none() {
+        config.cases = quick_cases;
+    }
+    if config.rng_seed == RngSeed::Random {
+        config.rng_seed = RngSeed::Fixed(1);
+    }
+    let upper = prop_oneof![2 => Just(Vec::new()), 1 => any_layer(8)];
+    let plan = (Setup::any(), vec(any_layer(12), 1..4), upper)
+        .prop_map(|(setup, lowers, upper)| Plan { setup, lowers, upper });
+    let outcome = TestRunner::new(config)
+        .run(&(plan, vec(Step::any(faults), 0..60)), |(plan, steps)| {
+            World::new(&plan).run(&steps).map_err(TestCaseError::fail)
+        });
+    if let Err(proptest::test_runner::TestError::Fail(why, (plan, steps))) = &outcome {
+        let steps: Vec<_> = steps.iter().map(|step| format!("{step:?}")).collect();
+        panic!("{why}\n{plan:?}\n{}", steps.join("\n"));
+    }
+    outcome.unwrap();
+}
+
+#[test]
+fn the_merged_tree_equals_the_model() {
+    holds(500, None);
+}
+
+#[test]
+fn errors_and_kills_leave_each_step_done_or_not_done() {
+    holds(200, Some(0.4));
+}

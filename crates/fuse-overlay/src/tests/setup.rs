@@ -1,0 +1,131 @@
+//! The kinds of daemon and of upper filesystem that a test can ask for.
+
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use proptest::prelude::*;
+use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
+
+use crate::format::names::Namespace;
+use crate::options::{Feature, Options, OwnerOverride, RedirectDir};
+use crate::sys::{XattrFlags, process};
+use crate::upper::Ordering;
+
+#[derive(Clone, Debug, Default)]
+pub struct Setup {
+    /// Drops all capabilities. An ordinary user has none either way.
+    pub unprivileged: bool,
+    pub userxattr: bool,
+    pub index: bool,
+    pub volatile: bool,
+    pub no_redirects: bool,
+    pub owner_override: bool,
+    pub descriptors: Option<usize>,
+    /// Treats the upper as journalled, so that copy-ups and replacements keep records.
+    pub journal: bool,
+    pub disabled: Vec<Feature>,
+}
+
+impl Setup {
+    pub fn without(disabled: &[Feature]) -> Self {
+        Self { disabled: disabled.into(), ..Self::default() }
+    }
+
+    pub fn any() -> impl Strategy<Value = Self> {
+        use Feature::*;
+        let sometimes = || prop::bool::weighted(0.25);
+        let features = [
+            RenameWhiteout,
+            RenameFlags,
+            WhiteoutDevices,
+            UpperXattrs,
+            XattrAt,
+            CopyFileRange,
+            OrderedJournal,
+        ];
+        let disabled = prop::collection::vec(prop::sample::select(features.to_vec()), 0..3);
+        let descriptors = prop::option::weighted(0.4, 1..8_usize);
+        (prop::array::uniform7(sometimes()), descriptors, disabled).prop_map(
+            |(flags, descriptors, disabled)| {
+                let [unprivileged, userxattr, index, volatile, no_redirects, owners, journal] =
+                    flags;
+                let xattrs = !disabled.contains(&UpperXattrs);
+                Self {
+                    unprivileged,
+                    userxattr,
+                    index: index && xattrs,
+                    volatile,
+                    no_redirects,
+                    owner_override: owners && xattrs,
+                    descriptors,
+                    journal,
+                    disabled,
+                }
+            },
+        )
+    }
+
+    pub fn has(&self, feature: Feature) -> bool {
+        !self.disabled.contains(&feature)
+    }
+
+    pub fn is_privileged(&self) -> bool {
+        static IS_ROOT: LazyLock<bool> = LazyLock::new(process::is_real_admin);
+        // Read first, so that no thread is asked after it has dropped its capabilities.
+        *IS_ROOT && !self.unprivileged
+    }
+
+    pub fn namespace(&self) -> Namespace {
+        if self.is_privileged() && !self.userxattr { Namespace::Trusted } else { Namespace::User }
+    }
+
+    pub fn options(&self) -> Options {
+        let mut options = Options::new();
+        options.userxattr = self.userxattr;
+        options.index = self.index;
+        options.volatile = self.volatile;
+        options.disabled = self.disabled.clone();
+        if self.no_redirects {
+            options.redirect_dir = RedirectDir::Follow;
+        }
+        options.xattr_permissions = self.owner_override.then_some(OwnerOverride::Containers);
+        options.rigging.descriptors = self.descriptors;
+        options.rigging.ordering = self.journal.then_some(Ordering::Journal);
+        // The flusher then runs only when a test asks for it.
+        options.budget.flush_age = Duration::from_secs(3600);
+        options
+    }
+
+    /// Gives this thread the capabilities that the setup asks for, until the result is dropped.
+    pub fn assume(&self) -> Capabilities {
+        let held = capabilities(None).unwrap();
+        if !self.is_privileged() {
+            let none = CapabilitySets { effective: CapabilitySet::empty(), ..held };
+            set_capabilities(None, none).unwrap();
+        }
+        Capabilities(held)
+    }
+}
+
+pub struct Capabilities(CapabilitySets);
+
+impl Drop for Capabilities {
+    fn drop(&mut self) {
+        set_capabilities(None, self.0).unwrap();
+    }
+}
+
+/// A directory with user xattrs, in memory if possible.
+pub fn scratch() -> &'static Path {
+    static DIR: LazyLock<PathBuf> = LazyLock::new(|| {
+        let has_xattrs = |dir: &PathBuf| {
+            tempfile::tempdir_in(dir).is_ok_and(|probe| {
+                rustix::fs::setxattr(probe.path(), "user.probe", b"", XattrFlags::empty()).is_ok()
+            })
+        };
+        let candidates = ["/dev/shm".into(), std::env::temp_dir(), "/var/tmp".into()];
+        candidates.into_iter().find(has_xattrs).expect("TMPDIR must have user xattrs")
+    });
+    &DIR
+}

@@ -1,0 +1,455 @@
+//! An overlay on real directories and its model, taking the same steps.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::ops::ControlFlow;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use super::check::{Comparison, Verdict};
+use super::execute::{Operand, execute, traced};
+use super::layers::{self, Layer, Merged, Placement};
+use super::model::{Id, Model, Mtime, ROOT, Target};
+use super::setup::{self, Capabilities, Setup};
+use super::steps::{Fault, LONG, Name, Op, Spot, Step, spelled};
+use crate::node::Node;
+use crate::options::{Feature, Options};
+use crate::overlay::Overlay;
+use crate::sys::{Errno, Handle};
+use crate::upper::STATE_DIR;
+
+#[derive(Clone, Debug, Default)]
+pub struct Plan {
+    pub setup: Setup,
+    /// From the bottom up.
+    pub lowers: Vec<Vec<Placement>>,
+    /// What another overlay has left in the upper.
+    pub upper: Vec<Placement>,
+}
+
+/// A directory that is being read.
+struct Cursor {
+    dir: (Id, Arc<Node>),
+    cookie: u64,
+    seen: BTreeSet<Name>,
+    /// The names that have been there all along.
+    constant: BTreeSet<Name>,
+}
+
+pub struct World {
+    pub core: Arc<Overlay>,
+    pub model: Model,
+    /// The system calls of the last request.
+    pub calls: Vec<&'static str>,
+    options: Options,
+    held: Vec<(Id, Arc<Node>)>,
+    /// The nodes that the kernel would have cached.
+    known: Vec<Arc<Node>>,
+    cursor: Option<Cursor>,
+    spare_links: bool,
+    /// Killed daemons, kept so that they tidy nothing.
+    corpses: Vec<(Arc<Overlay>, Vec<Arc<Node>>)>,
+    lowers: Vec<(PathBuf, Vec<String>)>,
+    home: Home,
+    _capabilities: Capabilities,
+}
+
+struct Home(PathBuf);
+
+impl Drop for Home {
+    fn drop(&mut self) {
+        fn unlock(dir: &Path) -> std::io::Result<()> {
+            fs::set_permissions(dir, fs::Permissions::from_mode(0o700))?;
+            let mut entries = fs::read_dir(dir)?.flatten();
+            entries
+                .try_for_each(|e| if e.file_type()?.is_dir() { unlock(&e.path()) } else { Ok(()) })
+        }
+        let remove = || fs::remove_dir_all(&self.0);
+        remove().or_else(|_| unlock(&self.0).and_then(|()| remove())).unwrap();
+    }
+}
+
+/// Any change to a file moves its ctime.
+fn fingerprint(path: &Path) -> Vec<String> {
+    let stat = path.symlink_metadata().unwrap();
+    let times = [stat.ctime(), stat.ctime_nsec(), stat.mtime(), stat.mtime_nsec()];
+    let mut lines = vec![format!("{path:?} {} {} {times:?}", stat.mode(), stat.size())];
+    if stat.is_dir() {
+        lines.extend(fs::read_dir(path).unwrap().flat_map(|e| fingerprint(&e.unwrap().path())));
+    }
+    lines
+}
+
+fn pick<T: Clone>(items: &[T], number: u8) -> Option<T> {
+    items.get(usize::from(number) * items.len() / 256).cloned()
+}
+
+impl World {
+    pub fn new(plan: &Plan) -> Self {
+        Self::new_in(plan, setup::scratch())
+    }
+
+    pub fn new_in(Plan { setup, lowers, upper }: &Plan, scratch: &Path) -> Self {
+        let capabilities = setup.assume();
+        let home =
+            Home(tempfile::Builder::new().prefix("overlay-").tempdir_in(scratch).unwrap().keep());
+        let mut options = setup.options().upper(home.0.join("upper")).work(home.0.join("work"));
+        fs::create_dir(home.0.join("work")).unwrap();
+        let mut merged = Merged::empty();
+        for (height, placements) in lowers.iter().enumerate() {
+            let path = home.0.join(format!("lower{height}"));
+            merged = Layer::new(setup, height + 1, false, &merged).build(placements, &path);
+            options.lowers.insert(0, path);
+        }
+        let is_plain = setup.has(Feature::UpperXattrs) && !setup.owner_override;
+        let upper = if is_plain { &upper[..] } else { &[] };
+        merged =
+            Layer::new(setup, lowers.len() + 1, true, &merged).build(upper, &home.0.join("upper"));
+        if Layer::uses_blob(upper) || lowers.iter().any(|lower| Layer::uses_blob(lower)) {
+            options.data_lowers.push(home.0.join("data"));
+            fs::create_dir(home.0.join("data")).unwrap();
+            fs::write(home.0.join("data").join(layers::BLOB), layers::blob()).unwrap();
+        }
+        let lowers = options.lowers.iter().chain(&options.data_lowers);
+        Self {
+            lowers: lowers.map(|path| (path.clone(), fingerprint(path))).collect(),
+            core: Overlay::open(&options, None).unwrap(),
+            model: merged.into_model(setup),
+            calls: Vec::new(),
+            options,
+            held: Vec::new(),
+            known: Vec::new(),
+            cursor: None,
+            spare_links: false,
+            corpses: Vec::new(),
+            home,
+            _capabilities: capabilities,
+        }
+    }
+
+    /// Takes all steps, then compares the trees, live and after reopening.
+    pub fn run(mut self, steps: &[Step]) -> Verdict {
+        self.take(steps)?;
+        self.finish()
+    }
+
+    pub fn take(&mut self, steps: &[Step]) -> Verdict {
+        steps.iter().enumerate().try_for_each(|(number, step)| {
+            self.step(step).map_err(|why| format!("step {number}, {step:?}: {why}"))
+        })
+    }
+
+    pub fn finish(mut self) -> Verdict {
+        self.check(false).map_err(|why| format!("at the end: {why}"))?;
+        self.reopen()?;
+        self.check(false).map_err(|why| format!("after reopening: {why}"))?;
+        match self.lowers.iter().find(|(path, before)| fingerprint(path) != *before) {
+            Some((path, _)) => Err(format!("{path:?} has changed")),
+            None => Ok(()),
+        }
+    }
+
+    fn step(&mut self, step: &Step) -> Verdict {
+        let (at, to) = (self.locate(step.at), self.locate(step.to));
+        match step.op {
+            Op::Check(keep) => self.check(keep)?,
+            Op::Forget => self.known.clear(),
+            Op::Flush => {
+                let barrier = self.core.barrier().unwrap();
+                assert!(barrier.wait(Duration::from_secs(600)).unwrap().done);
+            }
+            Op::Reopen => self.reopen()?,
+            Op::Commit if self.model.can_commit() => self.commit()?,
+            Op::Commit => {}
+            Op::Release => drop(self.held.pop()),
+            Op::ReadDir(count) => self.read_on(at, count)?,
+            Op::Hold => {
+                let node = self.operand(at, true)?.node;
+                self.held.extend(at.node.zip(node));
+            }
+            op if self.model.is_sensible(op, at, to) => {
+                self.request(op, at, if op.has_two_ends() { to } else { at }, step.fault)?;
+            }
+            _ => {}
+        }
+        if let Some(Cursor { dir, constant, .. }) = &mut self.cursor {
+            constant.retain(|name| self.model.inodes[dir.0].children.contains_key(name));
+        }
+        Ok(())
+    }
+
+    pub fn locate(&self, spot: Spot) -> Target {
+        let model = &self.model;
+        let entries = model.entries();
+        let held: Vec<_> = self.held.iter().map(|(id, _)| *id).collect();
+        let in_one_of = |ids: &[Id], number, name| {
+            let dirs: Vec<_> =
+                ids.iter().copied().filter(|&id| model.inodes[id].is_dir()).collect();
+            pick(&dirs, number).map(|dir| model.target(dir, name))
+        };
+        let root = Target { entry: None, node: Some(ROOT) };
+        let found = match spot {
+            Spot::Path(path) => Some(path.split_terminator('/').fold(root, |dir, name| {
+                model.target(dir.node.unwrap_or_else(|| panic!("no directory for {path}")), name)
+            })),
+            Spot::Existing(number) => {
+                pick(&entries, number).map(|(dir, name, _)| model.target(dir, name))
+            }
+            Spot::InDir(number, name) => {
+                let all: Vec<_> =
+                    [ROOT].into_iter().chain(entries.iter().map(|entry| entry.2)).collect();
+                in_one_of(&all, number, name)
+            }
+            Spot::Held(number) => {
+                pick(&held, number).map(|id| Target { entry: None, node: Some(id) })
+            }
+            Spot::InHeld(number, name) => in_one_of(&held, number, name),
+        };
+        found.unwrap_or(root)
+    }
+
+    fn look_up(&mut self, dir: Id, name: Name) -> Verdict<Arc<Node>> {
+        let dir = self.node(dir)?;
+        match self.core.lookup(&dir, &spelled(name)).map(|entry| entry.map(|entry| entry.node)) {
+            Ok(Some(node)) => {
+                self.known.push(node.clone());
+                Ok(node)
+            }
+            other => Err(format!("the lookup of {name} gave {:?}", other.map(|_| "nothing"))),
+        }
+    }
+
+    fn node(&mut self, id: Id) -> Verdict<Arc<Node>> {
+        match self.held.iter().find(|(held, _)| *held == id) {
+            Some((_, node)) => Ok(node.clone()),
+            None if id == ROOT => Ok(self.core.root.clone()),
+            None => {
+                let (dir, name) = self.model.names(id)[0];
+                self.look_up(dir, name)
+            }
+        }
+    }
+
+    pub fn operand(&mut self, target: Target, with_node: bool) -> Verdict<Operand> {
+        let node = target.node.filter(|_| with_node).map(|id| match target.entry {
+            Some((dir, name)) => self.look_up(dir, name),
+            None => self.node(id),
+        });
+        let entry = target.entry.map(|(dir, name)| self.node(dir).map(|dir| (dir, spelled(name))));
+        Ok(Operand { node: node.transpose()?, entry: entry.transpose()? })
+    }
+
+    /// Whether docs/testing.md lists the request among those that take two visible steps.
+    fn takes_two_steps(&self, ends: [Target; 2]) -> bool {
+        let Model { setup, inodes } = &self.model;
+        let cannot_cover = |(dir, name): (Id, Name)| {
+            name == LONG || name == "a" && inodes[dir].children.contains_key(".wh.a")
+        };
+        let falls_back = !setup.has(Feature::RenameFlags) || !setup.has(Feature::RenameWhiteout);
+        falls_back && ends.iter().filter_map(|end| end.entry).any(cannot_cover)
+            || !setup.is_privileged() && inodes.iter().any(|inode| inode.is_restricted())
+    }
+
+    fn request(&mut self, op: Op, at: Target, to: Target, fault: Option<Fault>) -> Verdict {
+        let by_node = !matches!(op, Op::Create(..) | Op::Unlink | Op::Rmdir | Op::Rename(_));
+        let operands = (self.operand(at, by_node)?, self.operand(to, by_node)?);
+        let fault = fault.filter(|_| !self.takes_two_steps([at, to]));
+        let (outcome, calls) = traced(fault, || execute(&self.core, op, &operands.0, &operands.1));
+        drop(operands);
+        self.calls = calls;
+        let fault =
+            fault.filter(|(Fault::Error(call, _) | Fault::Kill(call))| *call < self.calls.len());
+
+        let mut done = self.model.clone();
+        let expected = done.apply(op, at, to);
+        let names_long = [at, to].iter().any(|end| end.entry.is_some_and(|(_, name)| name == LONG));
+        match (outcome.as_ref().map(drop), &expected, fault) {
+            (Ok(()), Ok(()), _) | (Err(_), _, Some(Fault::Kill(_))) => {}
+            (Err(errno), Err(allowed), _) if allowed.contains(errno) => {}
+            (Err(errno), _, Some(Fault::Error(_, injected))) if *errno == injected => {}
+            (Err(&Errno::NAMETOOLONG), ..)
+                if names_long && !done.setup.has(Feature::WhiteoutDevices) => {}
+            (seen, ..) => {
+                return Err(format!("got {seen:?}, not {expected:?}, by {:?}", self.calls));
+            }
+        }
+        if let Ok(Some(node)) = &outcome {
+            self.known.push(node.clone());
+            if op == Op::Tmpfile {
+                self.held.push((done.inodes.len() - 1, node.clone()));
+            }
+        }
+        let mut possible = if outcome.is_ok() { Vec::new() } else { self.undone([at, to]) };
+        let killed = matches!(fault, Some(Fault::Kill(_)));
+        if outcome.is_ok() || killed && expected.is_ok() {
+            possible.push(done);
+        }
+        drop(outcome);
+        if let Some(fault) = fault {
+            self.allow_for(fault, [at, to], &mut possible);
+        }
+        self.settle_on(possible, fault.is_some())
+            .map_err(|why| format!("{why}, by {:?}", self.calls))
+    }
+
+    /// What a failed request may leave: the same tree, in which a lower hard link may have parted.
+    fn undone(&self, ends: [Target; 2]) -> Vec<Model> {
+        let mut possible = vec![self.model.clone()];
+        for id in ends.iter().filter_map(|end| end.node) {
+            possible.iter_mut().for_each(|model| model.inodes[id].touched = true);
+            if self.model.inodes[id].family.is_some() {
+                let mut parted = possible.clone();
+                parted.iter_mut().for_each(|model| _ = model.inodes[id].copy_up());
+                possible.extend(parted);
+            }
+        }
+        possible
+    }
+
+    fn allow_for(&mut self, fault: Fault, ends: [Target; 2], possible: &mut [Model]) {
+        let killed = matches!(fault, Fault::Kill(_));
+        self.spare_links |= match fault {
+            Fault::Error(call, _) => self.calls[call] == "unlinkat",
+            Fault::Kill(_) => self.model.setup.index,
+        };
+        for model in possible {
+            for (id, inode) in model.inodes.iter_mut().enumerate() {
+                let is_parent = ends.iter().any(|end| end.entry.is_some_and(|(dir, _)| dir == id));
+                if is_parent || killed && (inode.is_dir() || inode.metacopy) {
+                    inode.mtime = Mtime::Any;
+                }
+            }
+            if killed {
+                model.reopen();
+            }
+        }
+        if killed {
+            self.kill();
+        }
+    }
+
+    /// Goes on with the one of `possible` that the overlay shows.
+    fn settle_on(&mut self, mut possible: Vec<Model>, must_check: bool) -> Verdict {
+        if possible.len() == 1 && !must_check {
+            self.model = possible.remove(0);
+            return Ok(());
+        }
+        let mut objections = Vec::new();
+        for model in possible {
+            match Comparison::run(&self.core, model, &self.held, self.spare_links) {
+                Ok(comparison) => {
+                    self.model = comparison.model;
+                    return Ok(());
+                }
+                Err(why) => objections.push(why),
+            }
+        }
+        Err(objections.join("; or "))
+    }
+
+    fn check(&mut self, keep_nodes: bool) -> Verdict {
+        let found = Comparison::run(&self.core, self.model.clone(), &self.held, self.spare_links)?;
+        self.known.extend(found.nodes.into_values().filter(|_| keep_nodes));
+        self.model = found.model;
+        Ok(())
+    }
+
+    /// A name that is there all along comes exactly once, and no name comes twice or when gone.
+    fn read_on(&mut self, at: Target, count: usize) -> Verdict {
+        let mut cursor = match self.cursor.take() {
+            Some(cursor) => cursor,
+            None => {
+                let id = at.entry.map_or(ROOT, |(dir, _)| dir);
+                let constant = self.model.inodes[id].children.keys().copied().collect();
+                Cursor { dir: (id, self.node(id)?), cookie: 0, seen: BTreeSet::new(), constant }
+            }
+        };
+        let mut read = Vec::new();
+        let outcome = self.core.read_dir(&cursor.dir.1, cursor.cookie, |entry| {
+            read.push((entry.name.to_owned(), entry.cookie));
+            if read.len() < count { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        });
+        outcome.map_err(|errno| format!("readdir failed: {errno}"))?;
+        for (name, cookie) in &read {
+            let mut present = self.model.inodes[cursor.dir.0].children.keys();
+            if !present.find(|known| spelled(known) == *name).is_some_and(|n| cursor.seen.insert(n))
+            {
+                return Err(format!("readdir gave {name:?}, which is gone or came before"));
+            }
+            cursor.cookie = *cookie;
+        }
+        if read.len() < count && !cursor.constant.is_subset(&cursor.seen) {
+            return Err(format!("readdir gave {:?} of {:?}", cursor.seen, cursor.constant));
+        }
+        self.cursor = (read.len() == count).then_some(cursor);
+        Ok(())
+    }
+
+    fn take_nodes(&mut self) -> Vec<Arc<Node>> {
+        let held = self.held.drain(..).chain(self.cursor.take().map(|cursor| cursor.dir));
+        held.map(|(_, node)| node).chain(self.known.drain(..)).collect()
+    }
+
+    fn close(&mut self) -> Verdict {
+        self.take_nodes();
+        let drained = self.core.drain(None).map_err(|error| format!("drain failed: {error}"))?;
+        assert!(drained.complete);
+        let state = self.options.work.as_ref().unwrap().join(STATE_DIR);
+        match (&fingerprint(&state)[1..], self.core.table.len()) {
+            ([], 1) => Ok(()),
+            (files, nodes) => Err(format!("{nodes} nodes are left, and in the workdir {files:?}")),
+        }
+    }
+
+    fn open(&mut self) {
+        self.core = Overlay::open(&self.options, None).unwrap();
+        self.spare_links &= self.model.setup.index;
+    }
+
+    fn reopen(&mut self) -> Verdict {
+        self.close()?;
+        self.open();
+        self.model.reopen();
+        Ok(())
+    }
+
+    fn kill(&mut self) {
+        // What the reaper has been given would otherwise vanish under the next daemon.
+        let (sender, receiver) = mpsc::channel::<()>();
+        self.core.writeback().reap(Box::new(sender));
+        receiver.recv().unwrap_err();
+        let session: &Handle = &self.core.writable().unwrap().session.dir;
+        rustix::fs::flock(session, rustix::fs::FlockOperation::Unlock).unwrap();
+        let nodes = self.take_nodes();
+        self.corpses.push((self.core.clone(), nodes));
+        self.open();
+    }
+
+    fn commit(&mut self) -> Verdict {
+        self.close()?;
+        let height = self.options.lowers.len();
+        let (lower, work) = (format!("lower{height}"), format!("work{height}"));
+        let [upper, lower, work] = ["upper", &lower, &work].map(|name| self.home.0.join(name));
+        fs::rename(&upper, &lower).unwrap();
+        fs::create_dir(&work).unwrap();
+        Layer::new(&self.model.setup, 0, true, &Merged::empty()).build(&[], &upper);
+        self.lowers.push((lower.clone(), fingerprint(&lower)));
+        self.options.lowers.insert(0, lower);
+        self.options.work = Some(work);
+        self.open();
+        self.model.commit();
+        Ok(())
+    }
+}
+
+impl Drop for World {
+    /// The tracker keeps an overlay alive until it is drained.
+    fn drop(&mut self) {
+        self.take_nodes();
+        for core in self.corpses.drain(..).map(|(core, _)| core).chain([self.core.clone()]) {
+            core.drain(None).ok();
+        }
+    }
+}
