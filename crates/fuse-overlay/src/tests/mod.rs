@@ -1,10 +1,13 @@
 //! The core on real directories, with no mount. docs/testing.md says how to run more.
 
+mod calls;
 mod check;
 mod execute;
+mod faults;
 mod layers;
 mod model;
 mod properties;
+mod regressions;
 mod setup;
 mod steps;
 mod world;

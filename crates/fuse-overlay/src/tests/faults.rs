@@ -1,0 +1,183 @@
+//! An error, and a kill, at each system call of each changing operation.
+
+use super::layers::{Item, Opacity, Whiteout};
+use super::setup::{self, Setup};
+use super::steps::{ERRORS, Fault, LARGE, Op, Spot, Step};
+use super::world::{Plan, World};
+use crate::options::Feature::*;
+use crate::sys::{FileType, XattrFlags};
+
+/// `a` is a merged directory, `b` one that looks empty, `c` a file and `d` a hard link.
+pub fn sample(setup: Setup) -> Plan {
+    let bottom = vec![("a/a", Item::Symlink), ("b/a", Item::Fifo), ("c", Item::File(9))];
+    let top = vec![
+        ("a/b", Item::File(30)),
+        ("b/a", Item::Whiteout(Whiteout::Device)),
+        ("d", Item::Link("a/c")),
+    ];
+    Plan { setup, lowers: vec![bottom, top], upper: Vec::new() }
+}
+
+/// Takes `steps` anew for each system call of the last one, which fails or is never reached.
+pub fn sweep(plan: &Plan, steps: &[Step]) {
+    sweep_in(plan, steps, setup::scratch());
+}
+
+fn sweep_in(plan: &Plan, steps: &[Step], scratch: &std::path::Path) {
+    let (last, before) = steps.split_last().unwrap();
+    let run = |fault| {
+        let mut world = World::new_in(plan, scratch);
+        let taken = world.take(before).and_then(|()| world.take(&[Step { fault, ..*last }]));
+        let calls = world.calls.clone();
+        if let Err(why) = taken.and_then(|()| world.finish()) {
+            panic!("{why}\n{fault:?} in {calls:?}\n{steps:?}\n{:?}", plan.setup);
+        }
+        calls
+    };
+    // A long run tries every error at every call.
+    let errors = if std::env::var_os("PROPTEST_CASES").is_some() { ERRORS.len() } else { 1 };
+    let calls = run(None);
+    for (number, call) in calls.iter().enumerate() {
+        for errno in ERRORS.into_iter().cycle().skip(number + calls.len()).take(errors) {
+            run(Some(Fault::Error(number, errno)));
+        }
+        // A kill before a call that only reads leaves what a kill after it does.
+        if !["statx", "getxattr", "listxattr", "getdents", "pread", "lseek"].contains(call) {
+            run(Some(Fault::Kill(number)));
+        }
+    }
+}
+
+fn sweep_all(setup: Setup, scripts: &[&[Step]]) {
+    let plan = sample(setup);
+    scripts.iter().for_each(|steps| sweep(&plan, steps));
+}
+
+/// The operations that need whiteouts or opaque directories.
+fn sweep_names(setup: Setup) {
+    sweep_all(
+        setup,
+        &[
+            &[Op::Unlink.at("a/b")],
+            &[Op::Write(0, 1).at("c"), Op::Unlink.at("c")],
+            &[Op::Rmdir.at("b")],
+            &[Op::FILE.at("b/b"), Op::Unlink.at("b/b"), Op::Rmdir.at("b")],
+            &[Op::Unlink.at("c"), Op::FILE.at("c")],
+            &[Op::Rmdir.at("b"), Op::MKDIR.at("b")],
+            &[Op::RENAME.between("c", "a/d")],
+            &[Op::Write(0, 1).at("c"), Op::Write(0, 1).at("a/b"), Op::RENAME.between("c", "a/b")],
+            &[Op::Unlink.at("a/b"), Op::Write(0, 1).at("c"), Op::RENAME.between("c", "a/b")],
+            &[Op::Unlink.at("c"), Op::MKDIR.at("a/d"), Op::RENAME.between("a/d", "c")],
+            &[
+                Op::Rmdir.at("b"),
+                Op::MKDIR.at("b"),
+                Op::MKDIR.at("a/d"),
+                Op::RENAME.between("a/d", "b"),
+            ],
+            &[Op::MKDIR.at("a/d"), Op::RENAME.between("a/d", "b")],
+            &[
+                Op::Unlink.at("a/a"),
+                Op::Unlink.at("a/b"),
+                Op::Unlink.at("a/c"),
+                Op::RENAME.between("b", "a"),
+            ],
+        ],
+    );
+}
+
+#[test]
+fn names_with_every_feature() {
+    sweep_names(Setup::default());
+}
+
+#[test]
+fn names_without_rename_flags() {
+    sweep_names(Setup::without(&[RenameWhiteout, RenameFlags]));
+}
+
+#[test]
+fn names_without_devices_and_xattrs() {
+    sweep_names(Setup::without(&[WhiteoutDevices, UpperXattrs, RenameFlags]));
+}
+
+#[test]
+fn new_entries() {
+    sweep_all(
+        Setup::default(),
+        &[
+            &[Op::Create(FileType::RegularFile, 0o666).at("b/b")],
+            &[Op::MKDIR.at("b/b")],
+            &[Op::SYMLINK.at("b/b")],
+            &[Op::Create(FileType::Fifo, 0o600).at("b/b")],
+            &[Op::FILE.at(".wh.c")],
+            &[Op::Link.between("c", "a/d")],
+            &[Op::Unlink.at("d"), Op::Link.between("c", "d")],
+            &[Op::Tmpfile.at("")],
+            &[Op::Tmpfile.at(""), Step { to: Spot::Path("b/b"), ..Op::Link.on_held() }],
+            &[Op::RENAME.between("a", "b/b")],
+            &[Op::EXCHANGE.between("c", "b")],
+        ],
+    );
+}
+
+#[test]
+fn attributes_and_data() {
+    sweep_all(
+        Setup { journal: true, ..Setup::default() },
+        &[
+            &[Op::Chmod(0o700).at("a/b")],
+            &[Op::Chown(1, 2).at("a/a")],
+            &[Op::Chmod(0o640).at("c"), Op::SetMtime(5).at("c")],
+            &[Op::SetXattr("user.b", 9, XattrFlags::CREATE).at("c")],
+            &[
+                Op::SetXattr("user.b", 9, XattrFlags::empty()).at("c"),
+                Op::RemoveXattr("user.b").at("c"),
+            ],
+            &[Op::Write(4, 20).at("d")],
+            &[Op::Chmod(0o640).at("c"), Op::Write(4, 20).at("c")],
+            &[Op::Truncate(0).at("c")],
+            &[Op::Allocate(0, 5000).at("c")],
+            &[Op::CopyRange(1, 2, 3).between("d", "c")],
+            &[Op::Hold.at("c"), Op::Unlink.at("c"), Op::Write(0, 1).on_held()],
+        ],
+    );
+}
+
+#[test]
+fn indexed_links() {
+    sweep_all(
+        Setup { index: true, descriptors: Some(1), ..Setup::default() },
+        &[
+            &[Op::Write(0, 1).at("d")],
+            &[Op::Truncate(3).at("d")],
+            &[Op::Unlink.at("d")],
+            &[Op::Unlink.at("d"), Op::Unlink.at("a/c")],
+        ],
+    );
+}
+
+#[test]
+fn an_upper_that_another_overlay_wrote() {
+    let upper = vec![
+        ("c", Item::Metacopy("c")),
+        ("a", Item::Opaque(Opacity::FileBeside)),
+        ("d", Item::Whiteout(Whiteout::File)),
+    ];
+    let plan = Plan { upper, ..sample(Setup::default()) };
+    for step in
+        [Op::Write(0, 1).at("c"), Op::MKDIR.at("d"), Op::FILE.at(".wh.a"), Op::Rmdir.at("a")]
+    {
+        sweep(&plan, &[step]);
+    }
+}
+
+/// Records need FIEMAP, which tmpfs lacks.
+#[test]
+fn a_large_replacement() {
+    let plan = sample(Setup { journal: true, ..Setup::default() });
+    let large = [Op::FILE.at("new"), Op::Truncate(LARGE).at("new")];
+    for old in [&[Op::Write(0, 1).at("c")][..], &[]] {
+        let steps = [&large, old, &[Op::RENAME.between("new", "c")]].concat();
+        sweep_in(&plan, &steps, &std::env::temp_dir());
+    }
+}
