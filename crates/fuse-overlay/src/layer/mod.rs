@@ -75,7 +75,12 @@ impl Layer {
 
     /// With the owner, mode and type that the layer means, which may not be those on the disk.
     pub fn stat(&self, place: Place<'_>) -> Result<Stat> {
-        let stored = self.between_grants(|| self.with_access(&[place], || place.stat()))?;
+        let read = || match place {
+            // A grant on the file itself would show in the mode.
+            Place::Entry(dir, _) => self.with_access(&[dir.place()], || place.stat()),
+            Place::Open(_) => place.stat(),
+        };
+        let stored = self.between_grants(read)?;
         self.interpret(place, stored)
     }
 

@@ -9,3 +9,12 @@ use crate::sys::FileType;
 fn passes(setup: Setup, steps: &[Step]) {
     World::new(&sample(setup)).run(steps).unwrap();
 }
+
+#[test]
+fn a_file_in_an_unsearchable_directory_shows_its_own_mode() {
+    let steps = [
+        Op::Create(FileType::Directory, 0).at("a/d"),
+        Op::Create(FileType::Fifo, 0o444).at("a/d/a"),
+    ];
+    passes(Setup { unprivileged: true, ..Setup::default() }, &steps);
+}
