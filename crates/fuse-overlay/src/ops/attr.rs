@@ -40,6 +40,28 @@ impl SetAttr {
     fn is_chown(&self) -> bool {
         self.uid.or(self.gid).is_some() || Self { clear_setid: false, ..*self } == Self::default()
     }
+
+    /// What a file with attributes `old` has after this change, as far as that can be told.
+    fn applied_to(&self, old: Stat, cleared: u32) -> Stat {
+        let now = timespec(SystemTime::now());
+        let time = |new: Option<Timespec>| new.map(|new| if new == TIME_NOW { now } else { new });
+        Stat {
+            perm: self.perm.map_or(old.perm & !cleared, |perm| perm & 0o7777),
+            uid: self.uid.unwrap_or(old.uid),
+            gid: self.gid.unwrap_or(old.gid),
+            size: self.size.unwrap_or(old.size),
+            atime: time(self.atime).unwrap_or(old.atime),
+            mtime: time(self.mtime).or(self.size.map(|_| now)).unwrap_or(old.mtime),
+            ctime: now,
+            ..old
+        }
+    }
+}
+
+fn setid_to_clear(&Stat { perm, gid, .. }: &Stat, caller: &Caller) -> u32 {
+    // Without group execute the bit grants nothing, and members of the group leave it alone.
+    let keeps_setgid = perm & (SETGID | GROUP_EXECUTE) == SETGID && caller.keeps_setgid(gid);
+    perm & if keeps_setgid { SETUID } else { SETID }
 }
 
 pub fn timespec(time: SystemTime) -> Timespec {
@@ -64,30 +86,45 @@ impl Overlay {
             (_, FileType::Symlink) if change.perm.is_some() => return Err(Errno::OPNOTSUPP),
             _ => {}
         }
-        self.copy_up(node, change.need())?;
-        let changed = self.change_attributes(node, change, caller);
+        let before = self.getattr(node)?;
+        let copied = self.copy_up_if_lower(node, change.need())?;
+        // A copy has its new size from the start.
+        let rest = SetAttr { size: change.size.filter(|_| !copied), ..*change };
+        let cleared = match !node.is_dir() && (change.is_chown() || change.clear_setid) {
+            true => setid_to_clear(&before, caller),
+            false => 0,
+        };
+        let changed = self.change_attributes(node, &rest, change.is_chown(), cleared);
         self.track_metadata(node);
-        changed.and_then(|()| self.getattr(node))
+        // The change is made, so this must not fail.
+        changed.map(|()| self.getattr(node).unwrap_or_else(|_| change.applied_to(before, cleared)))
     }
 
-    fn change_attributes(&self, node: &Arc<Node>, change: &SetAttr, caller: &Caller) -> Result<()> {
-        if !node.is_dir() && (change.is_chown() || change.clear_setid) {
-            self.clear_setid(node, caller)?;
+    fn change_attributes(
+        &self,
+        node: &Arc<Node>,
+        change: &SetAttr,
+        is_chown: bool,
+        cleared: u32,
+    ) -> Result<()> {
+        let file = || self.upper_handle(node);
+        if cleared != 0 && (!is_chown || change.size.is_some()) {
+            self.set_perm(node, &*file()?, |perm| perm & !cleared)?;
         }
         if let Some(size) = change.size {
             self.upper_file(node, Access::Write)?.truncate(size)?;
             self.writeback().truncated(node.upper_id()?, size);
         }
-        let file = self.upper_handle(node)?;
-        if change.is_chown() {
+        if is_chown {
             let uid = change.uid.map(|uid| self.ids.users.stored(uid));
-            self.set_owner(&file, uid, change.gid.map(|gid| self.ids.groups.stored(gid)))?;
+            let gid = change.gid.map(|gid| self.ids.groups.stored(gid));
+            self.set_owner(&*file()?, uid, gid, cleared)?;
         }
         if let Some(perm) = change.perm {
-            self.set_perm(node, &file, |_| perm & 0o7777)?;
+            self.set_perm(node, &*file()?, |_| perm & 0o7777)?;
         }
         if change.atime.or(change.mtime).is_some() {
-            self.set_times(node, &file, change.atime.unwrap_or(TIME_UNCHANGED), change.mtime)?;
+            self.set_times(node, &*file()?, change.atime.unwrap_or(TIME_UNCHANGED), change.mtime)?;
         }
         Ok(())
     }
@@ -104,13 +141,28 @@ impl Overlay {
         Ok(upper.set_override(file, shown, has_acl).unless(&[Errno::PERM])?.is_some())
     }
 
-    fn set_owner(&self, file: &Handle, uid: Option<u32>, gid: Option<u32>) -> Result<()> {
+    /// Takes the setid bits `cleared` away, in the same step wherever they grant something.
+    fn set_owner(
+        &self,
+        file: &Handle,
+        uid: Option<u32>,
+        gid: Option<u32>,
+        cleared: u32,
+    ) -> Result<()> {
         let _modes = self.upper_layer()?.lock_modes();
         let edit = |shown: &mut Override| {
             (shown.uid, shown.gid) = (uid.unwrap_or(shown.uid), gid.unwrap_or(shown.gid));
+            shown.perm &= !cleared;
         };
         if self.edit_override(file, edit)? {
             return Ok(());
+        }
+        if cleared != 0 {
+            // The upper filesystem's chown clears the bits, if it happens and they are effective.
+            let perm = file.stat()?.perm;
+            if self.ids.squashes() || cleared & SETGID != 0 && perm & GROUP_EXECUTE == 0 {
+                file.chmod(perm & !cleared)?;
+            }
         }
         match file.chown(uid, gid) {
             // The owner that is shown would not change in any case.
@@ -168,14 +220,12 @@ impl Overlay {
         if node.state().known_not_setid {
             return Ok(false);
         }
-        let Stat { perm, gid, .. } = self.getattr(node)?;
-        if perm & SETID == 0 {
+        let stat = self.getattr(node)?;
+        if stat.perm & SETID == 0 {
             node.state().known_not_setid = true;
             return Ok(false);
         }
-        // Without group execute the bit grants nothing, and members of the group leave it alone.
-        let keeps_setgid = perm & GROUP_EXECUTE == 0 && caller.keeps_setgid(gid);
-        let cleared = perm & if keeps_setgid { SETUID } else { SETID };
+        let cleared = setid_to_clear(&stat, caller);
         if cleared != 0 {
             self.set_perm(node, &*self.upper_handle(node)?, |perm| perm & !cleared)?;
             self.track_metadata(node);

@@ -54,25 +54,36 @@ impl Overlay {
     }
 
     pub fn copy_up(&self, node: &Arc<Node>, need: Need) -> Result<()> {
+        self.copy_up_if_lower(node, need).map(drop)
+    }
+
+    /// Returns whether this call made the copy, and so did a truncation that `need` asks for.
+    pub(super) fn copy_up_if_lower(&self, node: &Arc<Node>, need: Need) -> Result<bool> {
         self.writable()?;
+        let mut copied = false;
         if !node.is_upper() {
             let ancestors: Vec<_> = node.ancestors().take_while(|dir| !dir.is_upper()).collect();
             for ancestor in ancestors.iter().rev() {
                 self.copy_up_alone(ancestor, Need::Attributes)?;
             }
-            self.copy_up_alone(node, need)?;
-            self.link_up_all(node)?;
+            copied = self.copy_up_alone(node, need)?;
+            let linked = self.link_up_all(node);
+            match need {
+                // The index shows the new size under every name already.
+                Need::Truncate(_) if copied => linked.or_log("link a copy").unwrap_or_default(),
+                _ => linked?,
+            }
         }
         if need != Need::Attributes && node.state().is_unsettled() {
             self.settle(node, need)?;
         }
-        Ok(())
+        Ok(copied)
     }
 
-    fn copy_up_alone(&self, node: &Arc<Node>, need: Need) -> Result<()> {
+    fn copy_up_alone(&self, node: &Arc<Node>, need: Need) -> Result<bool> {
         let _gate = node.gate.lock();
         let lower = match &*node.state() {
-            state if state.upper.is_some() => return Ok(()),
+            state if state.upper.is_some() => return Ok(false),
             state => state.lower.clone().ok_or(Errno::STALE)?,
         };
         let file = match &lower {
@@ -110,7 +121,7 @@ impl Overlay {
             (Some(ticket), _) => ticket.close(),
             (None, _) => {}
         }
-        published.map(drop)
+        published
     }
 
     /// Returns false if another daemon's copy was there first, which the node then has.

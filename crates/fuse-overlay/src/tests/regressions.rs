@@ -18,3 +18,10 @@ fn a_file_in_an_unsearchable_directory_shows_its_own_mode() {
     ];
     passes(Setup { unprivileged: true, ..Setup::default() }, &steps);
 }
+
+#[test]
+fn a_failed_setattr_changes_nothing() {
+    let plan = sample(Setup::default());
+    sweep(&plan, &[Op::Truncate(3).at("c")]);
+    sweep(&plan, &[Op::Chmod(0o4755).at("c"), Op::Chown(1, 1).at("c")]);
+}
