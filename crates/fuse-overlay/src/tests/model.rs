@@ -28,7 +28,7 @@ pub enum Mtime {
 /// The names of one lower file, each of which becomes a file of its own when it is changed.
 #[derive(Clone, Copy, Debug)]
 pub struct Family {
-    pub eldest: Id,
+    pub id: usize,
     pub nlink: u32,
 }
 
@@ -393,8 +393,7 @@ impl Model {
     /// Gives up the numbers that only the last daemon's memory held.
     pub fn reopen(&mut self) {
         for id in 0..self.inodes.len() {
-            let inode = &self.inodes[id];
-            if inode.touched && inode.from_lower && !inode.is_dir() && !self.can_mark(inode.kind) {
+            if self.inodes[id].touched && !self.can_mark(self.inodes[id].kind) {
                 self.inodes[id].number = None;
             }
         }
@@ -402,7 +401,10 @@ impl Model {
 
     /// Whether the upper means the same without its index, and its owner can read all of it.
     pub fn can_commit(&self) -> bool {
-        let unreadable = |inode: &Inode| inode.perm & 0o400 == 0 && !self.setup.is_privileged();
+        let unreadable = |inode: &Inode| {
+            let needed = if inode.is_dir() { 0o500 } else { 0o400 };
+            inode.perm & needed != needed && !self.setup.is_privileged()
+        };
         !self.inodes.iter().any(|inode| inode.indexed && inode.touched || unreadable(inode))
     }
 
@@ -428,7 +430,8 @@ impl Model {
             (inode.indexed, inode.covered_names) = (true, nlink - names.len() as u32);
             return;
         }
-        self.inodes[id].family = Some(Family { eldest: id, nlink });
+        let last = self.inodes.iter().filter_map(|inode| Some(inode.family?.id)).max();
+        self.inodes[id].family = Some(Family { id: last.map_or(0, |last| last + 1), nlink });
         for &(dir, name) in &names[1..] {
             let sibling = self.inodes.len();
             self.inodes.push(self.inodes[id].clone());

@@ -93,8 +93,11 @@ impl World {
 
     pub fn new_in(Plan { setup, lowers, upper }: &Plan, scratch: &Path) -> Self {
         let capabilities = setup.assume();
+        // As in the daemon. With a umask, setting a new file's mode takes a second step.
+        rustix::process::umask(rustix::fs::Mode::empty());
+        let private = fs::Permissions::from_mode(0o700);
         let home =
-            Home(tempfile::Builder::new().prefix("overlay-").tempdir_in(scratch).unwrap().keep());
+            Home(tempfile::Builder::new().permissions(private).tempdir_in(scratch).unwrap().keep());
         let mut options = setup.options().upper(home.0.join("upper")).work(home.0.join("work"));
         fs::create_dir(home.0.join("work")).unwrap();
         let mut merged = Merged::empty();
@@ -291,7 +294,14 @@ impl World {
             self.allow_for(fault, [at, to], &mut possible);
         }
         self.settle_on(possible, fault.is_some())
-            .map_err(|why| format!("{why}, by {:?}", self.calls))
+            .map_err(|why| format!("{why}, by {:?}", self.calls))?;
+        // A directory that was to be replaced may have been cut off from the lower layers.
+        let spared =
+            to.node.filter(|&id| self.model.inodes[id].is_dir() && !self.model.is_removed(id));
+        if let Some(id) = spared.filter(|_| fault.is_some() && op == Op::RENAME) {
+            self.model.inodes[id].from_lower = self.node(id)?.stack().is_some();
+        }
+        Ok(())
     }
 
     /// What a failed request may leave: the same tree, in which a lower hard link may have parted.
