@@ -53,13 +53,15 @@ impl Overlay {
         let (before, capability) = (file.stat()?, OsStr::new(CAPABILITY));
         let capabilities = upper.layer.stored_xattr(file.place(), capability)?;
         let filled = self.copy_data(&lower.open_data()?, file, before.size);
-        if let Some(value) = capabilities {
-            upper.set_xattr(file, capability, &value, XattrFlags::empty())?;
-        }
-        if file.stat()?.perm != before.perm {
-            file.chmod(before.perm)?;
-        }
-        file.set_times(before.atime, before.mtime).and(filled)
+        let restore = || {
+            file.set_times(before.atime, before.mtime)?;
+            if file.stat()?.perm != before.perm {
+                file.chmod(before.perm)?;
+            }
+            let set = |value| upper.set_xattr(file, capability, value, XattrFlags::empty());
+            capabilities.as_deref().map_or(Ok(()), set)
+        };
+        filled.and(restore().or_else(|_| restore()))
     }
 
     /// Stores a number that was inferred from the file's name, before that changes.

@@ -1,9 +1,10 @@
 //! Cases that the random tests have found.
 
 use super::faults::{sample, sweep};
+use super::layers::Item;
 use super::setup::Setup;
 use super::steps::{Op, Step};
-use super::world::World;
+use super::world::{Plan, World};
 use crate::sys::FileType;
 
 fn passes(setup: Setup, steps: &[Step]) {
@@ -24,4 +25,10 @@ fn a_failed_setattr_changes_nothing() {
     let plan = sample(Setup::default());
     sweep(&plan, &[Op::Truncate(3).at("c")]);
     sweep(&plan, &[Op::Chmod(0o4755).at("c"), Op::Chown(1, 1).at("c")]);
+}
+
+#[test]
+fn a_failed_fill_keeps_a_metacopys_mtime() {
+    let plan = Plan { upper: vec![("c", Item::Metacopy("c"))], ..sample(Setup::default()) };
+    sweep(&plan, &[Op::Truncate(3).at("c")]);
 }
