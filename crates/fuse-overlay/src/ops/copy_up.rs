@@ -137,7 +137,8 @@ impl Overlay {
             (state.number, state.indexed)
         };
         let stat = original.stat;
-        let origin = indexed.then(|| Index::origin(original.layer, original.file, number));
+        let origin =
+            indexed.then(|| Index::origin(original.layer, original.file, number)).transpose()?;
         // A hard link that parts from the others becomes another file.
         let keeps_number = indexed || stat.is_dir() || stat.nlink == 1;
         let draft = self.copy(original, |draft| {

@@ -117,7 +117,7 @@ impl Overlay {
             && stat.nlink > 1
             && self.can_index(&stat)
         {
-            let origin = Index::origin(lower.layer(), &file.open(Access::Path)?, number);
+            let origin = Index::origin(lower.layer(), &file.open(Access::Path)?, number)?;
             let name = Index::entry_name(&origin);
             if let Some(stat) = index.find(self.upper_layer()?, &name)? {
                 let state = self.upper_file_state(&index.dir, None, &name, &stat)?;

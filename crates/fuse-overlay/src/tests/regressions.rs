@@ -32,3 +32,8 @@ fn a_failed_fill_keeps_a_metacopys_mtime() {
     let plan = Plan { upper: vec![("c", Item::Metacopy("c"))], ..sample(Setup::default()) };
     sweep(&plan, &[Op::Truncate(3).at("c")]);
 }
+
+#[test]
+fn an_error_does_not_change_an_index_entrys_name() {
+    sweep(&sample(Setup { index: true, ..Setup::default() }), &[Op::Chmod(0o700).at("d")]);
+}
