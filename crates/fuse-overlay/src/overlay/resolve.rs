@@ -151,8 +151,10 @@ impl Overlay {
             Some(Redirect::Absolute(path)) => self.root.stack().ok_or(Errno::STALE)?.walk(&path)?,
         };
         let below = below.filter(|entry| entry.stat.is_dir());
+        let stored = marks.note.origin.and_then(|origin| self.numbering.unseal(origin, stat));
+        let lowest = below.as_ref().map_or(stat, |entry| &entry.stat);
         Ok(State {
-            number: self.numbering.number(below.as_ref().map_or(stat, |entry| &entry.stat)),
+            number: stored.unwrap_or_else(|| self.numbering.number(lowest)),
             lower: below.map(|entry| entry.lower),
             upper: Some(UpperFile { id: self.numbering.number(stat), ..UpperFile::default() }),
             ..State::default()

@@ -37,3 +37,10 @@ fn a_failed_fill_keeps_a_metacopys_mtime() {
 fn an_error_does_not_change_an_index_entrys_name() {
     sweep(&sample(Setup { index: true, ..Setup::default() }), &[Op::Chmod(0o700).at("d")]);
 }
+
+#[test]
+fn a_directory_that_is_not_replaced_after_all_keeps_its_number() {
+    let steps = [Op::Unlink.at("b/b"), Op::MKDIR.at("new"), Op::RENAME.between("new", "b")];
+    let lowers = vec![vec![("b/b", Item::Fifo)]];
+    sweep(&Plan { lowers, ..Plan::default() }, &steps);
+}
