@@ -67,6 +67,10 @@ impl Overlay {
         let slot = Slot { dir: &dir, name };
         let parting = self.prepare_parting(node)?;
         let hide = parting.is_none() || self.lower_has(parent, name)?;
+        let in_one_step = upper.abilities.whiteout_devices && upper.abilities.exchange;
+        if hide && !in_one_step && parting.is_some() && node.stack().is_some() {
+            self.keep_dir_number(node).or_log("store a directory's number");
+        }
 
         let mut state = node.state();
         let mut remains = None;

@@ -11,7 +11,7 @@ use crate::node::{Node, State};
 use crate::options::RedirectDir;
 use crate::overlay::{Overlay, check_name};
 use crate::sync::MutexGuard;
-use crate::sys::{Errno, RenameFlags, Result, ResultExt};
+use crate::sys::{Errno, RenameFlags, Result};
 use crate::upper::{Arrival, Occupant, Slot};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -248,10 +248,7 @@ impl Overlay {
             return Ok(());
         }
         if node.stack().is_some() || self.lower_has(at.parent, at.name)? {
-            // If the rename fails, the directory lives on without the lower one that numbered it.
-            let number = node.state().number;
-            let origin = self.numbering.origin(number, &dir.stat()?);
-            upper.edit_note(&dir, |note| note.origin = Some(origin)).unless(&[Errno::OPNOTSUPP])?;
+            self.keep_dir_number(node)?;
             upper.seal_from_outside(slot, &dir)?;
             node.state().lower = None;
         }

@@ -64,6 +64,15 @@ impl Overlay {
         filled.and(restore().or_else(|_| restore()))
     }
 
+    /// Stores the number of a merged directory that becomes opaque on its way out, and may stay.
+    pub(super) fn keep_dir_number(&self, node: &Node) -> Result<()> {
+        let dir = self.upper_dir(node)?;
+        let number = node.state().number;
+        let origin = self.numbering.origin(number, &dir.stat()?);
+        let stored = self.writable()?.edit_note(&dir, |note| note.origin = Some(origin));
+        stored.unless(&[Errno::OPNOTSUPP]).map(drop)
+    }
+
     /// Stores a number that was inferred from the file's name, before that changes.
     pub(super) fn keep_number(&self, node: &Node) -> Result<()> {
         let (id, number) = match &*node.state() {

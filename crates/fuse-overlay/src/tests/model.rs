@@ -202,9 +202,10 @@ impl Model {
         let inode = |target: Target| target.node.map(|id| &self.inodes[id]);
         let is = |test: fn(&Inode) -> bool| inode(at).is_some_and(test);
         // Without CAP_FSETID the upper filesystem takes the bit away behind the model's back.
-        let allowed = |perm| perm & SETUID == 0 || self.setup.is_privileged();
+        let allowed =
+            |perm, is_dir| perm & (SETUID | SETGID) == 0 || is_dir || self.setup.is_privileged();
         match op {
-            Op::Create(_, perm) => at.entry.is_some() && allowed(perm),
+            Op::Create(kind, perm) => at.entry.is_some() && allowed(perm, kind.is_dir()),
             Op::Unlink | Op::Rmdir => at.entry.is_some(),
             Op::Rename(_) => at.entry.is_some() && to.entry.is_some(),
             Op::Link => {
@@ -212,7 +213,9 @@ impl Model {
                 to.entry.is_some() && at.node.is_some_and(exists)
             }
             Op::Tmpfile => is(Inode::is_dir),
-            Op::Chmod(perm) => is(|inode| inode.kind != FileType::Symlink) && allowed(perm),
+            Op::Chmod(perm) => {
+                is(|inode| inode.kind != FileType::Symlink) && allowed(perm, is(Inode::is_dir))
+            }
             Op::Chown(..) => {
                 at.node.is_some() && (self.setup.is_privileged() || self.setup.owner_override)
             }

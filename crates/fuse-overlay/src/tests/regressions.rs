@@ -5,6 +5,7 @@ use super::layers::Item;
 use super::setup::Setup;
 use super::steps::{Op, Step};
 use super::world::{Plan, World};
+use crate::options::Feature;
 use crate::sys::FileType;
 
 fn passes(setup: Setup, steps: &[Step]) {
@@ -43,4 +44,10 @@ fn a_directory_that_is_not_replaced_after_all_keeps_its_number() {
     let steps = [Op::Unlink.at("b/b"), Op::MKDIR.at("new"), Op::RENAME.between("new", "b")];
     let lowers = vec![vec![("b/b", Item::Fifo)]];
     sweep(&Plan { lowers, ..Plan::default() }, &steps);
+}
+
+#[test]
+fn a_directory_that_is_not_removed_after_all_keeps_its_number() {
+    let plan = sample(Setup::without(&[Feature::RenameFlags]));
+    sweep(&plan, &[Op::Chmod(0o700).at("b"), Op::Rmdir.at("b")]);
 }

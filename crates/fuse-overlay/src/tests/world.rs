@@ -295,10 +295,12 @@ impl World {
         }
         self.settle_on(possible, fault.is_some())
             .map_err(|why| format!("{why}, by {:?}", self.calls))?;
-        // A directory that was to be replaced may have been cut off from the lower layers.
+        // A directory that was to go may have been cut off from the lower layers.
         let spared =
             to.node.filter(|&id| self.model.inodes[id].is_dir() && !self.model.is_removed(id));
-        if let Some(id) = spared.filter(|_| fault.is_some() && op == Op::RENAME) {
+        if let Some(id) =
+            spared.filter(|_| fault.is_some() && [Op::RENAME, Op::Rmdir].contains(&op))
+        {
             self.model.inodes[id].from_lower = self.node(id)?.stack().is_some();
         }
         Ok(())
