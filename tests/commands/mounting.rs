@@ -1,5 +1,7 @@
 //! Attaching and detaching, as each kind of user.
 
+use fuse_overlay::{Mount, Options, State};
+
 use super::*;
 
 #[track_caller]
@@ -48,6 +50,38 @@ fn each_kind_of_user_mounts_syncs_and_unmounts() {
             assert_eq!(sockets(), [""; 0]);
         });
     }
+}
+
+#[test]
+fn fusermount_is_heard_even_if_the_caller_ignores_children() {
+    in_layers(Sandbox::new().user(User::Ordinary), || {
+        sh(&format!("env --ignore-signal=CHLD tricklefs -o {LAYERS} merged"));
+        assert_eq!(read("merged/file"), "old");
+        sh("env --ignore-signal=CHLD tricklefs unmount --wait merged");
+    });
+}
+
+#[test]
+fn the_library_handle_mounts_and_unmounts() {
+    in_layers(Sandbox::new(), || {
+        let mut options = Options::new().lower("lower").upper("upper").work("work");
+        options.parse("flush_age=1h").unwrap();
+        let mount = Mount::new(&options, "merged").unwrap();
+        sh("echo new > merged/file");
+        assert!(mount.status().writeback.dirty_inodes > 0);
+        mount.sync().unwrap();
+        assert_eq!(mount.status().writeback.dirty_inodes, 0);
+        mount.unmount().unwrap();
+        assert_eq!(mount.state(), State::Draining);
+        assert!(mount.drain(None).unwrap());
+
+        // The successor is likely to get the same device number.
+        let successor = Mount::new(&options, "merged").unwrap();
+        drop(mount);
+        assert_eq!(sh("cat merged/file"), "new\n");
+        drop(successor);
+        assert!(!is_mounted(absolute("merged")));
+    });
 }
 
 #[test]

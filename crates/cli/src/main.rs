@@ -89,12 +89,16 @@ impl Command {
 
 fn main() -> ExitCode {
     logging::log_to(logging::Sink::Stderr, false);
+    dispatch().unwrap_or_else(|error| exit::report(&error))
+}
+
+fn dispatch() -> Result<ExitCode> {
+    sys::notice_child_exits()?;
     let arguments: Vec<_> = std::env::args_os().collect();
     let commands = || Cli::command().get_subcommands().map(|it| it.get_name().into()).collect();
-    let outcome = if engine::recognises(&arguments, commands) {
+    if engine::recognises(&arguments, commands) {
         engine::run(engine::Args::parse_from(arguments))
     } else {
         Cli::parse_from(arguments).command.run()
-    };
-    outcome.unwrap_or_else(|error| exit::report(&error))
+    }
 }

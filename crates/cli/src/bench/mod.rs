@@ -80,7 +80,6 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         *chart = std::path::absolute(&chart)?;
         check_writable(chart).with_context(|| format!("cannot write {}", chart.display()))?;
     }
-    sys::notice_child_exits()?;
     let ids = namespace::enter()?;
     let awaited: SigSet = INTERRUPTS.into_iter().chain([Signal::SIGCHLD]).collect();
     let mask = awaited.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;

@@ -3,7 +3,7 @@
 mod service;
 
 use std::fs::File;
-use std::io::{self, PipeWriter, Read, Write};
+use std::io::{self, BufRead, BufReader, PipeWriter, Write};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::path::Path;
 use std::process::ExitCode;
@@ -21,7 +21,7 @@ use crate::{exit, output, sys};
 use service::{Patience, Service};
 
 /// What a new daemon tells its caller, unless it has an error to tell.
-const MOUNTED: &[u8] = b"\0";
+const MOUNTED: u8 = 0;
 
 /// Mounts, calls `mounted`, and serves in this process until the overlay is unmounted.
 pub fn serve(options: &Options, mountpoint: &Path, mounted: impl FnOnce()) -> Result<ExitCode> {
@@ -39,7 +39,7 @@ pub fn serve(options: &Options, mountpoint: &Path, mounted: impl FnOnce()) -> Re
 /// and exits once the overlay is unmounted and drained.
 pub fn spawn(options: &Options, mountpoint: &Path) -> Result<Pid> {
     options.check().map_err(exit::usage)?;
-    let (mut waiting, outcome) = io::pipe().context("cannot start the daemon")?;
+    let (waiting, outcome) = io::pipe().context("cannot start the daemon")?;
     let daemon = sys::fork_daemon(outcome.as_raw_fd(), |inherited| {
         let mut caller = Some(Caller { outcome, inherited });
         let Err(error) = detached(options, mountpoint, &mut caller) else { return 0 };
@@ -51,8 +51,10 @@ pub fn spawn(options: &Options, mountpoint: &Path) -> Result<Pid> {
     });
     let daemon = daemon.context("cannot start the daemon")?;
     let mut said = Vec::new();
-    waiting.read_to_end(&mut said).context("cannot hear from the daemon")?;
-    if said == MOUNTED {
+    BufReader::new(waiting)
+        .read_until(MOUNTED, &mut said)
+        .context("cannot hear from the daemon")?;
+    if said == [MOUNTED] {
         return Ok(daemon);
     }
     match waitpid(daemon, None) {
@@ -132,6 +134,6 @@ impl Caller {
         dup2_stdout(&null)?;
         dup2_stderr(&null)?;
         std::panic::set_hook(Box::new(|panic| log::error!("{panic}")));
-        self.outcome.write_all(MOUNTED).context("the caller has gone before the mount was ready")
+        self.outcome.write_all(&[MOUNTED]).context("the caller has gone before the mount was ready")
     }
 }

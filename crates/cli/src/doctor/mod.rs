@@ -63,7 +63,6 @@ impl Finding {
 pub fn run(args: Args) -> Result<ExitCode> {
     let dir = args.dir.unwrap_or_else(scratch::default_parent);
     ensure!(dir.is_dir(), "{} is not a directory; name one that exists", dir.display());
-    sys::notice_child_exits()?;
     let (machine, storage) = (machine::examine()?, storage::examine(&dir));
 
     let mut out = output::stdout();

@@ -74,7 +74,6 @@ fn status_of(outcome: Result<u8>) -> u8 {
 }
 
 fn run_in_overlay(args: &Args, options: Options) -> Result<u8> {
-    sys::notice_child_exits()?;
     let ids = namespace::enter()?;
     let mask = supervisor::block_signals()?;
     let mut layers = Layers::prepare(&args.lower, args.keep.as_deref(), ids)?;
