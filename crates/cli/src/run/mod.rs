@@ -24,7 +24,7 @@ use self::layers::Layers;
 use self::supervisor::Supervisor;
 use crate::logging::{self, Sink};
 use crate::mount_options::MountOptions;
-use crate::{control, daemon, exit, namespace, output, sys};
+use crate::{control, daemon, exit, namespace, output};
 
 /// A failure of our own, as env(1) and docker report it. Lower statuses are the command's.
 const FAILED: u8 = 125;
