@@ -151,3 +151,17 @@ fn the_budget_is_per_mount_where_it_cannot_be_shared() {
         assert_eq!(read("file"), new());
     });
 }
+
+#[test]
+fn a_flood_of_empty_files_is_held_back_too() {
+    Sandbox::new().timeout(400).option("flush_iops=1").run(|f| {
+        f.lower(&[]);
+        f.mount();
+        let is_held_back = (0..66).any(|thousand| {
+            (0..1000).for_each(|number| write(format!("{thousand}-{number}"), ""));
+            figure(f, "throttled_ms") > 0
+        });
+        assert!(is_held_back);
+        f.signal_daemon(Signal::KILL);
+    });
+}

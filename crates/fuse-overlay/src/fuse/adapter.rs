@@ -48,6 +48,10 @@ impl Adapter {
     /// Counts the request, and finds the node that it is about.
     fn begin(&self, op: Op, id: INodeNo) -> Result<Arc<Node>> {
         self.0.counters.count(op);
+        // These dirty one more inode without a write, so nothing else would bound the tracker.
+        if matches!(op, Op::Create | Op::Mknod | Op::Mkdir | Op::Setattr | Op::Setxattr) {
+            std::thread::sleep(self.0.overlay.writeback().throttle(0));
+        }
         self.node(id)
     }
 
