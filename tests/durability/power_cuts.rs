@@ -22,6 +22,7 @@ on_each_filesystem! {
     unmount_wait_is_a_barrier,
     a_barrier_covers_shared_mappings,
     a_barrier_covers_a_linked_temporary_file,
+    a_barrier_covers_files_that_are_being_renamed,
     a_barrier_covers_a_draining_predecessor,
     a_barrier_covers_a_killed_predecessor,
     a_live_mount_becomes_durable_by_itself,
@@ -170,6 +171,28 @@ fn a_barrier_covers_a_linked_temporary_file(f: &mut Fixture, disk: &Disk) {
     barrier(f);
     disk.cut_power(f);
     assert_holds("a/named", &[&new()]);
+}
+
+/// The flusher must not take a file that is between two names for one that is gone.
+fn a_barrier_covers_files_that_are_being_renamed(f: &mut Fixture, disk: &Disk) {
+    f.wrapper = vec!["prlimit".into(), "--nofile=256".into()];
+    mount_with_files(f, NO_FLUSHING);
+    let files: Vec<_> = (0..300).map(|number| format!("busy/{number}/0/0=content")).collect();
+    populate(".", &files);
+    let mut sync = tricklefs().arg("sync").arg(&f.mountpoint).spawn().unwrap();
+    for round in 0.. {
+        for number in 0..300 {
+            let (directory, next) = (format!("busy/{number}"), round + 1);
+            rename(format!("{directory}/{round}"), format!("{directory}/{next}"));
+            rename(format!("{directory}/{next}/{round}"), format!("{directory}/{next}/{next}"));
+        }
+        if sync.try_wait().unwrap().is_some() {
+            break;
+        }
+    }
+    assert!(sync.wait().unwrap().success());
+    disk.cut_power(f);
+    assert_eq!(tree("busy").iter().filter(|entry| entry.ends_with("=content")).count(), 300);
 }
 
 fn a_barrier_covers_a_draining_predecessor(f: &mut Fixture, disk: &Disk) {

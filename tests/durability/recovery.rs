@@ -2,10 +2,10 @@
 
 use std::os::unix::fs::FileExt;
 
-use rustix::fs::OFlags;
+use rustix::fs::{FallocateFlags, OFlags, fallocate};
 use rustix::process::Signal;
 
-use super::disk::{Disk, assert_holds, fsync};
+use super::disk::{Disk, assert_holds, fsync, xfs_io};
 use super::{NO_FLUSHING, barrier, large, new, old, on_each_filesystem};
 use crate::harness::*;
 
@@ -16,6 +16,9 @@ on_each_filesystem! {
     a_chain_of_replacements_shows_one_of_them,
     a_replacement_by_a_file_of_an_earlier_mount_is_old_or_new,
     a_replacement_in_a_moved_directory_is_old_or_new,
+    a_preallocated_or_overwritten_replacement_is_old_or_new,
+    a_replacement_whose_attributes_then_change_is_old_or_new,
+    a_half_written_replacement_is_old_or_new,
     an_fsynced_replacement_stays,
     a_replacement_behind_a_barrier_stays,
     a_replacement_that_was_changed_is_not_reverted,
@@ -61,6 +64,8 @@ fn a_small_replacement_is_old_or_new(f: &mut Fixture, disk: &Disk) {
 fn a_large_replacement_is_old_or_new(f: &mut Fixture, disk: &Disk) {
     mount_with_targets(f);
     is_old_or_new(f, disk, &large());
+    let displaced = list(f.work.join("tricklefs.1/displaced"));
+    assert_eq!(displaced.len(), TARGETS.len(), "the incomplete files are kept");
     // The recovery itself is durable or can be repeated.
     let recovered = tree(".");
     disk.cut_power(f);
@@ -105,6 +110,51 @@ fn a_replacement_in_a_moved_directory_is_old_or_new(f: &mut Fixture, disk: &Disk
     disk.cut_power(f);
     assert_holds("moved/lower", &[&old(), &large()]);
     assert_holds("moved/upper", &[&old(), &large()]);
+}
+
+fn a_preallocated_or_overwritten_replacement_is_old_or_new(f: &mut Fixture, disk: &Disk) {
+    mount_with_targets(f);
+    let content = large();
+    write("overwritten", "x".repeat(content.len()));
+    let preallocated = open("preallocated", OFlags::CREATE | OFlags::WRONLY);
+    fallocate(preallocated, FallocateFlags::empty(), 0, content.len() as u64).unwrap();
+    barrier(f);
+    for (source, target) in ["overwritten", "preallocated"].into_iter().zip(TARGETS) {
+        open(source, OFlags::WRONLY).write_all_at(content.as_bytes(), 0).unwrap();
+        // Reading gives pages to blocks that were never written.
+        read(source);
+        rename(source, target);
+    }
+    disk.commit_journal();
+    disk.cut_power(f);
+    assert_targets_hold(&[&old(), &content]);
+}
+
+fn a_replacement_whose_attributes_then_change_is_old_or_new(f: &mut Fixture, disk: &Disk) {
+    mount_with_targets(f);
+    replace_targets(&large());
+    set_mode("dir/copied", 0o600);
+    for path in ["dir/lower", "dir/upper", "dir/copied"] {
+        set_times(path, (1000, 0));
+        set_mode(path, 0o640);
+        set_times(path, (2000, 0));
+    }
+    disk.commit_journal();
+    disk.cut_power(f);
+    assert_targets_hold(&[&old(), &large()]);
+    assert_holds("dir/copied", &[&old()]);
+}
+
+/// The kernel's own writeback may send any part first. With the end on the disk, the size is right.
+fn a_half_written_replacement_is_old_or_new(f: &mut Fixture, disk: &Disk) {
+    mount_with_targets(f);
+    replace_targets(&large());
+    TARGETS
+        .into_iter()
+        .for_each(|target| _ = xfs_io("sync_range -bwa 12m 12m", &f.upper.join(target)));
+    disk.commit_journal();
+    disk.cut_power(f);
+    assert_targets_hold(&[&old(), &large()]);
 }
 
 fn an_fsynced_replacement_stays(f: &mut Fixture, disk: &Disk) {
