@@ -84,6 +84,10 @@ impl<'a> Comparison<'a> {
     fn compare_attributes(&mut self, id: Id, stat: &Stat) -> Verdict {
         let inode = &mut self.model.inodes[id];
         same("the type", stat.kind, inode.kind)?;
+        if inode.is_dir() && id != ROOT && self.names[id] == 0 {
+            // The reaper may be opening it up to delete its whiteouts.
+            return Ok(());
+        }
         same("the mode", format!("{:o}", stat.perm), format!("{:o}", inode.perm))?;
         same("the owner", (stat.uid, stat.gid), (inode.owner.uid, inode.owner.gid))?;
         if !inode.is_dir() {

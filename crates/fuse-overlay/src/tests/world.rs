@@ -284,6 +284,10 @@ impl World {
                 self.held.push((done.inodes.len() - 1, node.clone()));
             }
         }
+        if outcome.is_ok() && done.setup.descriptors.is_some() {
+            // A deleted directory stays within reach only while there are descriptors to spare.
+            self.held.retain(|&(id, _)| !(done.inodes[id].is_dir() && done.is_removed(id)));
+        }
         let mut possible = if outcome.is_ok() { Vec::new() } else { self.undone([at, to]) };
         let killed = matches!(fault, Some(Fault::Kill(_)));
         if outcome.is_ok() || killed && expected.is_ok() {
