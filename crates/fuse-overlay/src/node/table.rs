@@ -94,6 +94,11 @@ impl Table {
         })
     }
 
+    /// The node that was shared while `inode` had other names, if it still lives.
+    pub fn shared(&self, inode: u64) -> Option<Arc<Node>> {
+        self.shared.get(&inode)?.upgrade()
+    }
+
     /// For an inode whose number may be given to another file from now on.
     pub fn unshare(&self, inode: u64) {
         self.shared.remove(&inode);

@@ -70,7 +70,7 @@ impl Overlay {
         let new = self.new_node(&stat, state);
         let node = match has_other_names && !stat.is_dir() {
             true => self.table.share(inode, &new),
-            false => new.clone(),
+            false => self.table.shared(inode).unwrap_or_else(|| new.clone()),
         };
         let needless_anchor = node.add_link(&mut node.state(), parent, &name);
         drop(needless_anchor);

@@ -51,3 +51,9 @@ fn a_directory_that_is_not_removed_after_all_keeps_its_number() {
     let plan = sample(Setup::without(&[Feature::RenameFlags]));
     sweep(&plan, &[Op::Chmod(0o700).at("b"), Op::Rmdir.at("b")]);
 }
+
+#[test]
+fn the_last_name_of_an_open_file_leads_to_its_node() {
+    let linked = [Op::FILE.at("one"), Op::Link.between("one", "two"), Op::Reopen.at("")];
+    passes(Setup::default(), &[&linked[..], &[Op::Hold.at("one"), Op::Unlink.at("one")]].concat());
+}
