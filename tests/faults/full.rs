@@ -39,6 +39,24 @@ fn a_copy_up_without_room_gives_its_space_back() {
 }
 
 #[test]
+fn a_failed_write_does_not_show_in_cached_pages() {
+    Sandbox::new().run(|f| {
+        let big = pattern(2 * MIB);
+        write(f.lower(&[]).join("big"), &big);
+        small_upper(f, "size=1m");
+        f.mount();
+        // The first write finds no page cached, and the others find all.
+        for (offset, length) in [(5, 1), (5, 1), (4000, 20_000)] {
+            fails(
+                Errno::NOSPC,
+                rustix::io::pwrite(open("big", OFlags::WRONLY), &vec![b'!'; length], offset),
+            );
+            assert!(read("big") == big, "after {length} bytes at {offset}");
+        }
+    });
+}
+
+#[test]
 fn data_that_is_about_to_go_is_not_copied() {
     Sandbox::new().run(|f| {
         let lower = f.lower(&[]);

@@ -296,6 +296,7 @@ impl Filesystem for Adapter {
             sync: handle == opens::DIRECT
                 && flags.0 & libc::O_DSYNC != 0
                 && !how.contains(WriteFlags::FUSE_WRITE_CACHE),
+            through_cache: handle != opens::DIRECT && !how.contains(WriteFlags::FUSE_WRITE_CACHE),
         };
         write.node.state().paged |= handle != opens::DIRECT;
         if write.sync || self.may_stall(&write.node, Need::Data) {

@@ -22,6 +22,8 @@ pub struct Write {
     pub clear_setid: bool,
     /// O_DSYNC on a direct write, for which the kernel sends no FSYNC.
     pub sync: bool,
+    /// The kernel copied the data to its cached pages just now, and the writer waits for the reply.
+    pub through_cache: bool,
 }
 
 pub fn opens_for_writing(flags: i32) -> bool {
@@ -67,7 +69,36 @@ impl Shared {
             }
             Ok(count as u64)
         };
-        self.reply_written(reply, written());
+        let outcome = written();
+        if write.through_cache && outcome != Ok(data.len() as u64) {
+            return self.reply_unwritten(write, data.len(), reply, outcome);
+        }
+        self.reply_written(reply, outcome);
+    }
+
+    /// Drops the pages of a failed write, from which recent kernels would go on serving its data.
+    fn reply_unwritten(
+        self: &Arc<Self>,
+        write: &Write,
+        length: usize,
+        reply: ReplyWrite,
+        outcome: Result<u64>,
+    ) {
+        let (id, offset) = (write.node.id, write.offset as i64);
+        let (dropping, dropped) = std::sync::mpsc::channel::<()>();
+        let (expiring, replying) = (self.clone(), self.clone());
+        self.pool.run(move || {
+            let expire = |to: &fuser::Notifier| to.inval_inode(INodeNo(id), offset, length as i64);
+            if let Some(Err(error)) = expiring.notifier.get().map(expire) {
+                log::debug!("cannot expire the pages of node {id}: {error}");
+            }
+            drop(dropping);
+        });
+        self.pool.run(move || {
+            // A last page that was not cached stays locked until the reply, and serves nobody.
+            dropped.recv_timeout(Duration::from_millis(100)).unwrap_or_default();
+            replying.reply_written(reply, outcome);
+        });
     }
 
     /// Holds the writer back, on another thread, while the mount has too much unwritten.
