@@ -1,5 +1,6 @@
 //! Real container engines with tricklefs as their mount program. No registry and no network are used.
 
+mod apptainer;
 mod docker;
 mod podman;
 

@@ -87,12 +87,20 @@ impl Store {
         self.podman(&["start", "--attach", "box"])
     }
 
-    fn changes_in_box(&self) -> Vec<String> {
+    fn assert_diff_of_box(&self) {
         let diff = self.podman(&["diff", "box"]);
-        let mut changes: Vec<String> =
-            diff.lines().filter(|line| line.contains("/data/")).map(Into::into).collect();
+        let mut changes: Vec<String> = diff
+            .lines()
+            .filter(|line| line.contains("/data/"))
+            .map(|line| line.replace("/data/", ""))
+            .collect();
         changes.sort();
-        changes
+        let added = "A alias, A arrived, A arrived/inner, A fifo, A replaced/new";
+        let changed = "C chmodded, C edited, C owned, C replaced";
+        assert_eq!(
+            changes.join(", "),
+            format!("{added}, {changed}, D deleted, D moved, D replaced/old")
+        );
     }
 }
 
@@ -101,11 +109,7 @@ fn a_containers_life(f: &mut Fixture) {
     assert_eq!(store.run(&["--rm"], "base", ROOT_TYPE), "fuse.tricklefs\n");
     store.make_box();
     assert_eq!(store.restart_box(), CHANGED);
-    let added = ["alias", "arrived", "arrived/inner", "fifo", "replaced/new"]
-        .map(|name| format!("A /data/{name}"));
-    let changed = ["chmodded", "edited", "owned", "replaced"].map(|name| format!("C /data/{name}"));
-    let deleted = ["deleted", "moved", "replaced/old"].map(|name| format!("D /data/{name}"));
-    assert_eq!(store.changes_in_box(), [&added[..], &changed, &deleted].concat());
+    store.assert_diff_of_box();
     store.podman(&["commit", "box", "localhost/committed"]);
     assert_eq!(store.run(&["--rm"], "committed", REPORT), CHANGED);
     if store.is_rootless {
@@ -135,15 +139,14 @@ fn a_store_outlives_its_mount_program(f: &mut Fixture) {
     assert_eq!(store.run(&["--rm"], "base", ROOT_TYPE), "fuse.fuse-overlayfs\n");
     store.make_box();
     store.podman(&["commit", "box", "localhost/committed"]);
-    let changes = store.changes_in_box();
+    // Not always `CHANGED`: a commit under fuse-overlayfs 1.16 brings back `replaced/old`.
+    let image = store.run(&["--rm"], "committed", REPORT);
 
     store.set_mount_program(Path::new(BINARY));
-    assert_eq!(
-        store.run(&["--rm"], "committed", &format!("{ROOT_TYPE}; {REPORT}")),
-        format!("fuse.tricklefs\n{CHANGED}")
-    );
+    assert_eq!(store.run(&["--rm"], "committed", ROOT_TYPE), "fuse.tricklefs\n");
+    assert_eq!(store.run(&["--rm"], "committed", REPORT), image);
     assert_eq!(store.restart_box(), CHANGED);
-    assert_eq!(store.changes_in_box(), changes);
+    store.assert_diff_of_box();
 }
 
 fn on_ext4(user: User) -> Sandbox {
