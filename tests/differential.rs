@@ -6,7 +6,7 @@
 use std::cell::Cell;
 use std::fs;
 use std::io;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
 use proptest::collection::vec;
@@ -187,6 +187,7 @@ fn compare(parent: &Fixture, case: u32, layers: &[Layer], steps: &[(Target, Oper
     drop_idle_whiteouts(&mut kernel);
     ours.mount();
     kernel.mount();
+    let mut history = String::new();
     for (target, operation) in steps {
         let (path, other) = match operation {
             Operation::Remount => {
@@ -202,23 +203,46 @@ fn compare(parent: &Fixture, case: u32, layers: &[Layer], steps: &[(Target, Oper
                 .apply(&root.join(&path), &root.join(&other))
                 .map_err(|error| error.to_string())
         });
-        assert_eq!(found, expected, "{operation:?} on {path} and {other}");
+        history += &format!("\n{operation:?} on {path} and {other}: {expected:?}");
+        // Without privilege, the kernel fails to see that a copied-up symlink and its new link are one file.
+        let kernel_is_confused = expected == Err(io::Error::from(Errno::STALE).to_string())
+            && stat(ours.mountpoint.join(&path)).ino() == stat(ours.mountpoint.join(&other)).ino();
+        assert_eq!(found, if kernel_is_confused { Ok(()) } else { expected.clone() }, "{history}");
+        // On ext4, the kernel's refusal to rename over a full directory moves the mtime of the source's parent.
+        if matches!(operation, Operation::Rename(..))
+            && expected == Err(io::Error::from(Errno::NOTEMPTY).to_string())
+        {
+            for root in [&ours.mountpoint, &kernel.mountpoint] {
+                set_times(root.join(&path).parent().unwrap(), (9, 9));
+            }
+        }
     }
     let expected = survey(&kernel.mountpoint);
-    assert_eq!(survey(&ours.mountpoint), expected, "on the live mount");
+    let assert_same = |f: &Fixture, what: &str| {
+        let found = survey(&f.mountpoint);
+        let odd = |these: &[String], those: &[String]| {
+            these.iter().find(|line| !those.contains(line)).cloned()
+        };
+        let (unexpected, missing) = (odd(&found, &expected), odd(&expected, &found));
+        assert!(
+            found == expected,
+            "{what} has {unexpected:?} and lacks {missing:?}, after{history}"
+        );
+    };
+    assert_same(&ours, "tricklefs");
     (ours.program, kernel.program) = (Program::Kernel, Program::Tricklefs);
     for (mut f, what) in
         [(ours, "the kernel on our upper"), (kernel, "tricklefs on the kernel's upper")]
     {
         f.remount();
-        assert_eq!(survey(&f.mountpoint), expected, "{what}");
+        assert_same(&f, what);
         f.finish();
     }
 }
 
 fn agrees_with_the_kernel(f: &mut Fixture) {
     let mut config =
-        Config { failure_persistence: None, max_shrink_time: 20_000, ..Config::default() };
+        Config { failure_persistence: None, max_shrink_time: 10_000, ..Config::default() };
     if std::env::var_os("PROPTEST_CASES").is_none() {
         config.cases = 60;
     }

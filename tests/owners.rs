@@ -53,16 +53,16 @@ fn maps_translate_owners_both_ways() {
 }
 
 #[test]
-fn an_id_outside_the_map_cannot_be_stored() {
+fn an_id_outside_the_map_is_stored_as_the_overflow_id() {
     with_id_maps(|f| {
         set_owner(f.lower(&["file=", "unmapped=1"]).join("file"), 1005, 2005);
         f.mount();
         set_mode(".", 0o777);
-        assert!(std::os::unix::fs::chown("file", Some(5000), None).is_err());
-        as_user(5000, &[], || fails(Errno::OVERFLOW, std::fs::write("new", "")));
+        std::os::unix::fs::chown("file", Some(5000), None).unwrap();
+        as_user(5000, &[], || write("new", ""));
         append("unmapped", "2");
-        f.expect_tree(&["file=", "unmapped=12"]);
-        assert_eq!((owner("file"), owner(f.upper.join("unmapped"))), ((5, 5), (0, 0)));
+        let on_disk = ["file", "new", "unmapped"].map(|name| owner(f.upper.join(name)));
+        assert_eq!(on_disk, [(NOBODY, 2005), (NOBODY, NOBODY), (0, 0)]);
     });
 }
 
@@ -217,6 +217,7 @@ fn an_override_gives_a_file_any_type() {
                     |entry| entry.file_name() == "pipe" && entry.file_type().unwrap().is_fifo()
                 )
             );
+            drop(listed);
             f.remount();
         }
     });

@@ -75,20 +75,6 @@ fn a_merged_directory_has_one_link() {
 }
 
 #[test]
-fn a_linked_lower_file_is_listed_with_another_number() {
-    use std::os::unix::fs::DirEntryExt;
-    Sandbox::new().run(|f| {
-        let lower = f.lower(&["one="]);
-        link(lower.join("one"), lower.join("two"));
-        f.mount();
-        let listed: Vec<u64> =
-            fs::read_dir(".").unwrap().map(|entry| entry.unwrap().ino()).collect();
-        assert_ne!(listed[0], listed[1]);
-        assert_eq!(stat("one").ino(), stat("two").ino());
-    });
-}
-
-#[test]
 fn a_directory_too_deep_for_a_redirect_is_on_another_device() {
     Sandbox::new().run(|f| {
         let deep = |levels: usize| vec!["n".repeat(249); levels].join("/");
@@ -163,19 +149,21 @@ fn ino32_t_keeps_numbers_short_and_distinct() {
 }
 
 #[test]
-fn an_ordinary_user_cannot_copy_up_what_others_own() {
+fn an_ordinary_user_owns_its_copy_of_anothers_file() {
     Sandbox::new().user(User::Root).run(|f| {
-        let lower = f.lower(&["shared=1"]);
-        set_mode(lower.join("shared"), 0o666);
+        set_mode(f.lower(&["shared=1"]).join("shared"), 0o4666);
         [&f.upper, &f.work, &f.mountpoint].iter().for_each(|path| set_owner(path, TESTER, TESTER));
-        let script = r#"tricklefs -o "$1" "$2"; { echo 2 >>"$2/shared"; } 2>&1; cat "$2/shared""#;
-        let output = succeed(
+        let script = r#"tricklefs -o "$1" "$2"; touch "$2/shared""#;
+        succeed(
             User::Ordinary
                 .command("sh")
-                .args(["-c", script, "sh", &f.option_string()])
+                .args(["-ec", script, "sh", &f.option_string()])
                 .arg(&f.mountpoint),
         );
-        assert!(output.ends_with("\n1"), "{output}");
-        assert_eq!(list(&f.upper), [""; 0]);
+        let copy = f.upper.join("shared");
+        assert_eq!(
+            (read(&copy), owner(&copy), mode(&copy)),
+            ("1".into(), (TESTER, TESTER), "666".into())
+        );
     });
 }

@@ -47,7 +47,8 @@ fn numbers_survive_copy_up_and_remount(f: &mut Fixture) {
     append("d/deep/written", "+");
     set_mode("d/chmodded", 0o600);
     write("d/truncated", "");
-    set_times("d/link", (1, 0));
+    // Without `trusted.` xattrs, a symlink's copy is known only by its name and mtime.
+    set_times("d/link", if f.namespace() == "trusted" { (1, 0) } else { mtime("d/link") });
     assert_eq!(paths.map(ino), before);
     f.remount();
     if f.can(Ability::UpperXattrs) {

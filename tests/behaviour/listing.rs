@@ -132,6 +132,7 @@ fn entries_agree_with_stat(f: &mut Fixture) {
     for entries in [1, 0].map(layer) as [Vec<String>; 2] {
         populate(f.lower(&["d/merged/", "from=moved"]), &entries);
     }
+    link(f.lowers[0].join("d/6"), f.lowers[0].join("alias"));
     f.mount();
     append("d/0", "copied up");
     populate("d", &["1/new=", "merged/new=", "new="]);

@@ -13,6 +13,7 @@ cases![
     the_mountpoint_may_lie_inside_a_lower,
     lowers_alone_are_read_only,
     ro_shows_the_upper_and_changes_nothing,
+    status_shows_the_fallbacks,
     few_descriptors_serve_many_files,
     few_descriptors_serve_many_unlinked_files,
 ];
@@ -88,6 +89,19 @@ fn ro_shows_the_upper_and_changes_nothing(f: &mut Fixture) {
     assert_read_only();
     f.expect_tree(&["dir/", "file=12"]);
     upper.assert_unchanged();
+}
+
+fn status_shows_the_fallbacks(f: &mut Fixture) {
+    f.lower(&[]);
+    f.mount();
+    let (status, has_xattrs) = (f.status(), f.can(Ability::UpperXattrs));
+    assert_eq!(
+        status["whiteouts"],
+        if f.can(Ability::WhiteoutDevices) { "device" } else { "file" }
+    );
+    assert_eq!(status["markers"], if has_xattrs { f.namespace() } else { "none" });
+    assert_eq!(status["redirects"], has_xattrs);
+    assert_eq!(status["rename_exchange"], f.can(Ability::Exchange));
 }
 
 fn limit_descriptors(f: &mut Fixture) {

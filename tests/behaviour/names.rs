@@ -69,7 +69,7 @@ fn the_longest_names_work(f: &mut Fixture) {
     fails(Errno::NAMETOOLONG, fs::create_dir("n".repeat(256)));
     fails(Errno::NAMETOOLONG, fs::rename(&edited, "n".repeat(256)));
     let mut expected = vec![format!("{edited}=1+"), format!("{directory}/")];
-    if f.can(Ability::UpperXattrs) || !f.disables("whiteout_devices") {
+    if f.can(Ability::WhiteoutDevices) {
         remove(&deleted);
         rename(&source, &target);
         expected.push(format!("{target}=3"));
@@ -82,10 +82,15 @@ fn the_longest_names_work(f: &mut Fixture) {
     f.expect_tree(&expected);
 }
 
+/// Such a name needs a mark, and must not be how whiteouts are written.
+fn allows_whiteout_names(f: &Fixture) -> bool {
+    f.can(Ability::UpperXattrs) && f.can(Ability::WhiteoutDevices)
+}
+
 fn names_like_whiteouts_are_ordinary(f: &mut Fixture) {
     f.lower(&["d/a=1", "d/b=2", "d/c=3"]);
     f.mount();
-    if !f.can(Ability::UpperXattrs) {
+    if !allows_whiteout_names(f) {
         fails(Errno::INVAL, fs::write("d/.wh.a", ""));
         fails(Errno::INVAL, fs::create_dir("d/.wh..wh..opq"));
         return f.expect_tree(&["d/a=1", "d/b=2", "d/c=3"]);
@@ -101,6 +106,7 @@ fn names_like_whiteouts_are_ordinary(f: &mut Fixture) {
         "d/.wh.c=content",
     ];
     f.expect_tree(&all);
+    assert_eq!(xattr_names("d/.wh.a"), [""; 0]);
     f.unmount();
     f.commit();
     f.mount();
@@ -114,7 +120,7 @@ fn names_like_whiteouts_are_ordinary(f: &mut Fixture) {
 fn a_file_can_be_renamed_to_and_from_a_whiteout_name(f: &mut Fixture) {
     f.lower(&["a=1", "b=2", "source="]);
     f.mount();
-    if !f.can(Ability::UpperXattrs) {
+    if !allows_whiteout_names(f) {
         fails(Errno::INVAL, fs::rename("source", ".wh.a"));
         fails(Errno::INVAL, fs::hard_link("source", ".wh.b"));
         return f.expect_tree(&["a=1", "b=2", "source="]);
@@ -128,23 +134,16 @@ fn a_file_can_be_renamed_to_and_from_a_whiteout_name(f: &mut Fixture) {
 
 fn a_name_and_its_whiteout_name_are_independent(f: &mut Fixture) {
     f.require(Ability::UpperXattrs);
-    f.lower(&["first=", "second="]);
+    f.require(Ability::WhiteoutDevices);
+    f.lower(&["first=", "second=", "unpacked=", "opaque/old="]);
+    populate(&f.upper, &[".wh.unpacked=", "opaque/.wh..wh..opq="]);
     f.mount();
     remove("first");
-    let mut expected = vec![".wh.second=mine"];
-    write(".wh.second", "mine");
-    // Where whiteouts are `.wh.` files the two clash, and the later one may be refused.
-    let may_clash = f.disables("whiteout_devices")
-        || matches!(f.storage, Storage::KernelOverlay | Storage::Fuse);
-    match fs::write(".wh.first", "mine") {
-        Ok(()) => expected.push(".wh.first=mine"),
-        Err(error) => assert!(may_clash, "{error}"),
-    }
-    if let Err(error) = fs::remove_file("second") {
-        assert!(may_clash, "{error}");
-        expected.push("second=");
-    }
-    f.expect_tree(&expected);
+    let mine =
+        [".wh.first=mine", ".wh.second=mine", ".wh.unpacked=mine", "opaque/.wh..wh..opq=mine"];
+    populate(".", &mine);
+    remove("second");
+    f.expect_tree(&mine);
 }
 
 fn a_tree_may_be_deeper_than_path_max(f: &mut Fixture) {

@@ -63,9 +63,9 @@ fn markers_are_invisible(f: &mut Fixture) {
     f.lower(&["copied=", "merged/x=", "opaque/x=", "moved/x=", "lower-opaque/x="]);
     f.format().opaque(f.lower(&[]).join("lower-opaque"));
     f.mount();
-    sh("echo >>copied; touch merged/y .wh.name; rm -r opaque; mkdir opaque; mv moved merged/moved");
+    sh("echo >>copied; touch merged/y; rm -r opaque; mkdir opaque; mv moved merged/moved");
     f.remount();
-    for path in [".", "copied", "merged", "opaque", "merged/moved", "lower-opaque", ".wh.name"] {
+    for path in [".", "copied", "merged", "opaque", "merged/moved", "lower-opaque"] {
         assert_eq!(xattr_names(path), [""; 0], "{path}");
         assert_eq!(xattr_size(&std::ffi::CString::new(path).unwrap(), None), 0);
         for marker in

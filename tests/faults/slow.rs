@@ -1,9 +1,10 @@
 //! One slow operation holds up no other file. The slow disk is a second mount whose daemon is stopped.
 
+use std::process::Command;
 use std::thread;
 use std::time::Duration;
 
-use rustix::fs::OFlags;
+use rustix::fs::{Advice, OFlags};
 use rustix::process::Signal;
 
 use crate::harness::*;
@@ -29,22 +30,21 @@ fn while_stalled(disk: &Fixture, slow: impl Fn(usize) + Sync, bystander: impl Fn
 }
 
 fn slow_copy_ups_hold_up_nothing(slow: fn(&str)) {
-    Sandbox::new().timeout(30).run(|f| {
-        let mut disk = f.sibling("disk");
-        let lower = disk.lower(&[]);
-        for n in 0..CROWD {
-            populate(&lower, &[format!("{n}/big=start")]);
-            open(lower.join(format!("{n}/big")), OFlags::WRONLY).set_len(9 * MIB).unwrap();
-            append(lower.join(format!("{n}/big")), pattern(2 * MIB));
-        }
+    Sandbox::new().user(User::Root).timeout(60).run(|f| {
+        let (mut disk, content) = (f.sibling("disk"), f.root.join("content"));
+        let big = pattern(MIB);
+        populate(&content, &(0..CROWD).map(|n| format!("{n}/big={big}")).collect::<Vec<_>>());
+        let mut mkfs = Command::new(require_tool("mkfs.ext4"));
+        succeed(mkfs.arg("-qd").arg(content).arg(disk.lower(&[]).join("image")).arg("64M"));
         disk.mount();
-        f.lowers = vec![disk.mountpoint.clone()];
+        succeed(Command::new("mount").args(["-oloop,ro", "image"]).arg(f.lower(&[])));
         f.lower(&["0/neighbour=1", "other/read=2", "other/written=3"]);
         f.mount();
-        // Lookups need the disk too, so they come first.
-        (0..CROWD).for_each(|n| set_mode(n.to_string(), 0o755));
-        (0..CROWD).for_each(|n| assert!(stat(format!("{n}/big")).is_file()));
-        assert!(stat("0/neighbour").is_file() && stat("other").is_dir());
+        // The metadata stays cached, and the data must come from the disk.
+        let cached = (0..CROWD).map(|n| f.lowers[1].join(format!("{n}/big")));
+        for path in cached.chain([disk.mountpoint.join("image")]) {
+            rustix::fs::fadvise(open(path, OFlags::RDONLY), 0, None, Advice::DontNeed).unwrap();
+        }
         let bystander = || {
             append("0/neighbour", "+");
             append("other/written", "+");
@@ -53,7 +53,7 @@ fn slow_copy_ups_hold_up_nothing(slow: fn(&str)) {
             assert_eq!(tree("other"), ["moved/new=4", "read=2", "written=3+"]);
         };
         while_stalled(&disk, |n| slow(&format!("{n}/big")), bystander);
-        assert!((0..CROWD).all(|n| stat(f.upper.join(format!("{n}/big"))).len() >= 11 * MIB));
+        assert!((0..CROWD).all(|n| stat(f.upper.join(format!("{n}/big"))).len() >= MIB));
     });
 }
 

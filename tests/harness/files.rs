@@ -99,7 +99,7 @@ pub fn stat(path: impl AsRef<Path>) -> Metadata {
 
 #[track_caller]
 pub fn assert_missing(path: impl AsRef<Path>) {
-    fails(Errno::NOENT, fs::symlink_metadata(path));
+    fails(Errno::NOENT, fs::symlink_metadata(&path).map(|_| path.as_ref()));
 }
 
 /// The permission bits in octal, which reads better in a failed assertion.
@@ -199,13 +199,14 @@ pub fn xattr(path: impl AsRef<Path>, name: &str) -> Vec<u8> {
     on(path.as_ref(), try_xattr(&path, name))
 }
 
-/// Sorted.
+/// Sorted, and without the second names under which XFS lists ACLs.
 #[track_caller]
 pub fn xattr_names(path: impl AsRef<Path>) -> Vec<String> {
     let mut buffer = vec![0u8; 1 << 16];
     let length = on(path.as_ref(), rustix::fs::llistxattr(path.as_ref(), &mut buffer[..]));
     let names = String::from_utf8_lossy(&buffer[..length]);
     let mut names: Vec<String> = names.split_terminator('\0').map(str::to_owned).collect();
+    names.retain(|name| !name.starts_with("trusted.SGI_ACL_"));
     names.sort();
     names
 }

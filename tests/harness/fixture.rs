@@ -34,6 +34,8 @@ pub enum Ability {
     /// Owners other than the caller.
     OtherIds,
     UpperXattrs,
+    /// The device 0:0 on the upper filesystem.
+    WhiteoutDevices,
     /// RENAME_EXCHANGE on the upper filesystem.
     Exchange,
 }
@@ -145,6 +147,10 @@ impl Fixture {
             Ability::UpperXattrs => {
                 self.storage != Storage::Ramfs && !self.disables("upper_xattrs")
             }
+            Ability::WhiteoutDevices => {
+                !matches!(self.storage, Storage::KernelOverlay | Storage::Fuse)
+                    && !self.disables("whiteout_devices")
+            }
             Ability::Exchange => !self.disables("rename_flags"),
         }
     }
@@ -194,8 +200,12 @@ impl Fixture {
     /// Either outcome holds what the program wrote to standard error.
     pub fn try_mount(&mut self) -> Result<String, String> {
         assert!(!self.mounted);
-        self.lower_snapshots =
-            self.lowers.iter().chain(&self.data_lowers).map(Snapshot::take).collect();
+        self.lower_snapshots = self
+            .lowers
+            .iter()
+            .chain(&self.data_lowers)
+            .map(|lower| Snapshot::take(self.root.join(lower)))
+            .collect();
         let warnings = match self.program {
             Program::Tricklefs => self.start_daemon()?,
             Program::Kernel => {

@@ -10,7 +10,9 @@ use crate::harness::*;
 /// Checks a marked layer as the upper, as the top lower, and under another lower.
 fn markers_hide_what_lies_below(user: User, format: Format) {
     Sandbox::new().user(user).run(|parent| {
-        for position in ["upper", "top", "middle"] {
+        // Xattr whiteouts are a format for lower layers only.
+        let skipped = usize::from(matches!(format, Format::XattrWhiteouts(_)));
+        for position in ["upper", "top", "middle"].into_iter().skip(skipped) {
             let mut f = parent.sibling(position);
             f.lower(&[
                 "d/file=",
@@ -265,14 +267,15 @@ fn the_origin_of_fuse_overlayfs_keeps_the_inode_number() {
 }
 
 #[test]
-fn a_renamed_symlink_may_change_its_number_without_privilege() {
+fn a_renamed_or_touched_symlink_may_change_its_number_without_privilege() {
     Sandbox::new().user(User::SingleId).run(|f| {
-        f.lower(&["link->target", "other->target"]);
+        f.lower(&["link->target", "touched->target"]);
         f.mount();
-        let number = stat("link").ino();
+        let numbers = ["link", "touched"].map(|name| stat(name).ino());
         rename("link", "moved");
-        assert_eq!(stat("moved").ino(), number);
-        f.expect_tree(&["moved->target", "other->target"]);
-        assert_ne!(stat("moved").ino(), stat("other").ino());
+        set_times("touched", (1, 0));
+        assert_eq!(["moved", "touched"].map(|name| stat(name).ino()), numbers);
+        f.expect_tree(&["moved->target", "touched->target"]);
+        assert_ne!(stat("moved").ino(), stat("touched").ino());
     });
 }
