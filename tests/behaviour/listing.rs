@@ -72,19 +72,19 @@ fn a_rewind_shows_every_change(f: &mut Fixture) {
     f.lower(&["d/a=", "d/b=", "outside="]);
     f.mount();
     let directory = open("d", OFlags::DIRECTORY);
-    let steps: [(fn(), &[&str]); 7] = [
-        (|| (), &["a", "b"]),
-        (|| remove("d/a"), &["b"]),
-        (|| mkdir("d/c"), &["b", "c"]),
-        (|| rename("outside", "d/a"), &["a", "b", "c"]),
-        (|| rename("d/b", "outside"), &["a", "c"]),
-        (|| link("outside", "d/e"), &["a", "c", "e"]),
-        (|| remove("d/c"), &["a", "e"]),
+    let steps: [(fn(), &str); 7] = [
+        (|| (), "a b"),
+        (|| remove("d/a"), "b"),
+        (|| mkdir("d/c"), "b c"),
+        (|| rename("outside", "d/a"), "a b c"),
+        (|| rename("d/b", "outside"), "a c"),
+        (|| link("outside", "d/e"), "a c e"),
+        (|| remove("d/c"), "a e"),
     ];
     for (step, expected) in steps {
         step();
         rustix::fs::seek(&directory, SeekFrom::Start(0)).unwrap();
-        assert_eq!(sorted_names(entries(&directory)), expected);
+        assert_eq!(sorted_names(entries(&directory)).join(" "), expected);
     }
 }
 

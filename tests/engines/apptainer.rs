@@ -11,7 +11,10 @@ fn apptainer_keeps_changes_in_an_overlay_directory() {
     Sandbox::new().user(User::Ordinary).storage(Storage::Ext4).run(|f| {
         populate(&f.root, &[&format!("bin/fuse-overlayfs->{BINARY}"), "overlay/"]);
         image_archive(&f.root);
-        populate(f.root.join("image"), &["usr/bin/", "dev/", "proc/", "sys/", "etc/", "tmp/", "var/tmp/", "root/"]);
+        populate(
+            f.root.join("image"),
+            &["usr/bin/", "dev/", "proc/", "sys/", "etc/", "tmp/", "var/tmp/", "root/"],
+        );
         let path = format!("{}/bin:{}", f.root.display(), std::env::var("PATH").unwrap());
         write(f.root.join("apptainer.conf"), "enable overlay = driver\n");
         let exec = |script: &str| {

@@ -16,6 +16,15 @@ fn small_upper(f: &mut Fixture, limits: &str) -> std::path::PathBuf {
     disk.join("ballast")
 }
 
+/// Mounts a lower file `big` for which the upper has no room, and returns its content.
+fn mount_too_big_to_copy(f: &mut Fixture) -> String {
+    let big = pattern(2 * MIB);
+    write(f.lower(&[]).join("big"), &big);
+    small_upper(f, "size=1m");
+    f.mount();
+    big
+}
+
 fn free_bytes(path: &Path) -> u64 {
     rustix::fs::statvfs(path).map(|disk| disk.f_bfree * disk.f_frsize).unwrap()
 }
@@ -41,10 +50,7 @@ fn a_copy_up_without_room_gives_its_space_back() {
 #[test]
 fn a_failed_write_does_not_show_in_cached_pages() {
     Sandbox::new().run(|f| {
-        let big = pattern(2 * MIB);
-        write(f.lower(&[]).join("big"), &big);
-        small_upper(f, "size=1m");
-        f.mount();
+        let big = mount_too_big_to_copy(f);
         // The first write finds no page cached, and the others find all.
         for (offset, length) in [(5, 1), (5, 1), (4000, 20_000)] {
             fails(
@@ -77,9 +83,7 @@ fn data_that_is_about_to_go_is_not_copied() {
 #[test]
 fn opening_for_writing_copies_nothing_until_the_first_change() {
     Sandbox::new().run(|f| {
-        write(f.lower(&[]).join("big"), pattern(2 * MIB));
-        small_upper(f, "size=1m");
-        f.mount();
+        mount_too_big_to_copy(f);
         let file = open("big", OFlags::RDWR);
         assert_eq!(list(&f.upper), [""; 0]);
         fails(Errno::NOSPC, rustix::io::write(file, b"x"));
@@ -87,12 +91,9 @@ fn opening_for_writing_copies_nothing_until_the_first_change() {
 }
 
 #[test]
-fn a_store_that_finds_no_room_fails_at_msync_or_fsync() {
+fn a_store_that_finds_no_room_fails_at_fsync() {
     Sandbox::new().run(|f| {
-        let big = pattern(2 * MIB);
-        write(f.lower(&[]).join("big"), &big);
-        small_upper(f, "size=1m");
-        f.mount();
+        let big = mount_too_big_to_copy(f);
         let file = open("big", OFlags::RDWR);
         Mapping::shared(&file, 1).store(0, "x");
         fails(Errno::NOSPC, file.sync_all());

@@ -22,8 +22,6 @@
 //! | `TRICKLEFS_TEST_CASE=TEXT` | the matrix runs only the cases whose name contains TEXT |
 //! | `TRICKLEFS_TEST_KERNEL=1` | fixtures mount kernel overlay, to check a test's expectations |
 
-#![allow(dead_code, unused_imports)]
-
 mod command;
 mod files;
 mod fixture;

@@ -8,8 +8,7 @@ use std::fs::{self, File};
 use std::io::{Read, Seek};
 use std::os::fd::AsRawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::Path;
-use std::process::{Command, Stdio, exit};
+use std::process::{Stdio, exit};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
