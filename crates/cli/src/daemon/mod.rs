@@ -88,6 +88,10 @@ fn live(
     logging::log_to(options.log_file().map_or(Ok(sink), Sink::file)?, options.is_debug());
     SigSet::empty().thread_set_mask()?;
     prepare_process().context("cannot set up the daemon")?;
+    // Where huge pages are the default, each thread's request buffer would occupy a whole one.
+    if let Err(errno) = nix::sys::prctl::set_thp_disable(true) {
+        log::debug!("cannot do without huge pages: {errno}");
+    }
     let service = Service::new().context("cannot set up the daemon")?;
 
     let mount = match mounted_device {

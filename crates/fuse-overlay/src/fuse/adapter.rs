@@ -50,7 +50,7 @@ impl Adapter {
         self.0.counters.count(op);
         // These dirty one more inode without a write, so nothing else would bound the tracker.
         if matches!(op, Op::Create | Op::Mknod | Op::Mkdir | Op::Setattr | Op::Setxattr) {
-            std::thread::sleep(self.0.overlay.writeback().throttle(0));
+            self.0.wait_for_tracker();
         }
         self.node(id)
     }
@@ -83,7 +83,6 @@ impl Adapter {
     }
 
     fn add(&self, op: Op, parent: INodeNo, name: &OsStr, new: &NewEntry<'_>, reply: ReplyEntry) {
-        self.0.wait_for_tracker();
         let created = self.with(op, parent, |parent| self.0.overlay.create(parent, name, new));
         self.0.reply_entry(reply, created);
     }
@@ -148,7 +147,6 @@ impl Filesystem for Adapter {
         let (node, caller) = (or_reply!(reply, self.begin(Op::Setattr, id)), caller(request));
         let [atime, mtime] = [atime, mtime].map(|time| time.map(convert::time_or_now));
         let change = SetAttr { perm, uid, gid, size, atime, mtime, clear_setid };
-        self.0.wait_for_tracker();
         // The writeback cache sends the times after an unlink, which is no reason to copy up.
         let only_times = ctime.is_some() && mtime.is_some() && change == SetAttr { mtime, ..SetAttr::default() };
         self.run(self.may_stall(&node, change.need()), move |shared| {
@@ -195,7 +193,6 @@ impl Filesystem for Adapter {
         _: bool, owner: Owner, reply: ReplyCreate,
     ) {
         let new = new_entry(FileType::RegularFile, mode, umask, owner);
-        self.0.wait_for_tracker();
         let _entered = self.0.overlay.enter();
         let created = self.begin(Op::Create, parent).and_then(|dir| self.0.overlay.create(&dir, name, &new));
         self.0.reply_created(reply, flags, created);

@@ -7,12 +7,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use fuser::{INodeNo, Notifier};
-use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
 
 use super::Server;
 use crate::node::Node;
 use crate::overlay::Stale;
-use crate::sys::Handle;
+use crate::sys::reopen_apart;
 
 fn path_of(node: &Arc<Node>) -> Option<PathBuf> {
     let mut names = Vec::new();
@@ -38,36 +37,24 @@ impl Server {
         self.shared.notifier.get().ok_or_else(|| io::ErrorKind::NotConnected.into())
     }
 
-    /// Our own mount, if it is still where it was made.
-    fn own_root(&self) -> Option<Handle> {
-        let (path, device) = self.mounted.as_ref()?;
-        let root = Handle::locate(path).ok()?;
-        (root.place().stat_cached().ok()?.dev == *device).then_some(root)
-    }
-
     /// Brings pages that are dirty in the mount's own cache, as of shared mappings, to the upper.
     pub fn flush_cache(&self) -> io::Result<()> {
         let overlay = &self.shared.overlay;
         if overlay.is_read_only() || self.has_ended() {
             return Ok(());
         }
-        let root = self.own_root();
         let every_file = overlay.options.writeback_cache;
-        for node in overlay.table.nodes() {
-            if !node.is_file() || node.is_removed() || !(every_file || node.state().paged) {
-                continue;
-            }
-            // A close writes a file's pages and keeps them. Expiring them works for any file,
-            // but makes the next read a cold one.
-            let reopened = root.as_ref().zip(path_of(&node)).and_then(|(root, path)| {
-                let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
-                let within = ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV;
-                openat2(root, path, flags, Mode::empty(), within).ok()
-            });
-            match reopened {
-                Some(file) => nix::unistd::close(file)?,
-                None => unless_unknown(self.notifier()?.inval_inode(INodeNo(node.id), 0, 0))?,
-            }
+        let may_be_dirty = |node: &Arc<Node>| node.is_file() && (every_file || node.state().paged);
+        let files = overlay.table.nodes().into_iter().filter(may_be_dirty);
+        let (ids, paths): (Vec<_>, Vec<_>) =
+            files.filter_map(|node| Some((node.id, path_of(&node)?))).unzip();
+        // A close writes a file's pages and keeps them. Expiring them works for any file, wherever
+        // the mount is now, but makes the next read a cold one.
+        let mounted = self.mounted.as_ref().filter(|_| !ids.is_empty());
+        let closed = mounted.and_then(|(root, device)| reopen_apart(root, *device, &paths).ok());
+        let closed = closed.unwrap_or_default().into_iter().chain(std::iter::repeat(false));
+        for (id, _) in ids.into_iter().zip(closed).filter(|(_, closed)| !closed) {
+            unless_unknown(self.notifier()?.inval_inode(INodeNo(id), 0, 0))?;
         }
         Ok(())
     }

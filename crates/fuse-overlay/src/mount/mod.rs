@@ -77,6 +77,7 @@ impl Mount {
         options.check()?;
         let device = Device::adopt(device)?;
         Self::with_overlay(options, None, |overlay| {
+            device.number().inspect(|&number| overlay.mounted_as(number));
             Ok((serve(overlay, &device, None)?, device, None))
         })
     }

@@ -201,8 +201,8 @@ impl Overlay {
         }
         let set = upper.set_marker(&draft.handle, Marker::Note, &note.encode());
         marking.number_stored = set.unless(&[Errno::OPNOTSUPP])?.is_some();
-        if !marking.number_stored {
-            marking.ticket.take().map(Ticket::close);
+        if let Some(ticket) = marking.ticket.take_if(|_| !marking.number_stored) {
+            ticket.close();
         }
         if note.ordinary && !marking.number_stored { Err(Errno::INVAL) } else { Ok(()) }
     }

@@ -177,6 +177,8 @@ struct Retirement(Option<Ticket>);
 
 impl Drop for Retirement {
     fn drop(&mut self) {
-        self.0.take().map(Ticket::close);
+        if let Some(ticket) = self.0.take() {
+            ticket.close();
+        }
     }
 }

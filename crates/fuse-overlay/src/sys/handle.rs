@@ -118,6 +118,14 @@ impl Handle {
         Self::open_dir_with(self, name.as_ref(), OFlags::NOFOLLOW)
     }
 
+    /// Whether `path`, within this directory's mount, could be opened and closed without error.
+    pub(super) fn reopen_beneath(&self, path: &Path) -> bool {
+        let flags = Access::Read.flags() - OFlags::NOATIME;
+        let within = fs::ResolveFlags::NO_SYMLINKS | fs::ResolveFlags::NO_XDEV;
+        let file = fs::openat2(self, path, flags, Mode::empty(), within);
+        file.is_ok_and(|file| nix::unistd::close(file).is_ok())
+    }
+
     pub fn access(&self) -> Access {
         self.access
     }

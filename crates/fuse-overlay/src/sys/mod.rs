@@ -14,7 +14,7 @@ mod xattr;
 
 pub use entries::RawEntry;
 pub use handle::{Access, Filesystem, Handle, Place};
-pub use raw::{fix_allocator_thresholds, return_free_memory};
+pub use raw::{fix_allocator_thresholds, reopen_apart, return_free_memory};
 pub use rustix::fs::{FileType, RenameFlags, StatVfs, Timespec, XattrFlags};
 pub use rustix::io::Errno;
 pub use stat::{Stat, TIME_NOW, TIME_UNCHANGED};

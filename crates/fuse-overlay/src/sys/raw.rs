@@ -4,12 +4,13 @@
 use std::ffi::OsStr;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::path::{Path, PathBuf};
 
 use libc::c_long;
 use rustix::ioctl::{self, Getter, Updater, opcode};
 use rustix::path::Arg;
 
-use super::{Errno, Result};
+use super::{Errno, Handle, Result};
 
 // The same on every architecture but MIPS and Alpha, where they give ENOSYS.
 const SYS_GETXATTRAT: c_long = 464;
@@ -155,6 +156,30 @@ pub fn written_extents(file: BorrowedFd<'_>) -> Result<Vec<Range<u64>>> {
             return Ok(written);
         }
     }
+}
+
+/// Opens and closes `paths` under `root`, if that is on `device`, and tells for which it worked.
+///
+/// Those calls may wait for our own FUSE server. If the process were killed meanwhile, a thread
+/// that shared its descriptor of /dev/fuse would keep the connection alive and wait for ever. So
+/// they are made by a thread that has none of the process's descriptors.
+pub fn reopen_apart(root: &Path, device: u64, paths: &[PathBuf]) -> Result<Vec<bool>> {
+    let reopen_all = || {
+        // SAFETY: this closes descriptors in a table that is this thread's alone from here on, and
+        // the thread uses only those that it opens below.
+        outcome(unsafe {
+            libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_UNSHARE)
+        })?;
+        let root = Handle::locate(root)?;
+        if root.place().stat_cached()?.dev != device {
+            return Err(Errno::XDEV);
+        }
+        Ok(paths.iter().map(|path| root.reopen_beneath(path)).collect())
+    };
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().spawn_scoped(scope, reopen_all);
+        thread.map_err(|error| super::errno_of(&error))?.join().unwrap_or(Err(Errno::IO))
+    })
 }
 
 /// Freeing fuser's first 16 MiB buffer would teach glibc to serve the next ones from its heap,
