@@ -90,13 +90,13 @@ fn an_idle_mount_never_wakes() {
 
 #[test]
 fn max_dirty_holds_a_writer_back() {
-    on_ext4("max_dirty=8M,flush_rate=48M", |f, disk| {
+    on_ext4("max_dirty=3M,flush_rate=5M", |f, disk| {
         let (start, mut file, block) =
             (disk.written().bytes, File::create("file").unwrap(), pattern(MIB));
-        for count in 1..=64 {
+        for count in 1..=16 {
             file.write_all(block.as_bytes()).unwrap();
             let unwritten = (count * MIB).saturating_sub(disk.written().bytes - start);
-            assert!(unwritten <= 16 * MIB, "{unwritten} bytes are unwritten");
+            assert!(unwritten <= 6 * MIB, "{unwritten} bytes are unwritten");
         }
         assert!(figure(f, "throttled_ms") > 0);
     });

@@ -130,6 +130,23 @@ fn sync_is_a_barrier(f: &mut Fixture, disk: &Disk) {
     check();
 }
 
+/// In these modes the daemon does not see each write as it is made.
+#[test]
+fn barriers_cover_writes_that_bypass_the_daemon() {
+    for option in ["writeback=1", "io=passthrough", "io=passthrough,disable=cachestat"] {
+        for test in [
+            sync_is_a_barrier,
+            a_barrier_covers_shared_mappings,
+            an_unmounted_backlog_becomes_durable,
+        ] {
+            Disk::run(Storage::Ext4, |f, disk| {
+                f.option(option);
+                test(f, disk);
+            });
+        }
+    }
+}
+
 fn unmount_wait_is_a_barrier(f: &mut Fixture, disk: &Disk) {
     mount_with_files(f, "flush_rate=40M");
     let check = change_everything();
