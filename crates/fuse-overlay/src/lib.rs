@@ -7,6 +7,9 @@ mod format;
 mod fuse;
 mod ids;
 mod ino;
+#[cfg(feature = "internals")]
+#[doc(hidden)]
+pub mod internals;
 mod layer;
 mod listing;
 mod lower;

@@ -7,6 +7,8 @@ mod faults;
 mod layers;
 mod model;
 mod properties;
+#[cfg(feature = "shuttle")]
+pub mod races;
 mod regressions;
 mod setup;
 mod steps;

@@ -104,6 +104,11 @@ impl Op {
         Step { at: Spot::Held(0), ..self.at("") }
     }
 
+    /// Whether the request names a node, not a directory's entry.
+    pub fn is_by_node(self) -> bool {
+        !matches!(self, Self::Create(..) | Self::Unlink | Self::Rmdir | Self::Rename(_))
+    }
+
     pub fn has_two_ends(self) -> bool {
         matches!(self, Self::Link | Self::Rename(_) | Self::CopyRange(..))
     }

@@ -256,7 +256,7 @@ impl World {
     }
 
     fn request(&mut self, op: Op, at: Target, to: Target, fault: Option<Fault>) -> Verdict {
-        let by_node = !matches!(op, Op::Create(..) | Op::Unlink | Op::Rmdir | Op::Rename(_));
+        let by_node = op.is_by_node();
         let operands = (self.operand(at, by_node)?, self.operand(to, by_node)?);
         let fault = fault.filter(|_| !self.takes_two_steps([at, to]));
         let (outcome, calls) = traced(fault, || execute(&self.core, op, &operands.0, &operands.1));
@@ -347,7 +347,7 @@ impl World {
     }
 
     /// Goes on with the one of `possible` that the overlay shows.
-    fn settle_on(&mut self, mut possible: Vec<Model>, must_check: bool) -> Verdict {
+    pub fn settle_on(&mut self, mut possible: Vec<Model>, must_check: bool) -> Verdict {
         if possible.len() == 1 && !must_check {
             self.model = possible.remove(0);
             return Ok(());
