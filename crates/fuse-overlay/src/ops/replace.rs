@@ -50,21 +50,13 @@ impl Overlay {
         let alone = stat.nlink == 1 && (old.nlink == 1 || !target.is_upper());
         let plain = !source.state().indexed && !target.state().indexed;
         let possible = upper.abilities.exchange && upper.abilities.markers.is_some();
-        if stat.size > SMALL && alone && plain && possible {
-            let id = source.upper_id()?;
-            match upper.ordering() {
-                // Only to get around the flush that ext4 would do.
-                Ordering::Moot => {
-                    let ticket = upper.records.for_replacement(id);
-                    return Ok(Some(Protection { ticket, inherited: false }));
-                }
-                Ordering::Journal => {
-                    if let Some(protection) = self.guard(source, &file, &stat, target, &old)? {
-                        return Ok(Some(protection));
-                    }
-                }
-                Ordering::Fsync => {}
-            }
+        // Where order is moot, a record gets around ext4's flush, and covers a kill between steps.
+        let guardable = alone && plain && possible && upper.ordering() != Ordering::Fsync;
+        if stat.size > SMALL
+            && guardable
+            && let Some(protection) = self.guard(source, &file, &stat, target, &old)?
+        {
+            return Ok(Some(protection));
         }
         self.secure_whole(source).map(|()| None)
     }
@@ -79,7 +71,11 @@ impl Overlay {
         old: &Stat,
     ) -> Result<Option<Protection>> {
         let (upper, id) = (self.writable()?, source.upper_id()?);
-        let Ok(written) = file.written_ranges() else { return Ok(None) };
+        let written = match upper.ordering() {
+            Ordering::Moot => Ok(Vec::new()),
+            _ => file.written_ranges(),
+        };
+        let Ok(written) = written else { return Ok(None) };
         // Recovery can tell data that is missing, but not data that is outdated.
         for range in written {
             self.secure_data(id, file, range)?;

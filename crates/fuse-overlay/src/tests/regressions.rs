@@ -3,7 +3,7 @@
 use super::faults::{sample, sweep};
 use super::layers::Item;
 use super::setup::Setup;
-use super::steps::{Op, Step};
+use super::steps::{LARGE, Op, Step};
 use super::world::{Plan, World};
 use crate::options::Feature;
 use crate::sys::FileType;
@@ -56,4 +56,15 @@ fn a_directory_that_is_not_removed_after_all_keeps_its_number() {
 fn the_last_name_of_an_open_file_leads_to_its_node() {
     let linked = [Op::FILE.at("one"), Op::Link.between("one", "two"), Op::Reopen.at("")];
     passes(Setup::default(), &[&linked[..], &[Op::Hold.at("one"), Op::Unlink.at("one")]].concat());
+}
+
+#[test]
+fn a_kill_leaves_a_large_volatile_replacement_one_name() {
+    let steps = [
+        Op::FILE.at("old"),
+        Op::FILE.at("new"),
+        Op::Truncate(LARGE).at("new"),
+        Op::RENAME.between("new", "old"),
+    ];
+    sweep(&sample(Setup { volatile: true, ..Setup::default() }), &steps);
 }
