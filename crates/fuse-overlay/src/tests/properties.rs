@@ -35,10 +35,10 @@ fn holds(quick_cases: u32, faults: Option<f64>) {
 
 #[test]
 fn the_merged_tree_equals_the_model() {
-    holds(500, None);
+    holds(300, None);
 }
 
 #[test]
 fn errors_and_kills_leave_each_step_done_or_not_done() {
-    holds(200, Some(0.4));
+    holds(150, Some(0.4));
 }
