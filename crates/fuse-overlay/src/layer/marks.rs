@@ -10,9 +10,6 @@ use crate::sys::{Errno, Handle, Place, Result, ResultExt};
 #[derive(Clone, Debug, Default)]
 pub struct Marks {
     pub opaque: bool,
-    /// The directory may hold whiteouts that are empty files with an xattr.
-    pub xattr_whiteouts: bool,
-    pub whiteout: bool,
     pub redirect: Option<Redirect>,
     pub metacopy: bool,
     pub origin: Option<Vec<u8>>,
@@ -30,11 +27,8 @@ impl Layer {
             let believed = space == Namespace::Trusted || self.reading.namespace == space;
             let Some(value) = self.stored_xattr(place, &name)? else { continue };
             match marker {
-                Marker::Opaque => {
-                    marks.opaque |= value == b"y";
-                    marks.xattr_whiteouts |= value == b"x";
-                }
-                Marker::Whiteout => marks.whiteout = true,
+                Marker::Opaque => marks.opaque |= value == b"y",
+                Marker::Whiteout => {}
                 Marker::Redirect if believed => {
                     marks.redirect = Some(Redirect::parse(&value).map_err(refuse)?);
                 }
@@ -58,6 +52,26 @@ impl Layer {
             }
         }
         Ok(marks)
+    }
+
+    /// Reads one marker, whatever is wrong with the others. One that we may not read is absent.
+    pub(super) fn has_marker(
+        &self,
+        place: Place<'_>,
+        wanted: Marker,
+        accepts: fn(&[u8]) -> bool,
+    ) -> Result<bool> {
+        let read = || {
+            for name in self.stored_xattr_names(place)? {
+                if Marker::of(&name).is_some_and(|(_, marker)| marker == wanted)
+                    && self.stored_xattr(place, &name)?.is_some_and(|value| accepts(&value))
+                {
+                    return Ok(true);
+                }
+            }
+            Ok(false)
+        };
+        Ok(read().unless(&[Errno::ACCESS, Errno::PERM, Errno::NOENT])?.unwrap_or(false))
     }
 
     /// The marks of the directory `dir`, which is `name` in `parent`, with `opaque` set for each

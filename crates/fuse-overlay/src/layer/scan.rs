@@ -3,7 +3,7 @@
 use std::ffi::{OsStr, OsString};
 
 use super::{Layer, Role};
-use crate::format::names;
+use crate::format::names::{self, Marker};
 use crate::sys::{Errno, FileType, Filesystem, Handle, RawEntry, Result, ResultExt, Stat};
 
 /// What one layer says about a name.
@@ -68,13 +68,13 @@ impl Layer {
         Ok(is_whiteout_device(stat)
             || stat.is_file()
                 && stat.size == 0
-                && self.may_have_xattr_whiteouts(dir)
-                && self.marks(dir.entry(name)).is_ok_and(|marks| marks.whiteout))
+                && self.may_have_xattr_whiteouts(dir)?
+                && self.has_marker(dir.entry(name), Marker::Whiteout, |_| true)?)
     }
 
-    /// A directory with malformed marks was refused when it was looked up, if they matter.
-    fn may_have_xattr_whiteouts(&self, dir: &Handle) -> bool {
-        self.role == Role::Lower && self.marks(dir.place()).is_ok_and(|marks| marks.xattr_whiteouts)
+    fn may_have_xattr_whiteouts(&self, dir: &Handle) -> Result<bool> {
+        Ok(self.role == Role::Lower
+            && self.has_marker(dir.place(), Marker::Opaque, |it| it == b"x")?)
     }
 
     fn is_ordinary(&self, dir: &Handle, name: &OsStr) -> Result<bool> {
@@ -95,7 +95,7 @@ impl Layer {
     }
 
     pub fn list(&self, dir: &Handle) -> Result<LayerListing> {
-        let xattr_whiteouts = self.may_have_xattr_whiteouts(dir);
+        let xattr_whiteouts = self.may_have_xattr_whiteouts(dir)?;
         let mut listing = LayerListing::default();
         // Whiteouts are mostly links to one inode.
         let mut known_whiteout = None;

@@ -1,7 +1,7 @@
 //! Cases that the random tests have found.
 
 use super::faults::{sample, sweep};
-use super::layers::Item;
+use super::layers::{Item, Whiteout};
 use super::setup::Setup;
 use super::steps::{LARGE, Op, Step};
 use super::world::{Plan, World};
@@ -67,4 +67,10 @@ fn a_kill_leaves_a_large_volatile_replacement_one_name() {
         Op::RENAME.between("new", "old"),
     ];
     sweep(&sample(Setup { volatile: true, ..Setup::default() }), &steps);
+}
+
+#[test]
+fn an_error_does_not_uncover_an_xattr_whiteout() {
+    let lowers = vec![vec![("a/a", Item::Fifo)], vec![("a/a", Item::Whiteout(Whiteout::Xattr))]];
+    sweep(&Plan { lowers, ..Plan::default() }, &[Op::Rmdir.at("a")]);
 }
