@@ -28,6 +28,8 @@ pub enum Spot {
     Path(&'static str),
     Existing(u8),
     InDir(u8, Name),
+    /// A name that was removed or renamed earlier.
+    Vacated(u8),
     /// A node that is held open, with or without a name.
     Held(u8),
     InHeld(u8, Name),
@@ -40,6 +42,8 @@ pub enum Op {
     Link,
     Unlink,
     Rmdir,
+    /// Removes all that is inside a directory.
+    Empty,
     Rename(RenameMode),
     Chmod(u32),
     Chown(u32, u32),
@@ -128,6 +132,7 @@ impl Op {
             6 => Just(Self::Link),
             10 => Just(Self::Unlink),
             7 => Just(Self::Rmdir),
+            3 => Just(Self::Empty),
             16 => Just(Self::RENAME),
             2 => Just(Self::Rename(RenameMode::NoReplace)),
             4 => Just(Self::EXCHANGE),
@@ -161,6 +166,7 @@ impl Spot {
         prop_oneof![
             existing => any::<u8>().prop_map(Self::Existing),
             6 => (any::<u8>(), name()).prop_map(|(dir, name)| Self::InDir(dir, name)),
+            4 => any::<u8>().prop_map(Self::Vacated),
             3 => any::<u8>().prop_map(Self::Held),
             1 => (any::<u8>(), name()).prop_map(|(dir, name)| Self::InHeld(dir, name)),
         ]

@@ -48,6 +48,7 @@ pub struct World {
     /// The nodes that the kernel would have cached.
     known: Vec<Arc<Node>>,
     cursor: Option<Cursor>,
+    vacated: Vec<(Id, Name)>,
     spare_links: bool,
     /// Killed daemons, kept so that they tidy nothing.
     corpses: Vec<(Arc<Overlay>, Vec<Arc<Node>>)>,
@@ -125,6 +126,7 @@ impl World {
             held: Vec::new(),
             known: Vec::new(),
             cursor: None,
+            vacated: Vec::new(),
             spare_links: false,
             corpses: Vec::new(),
             home,
@@ -168,6 +170,7 @@ impl World {
             Op::Commit => {}
             Op::Release => drop(self.held.pop()),
             Op::ReadDir(count) => self.read_on(at, count)?,
+            Op::Empty => self.empty(at)?,
             Op::Hold => {
                 let node = self.operand(at, true)?.node;
                 self.held.extend(at.node.zip(node));
@@ -179,6 +182,17 @@ impl World {
         }
         if let Some(Cursor { dir, constant, .. }) = &mut self.cursor {
             constant.retain(|name| self.model.inodes[dir.0].children.contains_key(name));
+        }
+        Ok(())
+    }
+
+    fn empty(&mut self, at: Target) -> Verdict {
+        let Some(dir) = at.node.filter(|&id| id != ROOT) else { return Ok(()) };
+        for (name, id) in self.model.inodes[dir].children.clone() {
+            let child = self.model.target(dir, name);
+            self.empty(child)?;
+            let op = if self.model.inodes[id].is_dir() { Op::Rmdir } else { Op::Unlink };
+            self.request(op, child, child, None)?;
         }
         Ok(())
     }
@@ -208,6 +222,9 @@ impl World {
             Spot::Held(number) => {
                 pick(&held, number).map(|id| Target { entry: None, node: Some(id) })
             }
+            Spot::Vacated(number) => pick(&self.vacated, number)
+                .filter(|&(dir, _)| !model.is_removed(dir))
+                .map(|(dir, name)| model.target(dir, name)),
             Spot::InHeld(number, name) => in_one_of(&held, number, name),
         };
         found.unwrap_or(root)
@@ -277,6 +294,9 @@ impl World {
             (seen, ..) => {
                 return Err(format!("got {seen:?}, not {expected:?}, by {:?}", self.calls));
             }
+        }
+        if outcome.is_ok() && matches!(op, Op::Unlink | Op::Rmdir | Op::Rename(_)) {
+            self.vacated.extend(at.entry);
         }
         if let Ok(Some(node)) = &outcome {
             self.known.push(node.clone());
