@@ -41,7 +41,7 @@ matrix! {
 
     // Fallbacks that touch different code share a row, which keeps the suite quick.
     with_opens: AnyRoot, Tmpfs, ["disable=no_open:xattr_at"];
-    with_directory_opens: AnyRoot, Tmpfs, ["disable=no_opendir:tmpfile:direct_create"];
+    with_directory_opens: AnyRoot, Tmpfs, ["disable=no_opendir:direct_create"];
     without_readdirplus: AnyRoot, Tmpfs, ["disable=readdirplus:rename_whiteout:killpriv_v2"];
     without_copy_offload: Root, Xfs, ["disable=reflink:copy_file_range:cache_symlinks:ordered_journal"];
     without_whiteout_devices: AnyRoot, Tmpfs, ["disable=whiteout_devices:parallel_dirops"];
@@ -50,5 +50,5 @@ matrix! {
     on_an_old_kernel: SubordinateIds, Ext4,
         ["io=passthrough", "disable=passthrough:killpriv_v2:direct_create:xattr_at:cachestat"];
     on_storage_like_nfs: Ordinary, Tmpfs,
-        ["disable=upper_xattrs:tmpfile:rename_whiteout:rename_flags:whiteout_devices:reflink:ordered_journal"];
+        ["disable=upper_xattrs:rename_whiteout:rename_flags:whiteout_devices:reflink:ordered_journal"];
 }

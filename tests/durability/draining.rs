@@ -138,3 +138,28 @@ fn volatile_flushes_nothing() {
         assert!(written.bytes < MIB, "{written:?}");
     });
 }
+
+#[test]
+fn a_replacement_that_is_moved_during_the_drain_keeps_its_record() {
+    Disk::run(Storage::Ext4, |f, disk| {
+        f.lower(&[]);
+        f.mount();
+        write("target", old());
+        f.remount();
+        succeed(Command::new("tricklefs").arg("tune").arg(&f.mountpoint).arg("flush_rate=100K"));
+        write("temporary", large());
+        rename("temporary", "target");
+        f.unmount_without_waiting();
+        // So that the daemon has closed the file, and has to find it by name.
+        let descriptors = format!("/proc/{}/fd", f.daemon());
+        let is_target = |fd: &String| {
+            std::fs::read_link(format!("{descriptors}/{fd}")).is_ok_and(|to| to.ends_with("target"))
+        };
+        eventually("the file is closed", || !list(&descriptors).iter().any(is_target));
+        rename(f.upper.join("target"), f.upper.join("moved"));
+        wait_for_exit(f.daemon());
+        disk.commit_journal();
+        disk.cut_power(f);
+        assert_holds("moved", &[&old(), &large()]);
+    });
+}

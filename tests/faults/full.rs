@@ -119,8 +119,7 @@ fn deleting_a_file_frees_its_space() {
 /// Tries each change with no free inode, then with one more at a time, so that each of its steps fails once.
 #[test]
 fn running_out_of_inodes_at_any_step_changes_nothing() {
-    for options in
-        ["volatile", "disable=tmpfile", "disable=tmpfile:rename_whiteout:whiteout_devices"]
+    for options in ["volatile", "disable=rename_flags", "disable=rename_whiteout:whiteout_devices"]
     {
         Sandbox::new().option(options).option("timeout=0").run(|f| {
             let states = expected_states(f);

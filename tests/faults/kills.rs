@@ -54,10 +54,10 @@ fn a_kill_leaves_each_change_done_or_not_done() {
 }
 
 #[test]
-fn a_kill_is_as_safe_without_privilege_or_tmpfile() {
+fn a_kill_is_as_safe_without_privilege_or_rename_whiteout() {
     Sandbox::new()
         .user(User::SingleId)
-        .option("disable=tmpfile")
+        .option("disable=rename_whiteout")
         .run(each_change_is_done_or_not_done);
 }
 

@@ -179,7 +179,7 @@ fn chaos_leaves_the_same_tree_in_memory_and_on_disk() {
 /// An engine that restarts a container after a lazy unmount does this.
 #[test]
 fn two_daemons_on_one_upper_warn_and_agree_on_a_copy() {
-    Sandbox::new().option("disable=tmpfile").run(|f| {
+    Sandbox::new().option("disable=rename_whiteout").run(|f| {
         let tail = pattern(200_000);
         let entries =
             |head: &str| (0..20).map(|n| format!("{n}/file={head}{tail}")).collect::<Vec<_>>();

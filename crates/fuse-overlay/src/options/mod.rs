@@ -246,7 +246,6 @@ pub enum Feature {
     Cachestat,
     Reflink,
     CopyFileRange,
-    Tmpfile,
     RenameWhiteout,
     /// RENAME_EXCHANGE and RENAME_NOREPLACE on the upper filesystem.
     RenameFlags,
@@ -270,7 +269,6 @@ impl Feature {
         ("cachestat", Self::Cachestat),
         ("reflink", Self::Reflink),
         ("copy_file_range", Self::CopyFileRange),
-        ("tmpfile", Self::Tmpfile),
         ("rename_whiteout", Self::RenameWhiteout),
         ("rename_flags", Self::RenameFlags),
         ("whiteout_devices", Self::WhiteoutDevices),

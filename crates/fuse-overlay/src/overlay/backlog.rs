@@ -53,6 +53,13 @@ impl Source for NodeSource {
             false => overlay.open_upper(node, Access::Read),
         };
         let handle = handle.unless(&[Errno::NOENT, Errno::STALE, Errno::NOTDIR, Errno::LOOP])?;
+        let lost = handle.is_none() && node.state().upper.as_ref().is_some_and(|file| file.pending);
+        // Our successor may have moved it, and then it still needs its record.
+        if let Some(upper) = overlay.upper.as_ref().filter(|_| lost)
+            && upper.layer.root.stat().is_ok_and(|root| root.nlink > 0)
+        {
+            upper.records.abandon();
+        }
         Ok(handle.map(|handle| handle as _))
     }
 }
@@ -209,7 +216,9 @@ impl Overlay {
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let drained = self.writeback.drain(left)?;
         // Otherwise the session's directory tells the next mount that there is work left.
-        if let Some(upper) = self.upper.as_ref().filter(|_| drained.complete && adopted) {
+        if let Some(upper) = self.upper.as_ref().filter(|_| drained.complete && adopted)
+            && !upper.records.are_abandoned()
+        {
             upper.session.remove().or_log("tidy the workdir");
         }
         self.caches.fds.clear();

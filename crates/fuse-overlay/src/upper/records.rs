@@ -51,6 +51,7 @@ struct Open {
     users: HashMap<(Kind, u32), usize>,
     copies: Option<u32>,
     replacements: HashMap<FileId, u32>,
+    abandoned: bool,
 }
 
 pub struct Records {
@@ -101,6 +102,15 @@ impl Records {
         let id = *open.replacements.get(&replaced)?;
         Some(self.ticket(&mut open, Kind::Replaced, id, file))
     }
+
+    /// Leaves all records for the next mount to judge.
+    pub fn abandon(&self) {
+        self.open.lock().abandoned = true;
+    }
+
+    pub fn are_abandoned(&self) -> bool {
+        self.open.lock().abandoned
+    }
 }
 
 impl Ticket {
@@ -113,7 +123,7 @@ impl Ticket {
         }
         let users = open.users.entry((kind, id)).or_insert(1);
         *users -= 1;
-        if *users == 0 {
+        if *users == 0 && !open.abandoned {
             open.users.remove(&(kind, id));
             open.copies.take_if(|_| kind == Kind::Copies);
             drop(open);
