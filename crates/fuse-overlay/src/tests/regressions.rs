@@ -74,3 +74,8 @@ fn an_error_does_not_uncover_an_xattr_whiteout() {
     let lowers = vec![vec![("a/a", Item::Fifo)], vec![("a/a", Item::Whiteout(Whiteout::Xattr))]];
     sweep(&Plan { lowers, ..Plan::default() }, &[Op::Rmdir.at("a")]);
 }
+
+#[test]
+fn a_lower_file_can_take_its_own_whiteout_name() {
+    passes(Setup::without(&[Feature::RenameWhiteout]), &[Op::RENAME.between("c", ".wh.c")]);
+}

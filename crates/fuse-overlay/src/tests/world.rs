@@ -265,7 +265,10 @@ impl World {
     fn takes_two_steps(&self, ends: [Target; 2]) -> bool {
         let Model { setup, inodes } = &self.model;
         let cannot_cover = |(dir, name): (Id, Name)| {
-            name == LONG || name == "a" && inodes[dir].children.contains_key(".wh.a")
+            name == LONG
+                || name == "a"
+                    && (inodes[dir].children.contains_key(".wh.a")
+                        || ends[1].entry == Some((dir, ".wh.a")))
         };
         let falls_back = !setup.has(Feature::RenameFlags) || !setup.has(Feature::RenameWhiteout);
         falls_back && ends.iter().filter_map(|end| end.entry).any(cannot_cover)

@@ -30,6 +30,14 @@ pub struct Arrival<'a> {
     pub hide_source: bool,
 }
 
+impl Slot<'_> {
+    /// Whether this is the `.wh.` name beside `other`.
+    fn would_cover(self, other: Self) -> Result<bool> {
+        Ok(names::hidden_by(self.name) == Some(other.name)
+            && self.dir.stat()?.identity() == other.dir.stat()?.identity())
+    }
+}
+
 impl Upper {
     pub fn occupant(&self, slot: Slot<'_>, lower_has_name: bool) -> Result<Occupant> {
         Ok(match self.layer.probe(slot.dir, slot.name, lower_has_name)? {
@@ -107,9 +115,8 @@ impl Upper {
         let devices = self.abilities.whiteout_devices;
         let was_covered = self.layer.has_whiteout_file(slot.dir, slot.name)?;
         match self.cover(slot) {
-            // No `.wh.` name is to be had, so this is the one case that takes two steps.
             Err(Errno::NAMETOOLONG | Errno::EXIST) if devices => {
-                return vacate().and_then(|()| self.make_whiteout_device(slot));
+                return self.vacate_bare(slot, vacate);
             }
             other => other?,
         }
@@ -121,6 +128,14 @@ impl Upper {
             converted.or_log("turn a whiteout file into a device");
         }
         vacated
+    }
+
+    /// Where no `.wh.` name is to be had: the one case that takes two steps.
+    fn vacate_bare(&self, slot: Slot<'_>, vacate: impl FnOnce() -> Result<()>) -> Result<()> {
+        // A full disk shows here, before anything has changed.
+        let whiteout = self.staged_whiteout()?;
+        vacate()?;
+        self.rename(whiteout.slot(), slot, RenameFlags::empty()).map(|()| whiteout.moved_away())
     }
 
     /// Hides a name that only the lower layers have.
@@ -248,6 +263,7 @@ impl Upper {
         let moved = match hide_source {
             false => rename(),
             true if self.abilities.rename_whiteout => self.rename(from, to, RenameFlags::WHITEOUT),
+            true if to.would_cover(from)? => self.vacate_bare(from, rename),
             true => self.vacate_covered(from, rename),
         };
         if occupant == Occupant::Cover || occupant == Occupant::Entry && is_dir {
