@@ -22,9 +22,13 @@ mod sync;
 mod sys;
 #[cfg(test)]
 mod tests;
+mod tools;
 mod upper;
 
 pub use error::Error;
 pub use mount::{Layout, Mount, Mountpoint, State, Status};
 pub use options::{OptionGroup, OptionSpec, Options};
 pub use overlay::Facts;
+pub use tools::{
+    Applied, Change, ChangeKind, Flattened, Layers, Problem, ProblemKind, SharedLower,
+};

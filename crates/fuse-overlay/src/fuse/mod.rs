@@ -110,6 +110,11 @@ impl Server {
         self.shared.counters.snapshot()
     }
 
+    /// The ids of the nodes that are passed through at this moment.
+    pub fn backed_nodes(&self) -> Vec<u64> {
+        self.shared.opens.backed()
+    }
+
     pub fn io_mode(&self) -> &'static str {
         if self.shared.terms().passthrough { "passthrough" } else { "cached" }
     }

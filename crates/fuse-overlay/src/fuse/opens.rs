@@ -83,6 +83,11 @@ impl Opens {
         });
     }
 
+    /// The nodes whose next writer would be given the upper file that is open now.
+    pub fn backed(&self) -> Vec<u64> {
+        self.0.iter().filter(|open| open.backing.is_some()).map(|open| *open.key()).collect()
+    }
+
     /// An unmount may overtake the last RELEASEs.
     pub fn release_all(&self, overlay: &Overlay) {
         self.0.retain(|_, open| {

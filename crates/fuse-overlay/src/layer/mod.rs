@@ -136,7 +136,7 @@ impl Layer {
         self.with_access(&[place], || self.reading.xattrs.get(place, name))
     }
 
-    fn stored_xattr_names(&self, place: Place<'_>) -> Result<Vec<OsString>> {
+    pub fn stored_xattr_names(&self, place: Place<'_>) -> Result<Vec<OsString>> {
         self.with_access(&[place], || self.reading.xattrs.list(place))
     }
 

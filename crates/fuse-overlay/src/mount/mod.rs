@@ -4,6 +4,7 @@ mod attach;
 mod fusermount;
 mod mountpoint;
 mod status;
+mod tools;
 
 use std::os::fd::OwnedFd;
 use std::path::{Component, Path, PathBuf};

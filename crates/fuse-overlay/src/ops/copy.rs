@@ -10,7 +10,7 @@ use crate::options::Feature;
 use crate::overlay::Overlay;
 use crate::sys::process::Owner;
 use crate::sys::{Errno, FileType, Handle, Result, ResultExt, Stat, XattrFlags};
-use crate::upper::{Blueprint, Draft, Staged};
+use crate::upper::{Blueprint, Draft, Staged, Upper};
 
 /// Below this size, looking for holes costs more than it saves.
 const DENSE_UP_TO: u64 = 64 << 10;
@@ -33,7 +33,17 @@ impl Overlay {
         original: &Original<'_>,
         mark: impl FnOnce(&Draft) -> Result<()>,
     ) -> Result<Draft> {
-        let (upper, stat) = (self.writable()?, original.stat);
+        self.copy_for(self.writable()?, original, mark)
+    }
+
+    /// Like [`Self::copy`], for any layer that can be written.
+    pub fn copy_for(
+        &self,
+        upper: &Upper,
+        original: &Original<'_>,
+        mark: impl FnOnce(&Draft) -> Result<()>,
+    ) -> Result<Draft> {
+        let stat = original.stat;
         let target = match stat.kind {
             FileType::Symlink => original.layer.read_link(original.file.place())?,
             _ => OsString::new(),
@@ -47,7 +57,7 @@ impl Overlay {
         }
         mark(&draft)?;
         upper.give_owner(&draft, &mut plan)?;
-        let has_acl = self.copy_xattrs(original, &draft.handle, &mut plan.perm)?;
+        let has_acl = Self::copy_xattrs(upper, original, &draft.handle, &mut plan.perm)?;
         upper.give_mode(&draft, &plan, has_acl)?;
         draft.handle.set_times(stat.atime, stat.mtime)?;
         Ok(draft)
@@ -113,8 +123,12 @@ impl Overlay {
     }
 
     /// Returns whether the copy has an access ACL. Xattrs that it may not have are left behind.
-    fn copy_xattrs(&self, original: &Original<'_>, copy: &Handle, perm: &mut u32) -> Result<bool> {
-        let upper = self.writable()?;
+    pub fn copy_xattrs(
+        upper: &Upper,
+        original: &Original<'_>,
+        copy: &Handle,
+        perm: &mut u32,
+    ) -> Result<bool> {
         let refused = [Errno::OPNOTSUPP, Errno::PERM, Errno::INVAL, Errno::ACCESS, Errno::OVERFLOW];
         let (layer, place) = (original.layer, original.file.place());
         let mut has_acl = false;

@@ -49,7 +49,7 @@ impl Overlay {
     }
 
     /// Gives an indexed file the upper name that so far only a lower layer has for it.
-    pub(super) fn link_up(&self, node: &Arc<Node>, parent: &Arc<Node>, name: &Name) -> Result<()> {
+    pub fn link_up(&self, node: &Arc<Node>, parent: &Arc<Node>, name: &Name) -> Result<()> {
         if !node.state().indexed {
             return Ok(());
         }

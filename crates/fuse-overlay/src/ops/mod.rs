@@ -18,6 +18,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 pub use attr::{SetAttr, timespec};
+pub use copy::Original;
 pub use copy_up::Need;
 pub use create::NewEntry;
 pub use readdir::DirEntry;

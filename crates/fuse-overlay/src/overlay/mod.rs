@@ -24,7 +24,7 @@ use std::sync::{Arc, Weak};
 
 use dashmap::DashMap;
 pub use facts::Facts;
-pub use recovery::{data_bytes, old_name_record};
+pub use recovery::{data_bytes, old_name_record, same_content};
 pub use reload::Stale;
 pub use resolve::{Entry, check_name};
 use writeback::{FileId, Writeback};
@@ -54,7 +54,7 @@ pub struct Overlay {
     upper_layer: Option<Arc<Layer>>,
     /// `None` if read-only.
     upper: Option<Upper>,
-    reading: Arc<crate::layer::Reading>,
+    pub reading: Arc<crate::layer::Reading>,
     writeback: Writeback,
     inheritance: backlog::Inheritance,
     /// Locked while we serve the upper, so that a second daemon can warn.

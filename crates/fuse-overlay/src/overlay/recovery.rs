@@ -42,7 +42,8 @@ pub fn old_name_record(dir: &Handle, name: &OsStr) -> Result<OsString> {
     Ok(record)
 }
 
-fn same_content(a: &Handle, b: &Handle) -> Result<bool> {
+/// Compares only where `b` has no hole.
+pub fn same_content(a: &Handle, b: &Handle) -> Result<bool> {
     let (mut left, mut right) = (vec![0; 256 << 10], vec![0; 256 << 10]);
     let size = a.stat()?.size;
     if size != b.stat()?.size {

@@ -125,6 +125,10 @@ impl Overlay {
             found.filter(|found| found.stat.kind == node.kind && is_same(node, found, folded));
         let Some(Found { state: new, .. }) = found else {
             self.disown(node, dir, name, stale);
+            if folded && node.state().passed_through {
+                node.edit_upper(|upper| upper.unlinked = true);
+                node.upper_id().into_iter().for_each(|id| self.forget_upper_inode(id));
+            }
             return false;
         };
         let mut state = node.state();
@@ -147,17 +151,20 @@ impl Overlay {
         if upper_ids[0] != upper_ids[1] {
             (state.upper, state.indexed) = (new.upper, new.indexed);
             state.passed_through = false;
-            // Names of one upper file are now lower hard links, which part on write.
+            // Names of one upper file are now lower hard links, which part on write unless indexed.
             let others: Vec<_> =
                 state.links.iter().map(|l| (l.parent.clone(), l.name.clone())).collect();
             for (parent, other) in others {
-                if !(Arc::ptr_eq(&parent, dir) && other == *name) {
+                if !(new.indexed || Arc::ptr_eq(&parent, dir) && other == *name) {
                     node.remove_link(&mut state, &parent, &other);
                     stale.push(Stale::Entry { parent: parent.id, name: other });
                 }
             }
             drop(state);
             upper_ids[0].inspect(|&old| self.forget_upper_inode(old));
+            if new.indexed {
+                self.table.share(new.number, node);
+            }
         }
         descend && node.is_dir()
     }

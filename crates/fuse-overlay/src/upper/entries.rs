@@ -72,7 +72,7 @@ impl Upper {
         self.layer.with_access(&[dir.place()], change)
     }
 
-    fn unlink(&self, slot: Slot<'_>) -> Result<()> {
+    pub fn unlink(&self, slot: Slot<'_>) -> Result<()> {
         self.in_dir(slot.dir, || slot.dir.unlink(slot.name))
     }
 
@@ -101,7 +101,7 @@ impl Upper {
         self.make_marker_file(slot.dir, &names::whiteout_file(slot.name).ok_or(Errno::NAMETOOLONG)?)
     }
 
-    fn uncover(&self, slot: Slot<'_>) -> Result<()> {
+    pub fn uncover(&self, slot: Slot<'_>) -> Result<()> {
         match names::whiteout_file(slot.name) {
             Some(name) if self.layer.is_marker_file(slot.dir, &name)? => {
                 self.unlink(Slot { name: &name, ..slot })

@@ -1,0 +1,48 @@
+//! The handle's methods that work on the upper layer as a whole.
+
+use std::io::Write;
+
+use super::Mount;
+use crate::error::{Error, Result};
+use crate::tools::{Applied, Change, SharedLower};
+
+impl Mount {
+    /// How the merged tree differs from the lower layers alone, sorted by the bytes of the path.
+    ///
+    /// A file that was copied up and is still the same is no change, and the root is never one.
+    pub fn changes(&self) -> Result<Vec<Change>> {
+        self.flush_cache()?;
+        self.overlay.changes()
+    }
+
+    /// Writes the [changes](Self::changes) as an OCI layer: a tar archive, not compressed.
+    ///
+    /// Mtimes after `latest_mtime`, in seconds since 1970, are written as that time. The same
+    /// changes then give the same bytes.
+    pub fn export(&self, mut out: impl Write, latest_mtime: Option<i64>) -> Result<()> {
+        self.flush_cache()?;
+        self.overlay.export(&mut out, latest_mtime)
+    }
+
+    /// Folds the upper layer into the topmost lower one, durably. The upper ends up empty, and the
+    /// merged tree as it was. Requests wait meanwhile.
+    ///
+    /// Lower files are replaced by rename and never written to. After an error or a kill nothing is
+    /// lost, and another call finishes the work.
+    pub fn apply(&self, shared: SharedLower) -> Result<Applied> {
+        self.overlay.check_apply(shared)?;
+        // The bulk of the waiting for the disk is done while requests still run.
+        self.sync()?;
+        let (applied, stale) = self.overlay.apply(|| self.server.backed_nodes());
+        let expired = self.server.expire(stale);
+        let applied = applied?;
+        expired.map_err(|error| Error::io("cannot expire the mount's cache", error))?;
+        Ok(applied)
+    }
+
+    /// What [`apply`](Self::apply) would change in the lower layers, or why it would refuse.
+    pub fn plan_apply(&self, shared: SharedLower) -> Result<Vec<Change>> {
+        self.overlay.check_apply(shared)?;
+        self.changes()
+    }
+}

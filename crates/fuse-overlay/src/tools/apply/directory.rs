@@ -1,0 +1,251 @@
+//! The steps that fold one directory.
+
+use std::collections::HashSet;
+use std::ffi::OsStr;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use super::prune::prune;
+use super::{Fold, Level, Target};
+use crate::cache::Key;
+use crate::error::{Error, Result};
+use crate::format::names::{self, Marker};
+use crate::layer::Probe;
+use crate::lower::{Lower, Stack};
+use crate::overlay::check_name;
+use crate::sys::{self, Access, Errno, Handle, RenameFlags, ResultExt, Stat};
+use crate::tools::{Context, keeping_times, make_durable, strip};
+use crate::upper::Slot;
+
+/// Whether `name` would show if the topmost lower had nothing to say about it.
+fn is_deeper(stack: &Stack, name: &OsStr) -> sys::Result<bool> {
+    for dir in &stack.dirs()[1..] {
+        match dir.layer().probe(&*dir.handle()?, name, true)? {
+            Probe::Found(_) => return Ok(true),
+            Probe::Whiteout | Probe::Covered => break,
+            Probe::Missing => {}
+        }
+    }
+    Ok(false)
+}
+
+impl Fold<'_> {
+    /// Carries out the deletions in `dir`, and moves all but its subdirectories.
+    pub(super) fn fold_files(
+        &mut self,
+        dir: &Handle,
+        stack: Arc<Stack>,
+        target: Rc<Target>,
+        stat: Stat,
+    ) -> Result<Level> {
+        let (layer, path) = (&self.upper.layer, self.path.clone());
+        let mut level = Level { stack, target, stat, subdirectories: Vec::new() };
+        let listing = layer.list(dir).doing("list", &path)?;
+        let present: HashSet<_> = listing.entries.iter().map(|entry| &entry.name).collect();
+        for name in &listing.whiteouts {
+            if !present.contains(name) && check_name(name).is_ok() {
+                self.delete(&level, name)?;
+            }
+        }
+        keeping_times(dir, &path, || {
+            let mut copied = Vec::new();
+            for name in listing.entries.iter().map(|entry| &entry.name) {
+                let from = Slot { dir, name };
+                let stat = layer.stat(from.place()).doing("read", &path.join(name))?;
+                if stat.is_dir() {
+                    level.subdirectories.push(name.clone());
+                } else if self.transfer(&level, from, &stat)? {
+                    self.applied.moved += 1;
+                } else {
+                    copied.push(from);
+                }
+            }
+            if !copied.is_empty() {
+                self.fence(&level).doing("sync", &path)?;
+            }
+            self.applied.copied += copied.len() as u64;
+            copied.into_iter().try_for_each(|it| self.upper.unlink(it).doing("empty", &path))
+        })?;
+        Ok(level)
+    }
+
+    /// Frees a name in the lower. The upper must be covering it.
+    fn vacate(&self, slot: Slot<'_>) -> Result<()> {
+        prune(slot, &self.protected).map_err(|errno| {
+            let problem =
+                format!("cannot remove {:?} from the lower layer", self.path.join(slot.name));
+            match errno {
+                Errno::BUSY => Error::new(problem)
+                    .remedy("it holds a mount, the upper or the workdir; move that out first"),
+                _ => Error::io(problem, errno),
+            }
+        })
+    }
+
+    fn delete(&mut self, level: &Level, name: &OsStr) -> Result<()> {
+        let path = self.path.join(name);
+        let dir = level.stack.top().handle().doing("open", &self.path)?;
+        let (lower, slot) = (&level.target.lower, Slot { dir: &dir, name });
+        match lower.layer.probe(&dir, name, true).doing("read", &path)? {
+            Probe::Whiteout | Probe::Covered => return Ok(()),
+            Probe::Found(_) => self.vacate(slot)?,
+            Probe::Missing if is_deeper(&level.stack, name).doing("read", &path)? => {}
+            Probe::Missing => return Ok(()),
+        }
+        self.applied.deleted += 1;
+        let hide = || match is_deeper(&level.stack, name)? {
+            true => lower.free_marker_name(slot).and_then(|()| lower.hide(slot)),
+            false => Ok(()),
+        };
+        hide().doing("write a whiteout for", &path)
+    }
+
+    /// Gives the lower the file at `from`. Returns false if the upper still has it too.
+    fn transfer(&self, level: &Level, from: Slot<'_>, stat: &Stat) -> Result<bool> {
+        let (upper, lower, path) = (self.upper, &level.target.lower, self.path.join(from.name));
+        let dir = level.stack.top().handle().doing("open", &self.path)?;
+        let to = Slot { dir: &dir, name: from.name };
+        lower.free_marker_name(to).and_then(|()| upper.uncover(from)).doing("apply", &path)?;
+        let old = to.place().stat_cached().found().doing("read", &path)?;
+        // A rename between two names of one file would do nothing.
+        if old.is_some_and(|old| old.is_dir() || old.identity() == stat.identity()) {
+            self.vacate(to)?;
+        }
+        let access = if stat.is_file() { Access::Read } else { Access::Path };
+        let file = upper.layer.open(from.place(), access).doing("open", &path)?;
+        let movable = upper.layer.owner_override == lower.layer.owner_override
+            && stat.dev == level.target.device
+            && !self.exposed.contains(&self.overlay.numbering.number(stat));
+        let moved = movable && self.move_file(&file, from, to).doing("move", &path)?;
+        if !moved {
+            level.target.copy_file(self.overlay, &file, to, &path)?;
+        }
+        lower.uncover(to).doing("apply", &path)?;
+        Ok(moved)
+    }
+
+    /// Returns false if a mount lies between the two.
+    fn move_file(&self, file: &Handle, from: Slot<'_>, to: Slot<'_>) -> sys::Result<bool> {
+        let upper = self.upper;
+        if file.stat()?.is_file() {
+            make_durable(&upper.layer, file)?;
+        }
+        // Another of its names may start with `.wh.`.
+        let ordinary = upper.layer.marks(file.place())?.note.ordinary;
+        strip(upper, file, |marker| marker != Marker::Note || !ordinary)?;
+        // Not `Upper::rename`, which may change the mode of the file that is replaced.
+        let rename = || from.dir.rename(from.name, to.dir, to.name, RenameFlags::empty());
+        Ok(upper.in_dir(from.dir, rename).unless(&[Errno::XDEV])?.is_some())
+    }
+
+    /// Makes what was done to the lower directory reach the disk before the upper's next change.
+    fn fence(&self, level: &Level) -> sys::Result<()> {
+        match level.target.needs_fences {
+            true => make_durable(&level.target.lower.layer, &*level.stack.top().handle()?),
+            false => Ok(()),
+        }
+    }
+
+    fn look_up(&self, level: &Level, name: &OsStr) -> sys::Result<Option<Arc<Stack>>> {
+        Ok(match level.stack.lookup(&name.into())?.map(|entry| entry.lower) {
+            Some(Lower::Dir(stack)) => Some(stack),
+            _ => None,
+        })
+    }
+
+    /// Makes the upper's subdirectory `name` merge with one of the topmost lower, and enters it.
+    pub(super) fn descend(
+        &mut self,
+        parent: &Handle,
+        level: &Level,
+        name: &OsStr,
+    ) -> Result<(Arc<Handle>, Level)> {
+        let (layer, path) = (&self.upper.layer, self.path.join(name));
+        let dir = layer.open_dir(parent, name).doing("open", &path)?;
+        let stat = dir.stat().doing("read", &path)?;
+        let merged = || match layer.dir_marks(parent, name, &dir)?.opaque {
+            true => Ok(None),
+            false => self.look_up(level, name),
+        };
+        let stack = match merged().doing("read", &path)? {
+            Some(stack) if stack.top().depth() == 0 => stack,
+            below => keeping_times(parent, &self.path, || {
+                let slot = Slot { dir: parent, name };
+                keeping_times(&dir, &path, || self.make_dir(level, slot, &dir, below.is_some()))
+            })?,
+        };
+        let lower_dir = stack.top().handle().doing("open", &path)?;
+        let lower_stat = lower_dir.stat().doing("read", &path)?;
+        if lower_stat.perm & 0o700 != 0o700 {
+            // The upper's mode is the one that shows, and the lower gets that in the end.
+            lower_dir.chmod(lower_stat.perm | 0o700).unless(&[Errno::PERM]).doing("open", &path)?;
+        }
+        let target = match lower_stat.dev == level.target.device {
+            true => level.target.clone(),
+            false => Rc::new(Target::open(self.overlay, stack.top().layer(), &lower_dir)?),
+        };
+        self.path = path;
+        let below = self.fold_files(&dir, stack, target, stat)?;
+        Ok((dir, below))
+    }
+
+    /// Gives the lower an empty directory. Unless it `merges` with deeper ones, it takes over the
+    /// upper directory's opacity.
+    fn make_dir(
+        &self,
+        level: &Level,
+        from: Slot<'_>,
+        dir: &Handle,
+        merges: bool,
+    ) -> Result<Arc<Stack>> {
+        let (upper, name, path) = (self.upper, from.name, self.path.join(from.name));
+        let parent = level.stack.top().handle().doing("open", &self.path)?;
+        let to = Slot { dir: &parent, name };
+        let opaque = !merges && is_deeper(&level.stack, name).doing("read", &path)?;
+        if opaque {
+            // What hides the deeper one now may be the very entry that is about to go.
+            let sealed = upper.make_opaque(dir).and_then(|()| make_durable(&upper.layer, dir));
+            sealed.doing("apply", &path)?;
+        }
+        level.target.lower.free_marker_name(to).doing("apply", &path)?;
+        self.vacate(to)?;
+        let hand_over = || {
+            level.target.make_dir(to, opaque)?;
+            self.fence(level)?;
+            strip(upper, dir, |marker| marker == Marker::Opaque)?;
+            if upper.layer.has_opaque_file(dir)? {
+                upper.unlink(Slot { dir, name: OsStr::new(names::OPAQUE_FILE) })?;
+            }
+            upper.uncover(from)?;
+            if level.target.needs_fences {
+                [dir, from.dir].into_iter().try_for_each(|it| make_durable(&upper.layer, it))?;
+            }
+            self.overlay.caches.listings.remove(Key::of(&*level.stack));
+            self.look_up(level, name)?.filter(|stack| stack.top().depth() == 0).ok_or(Errno::STALE)
+        };
+        hand_over().doing("create", &path)
+    }
+
+    /// Empties `dir`, which has only whiteouts left, and gives the lower its attributes.
+    pub(super) fn finish(&self, dir: &Handle, level: Level, is_root: bool) -> Result<()> {
+        let Level { stack, target, stat, .. } = level;
+        let lower_dir = stack.top().handle().doing("open", &self.path)?;
+        if !is_root {
+            target.imitate(self.overlay, dir, &lower_dir, &self.path)?;
+        }
+        let (layer, must_sync) = (target.lower.layer.clone(), target.needs_fences);
+        let last_of_target = Rc::into_inner(target);
+        let conclude = || {
+            last_of_target.as_ref().map_or(Ok(()), Target::close)?;
+            if !is_root {
+                lower_dir.set_times(stat.atime, stat.mtime).unless(&[Errno::PERM])?;
+            }
+            if must_sync || last_of_target.is_some() {
+                // Its new mode may keep us from opening it.
+                make_durable(&layer, &lower_dir).unless(&[Errno::ACCESS])?;
+            }
+            self.upper.clear_whiteouts(dir)
+        };
+        conclude().doing("apply", &self.path)
+    }
+}

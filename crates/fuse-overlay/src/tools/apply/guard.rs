@@ -1,0 +1,66 @@
+//! The lower layers that are not to be written to.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result};
+use crate::layer::Layer;
+use crate::lower::Lowers;
+use crate::sys::Handle;
+
+/// What to do if the topmost lower layer is `/`, or lies in a container engine's store.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SharedLower {
+    /// Fail, and change nothing.
+    #[default]
+    Refuse,
+    /// Change it, for all who use it.
+    Change,
+}
+
+/// By the layouts of podman, Docker and containerd, whose stores may be anywhere.
+fn is_in_engine_store(path: &Path) -> bool {
+    let names: Vec<_> = path.iter().map(OsStrExt::as_bytes).collect();
+    names.windows(3).any(|names| {
+        matches!(
+            names,
+            [b"overlay" | b"overlay2" | b"fuse-overlayfs", _, b"diff" | b"merged"]
+                | [b"snapshots", _, b"fs"]
+                | [b"vfs", b"dir", _]
+                | [b"btrfs", b"subvolumes", _]
+        )
+    })
+}
+
+fn is_machine_root(layer: &Layer) -> bool {
+    let identity = |dir: &Handle| dir.place().stat_cached().ok().map(|stat| stat.identity());
+    Handle::locate(Path::new("/")).is_ok_and(|root| identity(&root) == identity(&layer.root))
+}
+
+pub fn check(lowers: &Lowers, shared: SharedLower) -> Result<()> {
+    let mut layers = lowers.layers();
+    let Some(top) = layers.next() else { return Ok(()) };
+    let real_path = |layer: &Layer| layer.root.place().describe();
+    let path = real_path(top);
+    let overlaps = |other: &&Layer| {
+        let other = real_path(other);
+        other.is_absolute() && (other.starts_with(&path) || path.starts_with(&other))
+    };
+    if let Some(other) = layers.find(overlaps) {
+        let problem =
+            format!("changing the lower {:?} would also change {:?}", top.path, other.path);
+        return Err(Error::new(problem).remedy("use separate directories, side by side"));
+    }
+    let problem = match shared {
+        SharedLower::Change => return Ok(()),
+        _ if is_machine_root(top) => "the topmost lower is /, this machine's own root".into(),
+        _ if is_in_engine_store(&path) => format!(
+            "the topmost lower {path:?} is in a container engine's store, where others share it"
+        ),
+        _ => return Ok(()),
+    };
+    Err(Error::new(problem).remedy("export the changes instead, or insist with --force"))
+}

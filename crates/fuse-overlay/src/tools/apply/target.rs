@@ -1,0 +1,204 @@
+//! The topmost lower layer, made writable for one fold.
+
+use std::ffi::{OsStr, OsString};
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::error::{Error, Result};
+use crate::format::names;
+use crate::layer::{Layer, Role};
+use crate::ops::Original;
+use crate::overlay::Overlay;
+use crate::sys::process::Owner;
+use crate::sys::{self, Access, Errno, Handle, RenameFlags, ResultExt};
+use crate::tools::attributes::{SECURITY_LABEL, same_data};
+use crate::tools::{Context, make_durable};
+use crate::upper::{Abilities, Blueprint, Draft, Ordering, Predecessors, Session, Slot, Upper};
+
+/// By its name it is a whiteout, so no mount shows it.
+pub const STAGING_DIR: &str = ".wh..wh.tricklefs.1";
+
+/// The part of the layer that lies on one filesystem.
+pub struct Target {
+    pub lower: Upper,
+    pub device: u64,
+    /// No journal keeps its changes in order with those of the upper.
+    pub needs_fences: bool,
+    /// Holds the staging directory.
+    top: Arc<Handle>,
+}
+
+fn unfaithful(path: &Path) -> Error {
+    Error::new(format!("the lower layer cannot take the owner, mode or xattrs of {path:?}"))
+        .remedy("run as root, or keep the lower on a filesystem like the upper's")
+}
+
+impl Target {
+    pub fn open(overlay: &Overlay, layer: &Layer, top: &Arc<Handle>) -> Result<Self> {
+        let open = || {
+            let staging = Arc::new(top.ensure_dir(OsStr::new(STAGING_DIR))?);
+            if !staging.try_lock()? {
+                return Err(Errno::BUSY);
+            }
+            Predecessors::find(&staging)?.dead.iter().try_for_each(Session::remove)?;
+            let session = Session::begin(&staging, None)?;
+            let abilities = Abilities::probe(&session, &overlay.options)?;
+            // As a lower it never grants itself access, which could touch a file of a cache.
+            let root = top.open_dir(OsStr::new("."))?;
+            let mut own =
+                Layer::new(layer.path.clone(), root, Role::Lower, overlay.reading.clone())?;
+            (own.owner_override, own.stand_in) = (layer.owner_override, layer.stand_in);
+            let lower = Upper::new(Arc::new(own), session, abilities, None);
+            let device = top.stat()?.dev;
+            let needs_fences = match lower.ordering() {
+                Ordering::Moot => false,
+                Ordering::Journal => device != overlay.upper_layer()?.root.stat()?.dev,
+                Ordering::Fsync => true,
+            };
+            Ok(Self { lower, device, needs_fences, top: top.clone() })
+        };
+        open().map_err(|errno| match errno {
+            Errno::BUSY => Error::new(format!("another apply is writing to {:?}", layer.path))
+                .remedy("wait for it to end"),
+            _ => Error::io(format!("cannot write to the lower layer {:?}", layer.path), errno)
+                .remedy("apply needs write access to the topmost lower, and room on its disk"),
+        })
+    }
+
+    pub fn close(&self) -> sys::Result<()> {
+        self.top.remove_tree(OsStr::new(STAGING_DIR))
+    }
+
+    /// The directory stays private until [`Self::imitate`].
+    pub fn make_dir(&self, to: Slot<'_>, opaque: bool) -> sys::Result<()> {
+        let staged = self.lower.session.reserve();
+        let dir = staged.slot().dir.ensure_dir(staged.slot().name)?;
+        if opaque {
+            self.lower.make_opaque(&dir)?;
+        }
+        if names::looks_like_whiteout(to.name) {
+            self.lower.mark_ordinary(&dir)?;
+        }
+        if opaque && self.needs_fences {
+            make_durable(&self.lower.layer, &dir)?;
+        }
+        self.lower.rename(staged.slot(), to, RenameFlags::empty())?;
+        staged.moved_away();
+        self.lower.uncover(to)
+    }
+
+    /// Whether the mount would show the same attributes for the upper's `file` and for `copy`.
+    fn resembles(&self, overlay: &Overlay, file: &Handle, copy: &Handle) -> sys::Result<bool> {
+        let wanted = overlay.attributes(overlay.upper_layer()?, file.place())?;
+        Ok(wanted.equal_but_for_time(&overlay.attributes(&self.lower.layer, copy.place())?))
+    }
+
+    /// Gives the lower's directory `to` the owner, mode and xattrs of the upper's `from`.
+    pub fn imitate(
+        &self,
+        overlay: &Overlay,
+        from: &Handle,
+        to: &Handle,
+        path: &Path,
+    ) -> Result<()> {
+        let imitate = || {
+            if self.resembles(overlay, from, to)? {
+                return Ok(true);
+            }
+            let (lower, layer) = (&self.lower, overlay.upper_layer()?);
+            for name in lower.layer.xattr_names(to.place())? {
+                let stored = names::stored_xattr(&name, lower.layer.owner_override);
+                if let Some(stored) = stored.filter(|_| name != SECURITY_LABEL) {
+                    lower.remove_xattr(to, &stored)?;
+                }
+            }
+            let stat = layer.stat(from.place())?;
+            let owner = Owner { uid: stat.uid, gid: stat.gid };
+            let mut plan = Blueprint {
+                kind: stat.kind,
+                perm: stat.perm,
+                owner,
+                rdev: 0,
+                target: OsStr::new(""),
+            };
+            let handle = to.open_dir(OsStr::new("."))?;
+            let draft = Draft { staged: lower.session.reserve(), stat: to.stat()?, handle };
+            lower.give_owner(&draft, &mut plan)?;
+            let original = Original { layer, file: from, stat, data: None };
+            let has_acl = Overlay::copy_xattrs(lower, &original, to, &mut plan.perm)?;
+            lower.give_mode(&draft, &plan, has_acl)?;
+            self.resembles(overlay, from, to)
+        };
+        imitate()
+            .doing("set the attributes of", path)?
+            .then_some(())
+            .ok_or_else(|| unfaithful(path))
+    }
+
+    /// Replaces what the lower has at `to` by a durable copy of the upper's `file`.
+    pub fn copy_file(
+        &self,
+        overlay: &Overlay,
+        file: &Handle,
+        to: Slot<'_>,
+        path: &Path,
+    ) -> Result<()> {
+        let copy = || {
+            let layer = overlay.upper_layer()?;
+            let stat = layer.stat(file.place())?;
+            let original = Original { layer, file, stat, data: stat.is_file().then_some(file) };
+            // Outlives this process, so that a second run links the remaining names to it too.
+            let name = OsString::from(format!("links.{}", stat.ino));
+            let shared = Slot { dir: &self.lower.session.state_dir, name: &name };
+            let staged = match self.earlier_copy(overlay, &original, shared)? {
+                Some(earlier) => {
+                    let staged = self.lower.session.reserve();
+                    self.lower.link(&earlier, staged.slot())?;
+                    staged
+                }
+                None => {
+                    let ordinary = layer.marks(file.place())?.note.ordinary;
+                    let draft =
+                        overlay.copy_for(&self.lower, &original, |draft| match ordinary {
+                            true => self.lower.mark_ordinary(&draft.handle),
+                            false => Ok(()),
+                        })?;
+                    if !self.resembles(overlay, file, &draft.handle)? {
+                        return Ok(false);
+                    }
+                    if draft.stat.is_file() {
+                        draft.handle.fsync()?;
+                    }
+                    if stat.nlink > 1 {
+                        shared.dir.unlink(shared.name).found()?;
+                        self.lower.link(&draft.handle, shared)?;
+                    }
+                    draft.staged
+                }
+            };
+            // If both are names of one file, the staged one stays until it is dropped.
+            self.lower.rename(staged.slot(), to, RenameFlags::empty()).map(|()| true)
+        };
+        copy().doing("copy", path)?.then_some(()).ok_or_else(|| unfaithful(path))
+    }
+
+    /// The copy made for another name of the file, unless the file has changed since.
+    fn earlier_copy(
+        &self,
+        overlay: &Overlay,
+        original: &Original<'_>,
+        shared: Slot<'_>,
+    ) -> sys::Result<Option<Handle>> {
+        let Some(copy) = shared.place().open(Access::Path).found()? else { return Ok(None) };
+        let same = copy.stat()?.mtime == original.stat.mtime
+            && self.resembles(overlay, original.file, &copy)?
+            && match original.data {
+                Some(data) => {
+                    let readable = copy.place().open(Access::Read).unless(&[Errno::ACCESS])?;
+                    readable.map_or(Ok(false), |readable| same_data(data, &readable))?
+                }
+                None => true,
+            };
+        Ok(same.then_some(copy))
+    }
+}

@@ -1,0 +1,100 @@
+//! Tar headers in the POSIX format: ustar, after PAX records for what that cannot hold.
+
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+
+use rustix::fs::{major, minor};
+use tar::{EntryType, Header};
+
+use super::attributes::Attributes;
+use crate::sys::Timespec;
+
+const BLOCK: u64 = 512;
+const LARGEST_ID: u64 = 0o7777777;
+const LARGEST_NUMBER: u64 = 0o77777777777;
+
+#[derive(Default)]
+struct Records(Vec<u8>);
+
+impl Records {
+    fn add(&mut self, key: &[u8], value: &[u8]) {
+        // The length counts its own digits.
+        let rest = key.len() + value.len() + 3;
+        let with_digits_of = |length: usize| rest + length.to_string().len();
+        self.0.extend(format!("{} ", with_digits_of(with_digits_of(rest))).bytes());
+        self.0.extend([key, b"=", value, b"\n"].concat());
+    }
+
+    /// Returns what the header's own field is to hold.
+    fn number(&mut self, key: &str, value: u64, largest: u64) -> u64 {
+        if value <= largest {
+            return value;
+        }
+        self.add(key.as_bytes(), value.to_string().as_bytes());
+        0
+    }
+
+    fn text(&mut self, key: &str, value: &[u8], field: &mut [u8]) {
+        if value.len() > field.len() {
+            self.add(key.as_bytes(), value);
+        }
+        let length = value.len().min(field.len());
+        field[..length].copy_from_slice(&value[..length]);
+    }
+
+    fn time(&mut self, Timespec { tv_sec, tv_nsec }: Timespec) -> u64 {
+        let whole = u64::try_from(tv_sec).ok().filter(|&seconds| seconds <= LARGEST_NUMBER);
+        if whole.is_none() || tv_nsec != 0 {
+            let nanos = i128::from(tv_sec) * 1_000_000_000 + i128::from(tv_nsec);
+            let (sign, nanos) = (if nanos < 0 { "-" } else { "" }, nanos.unsigned_abs());
+            let text = format!("{sign}{}.{:09}", nanos / 1_000_000_000, nanos % 1_000_000_000);
+            self.add(b"mtime", text.as_bytes());
+        }
+        whole.unwrap_or(0)
+    }
+}
+
+/// `attributes.target` is that of a hard link too.
+pub fn write_header(
+    out: &mut dyn Write,
+    name: &[u8],
+    kind: EntryType,
+    attributes: &Attributes,
+) -> io::Result<()> {
+    let (mut header, mut records) = (Header::new_ustar(), Records::default());
+    header.set_entry_type(kind);
+    header.set_mode(attributes.perm);
+    records.text("path", name, &mut header.as_old_mut().name);
+    records.text("linkpath", attributes.target.as_bytes(), &mut header.as_old_mut().linkname);
+    header.set_uid(records.number("uid", attributes.uid.into(), LARGEST_ID));
+    header.set_gid(records.number("gid", attributes.gid.into(), LARGEST_ID));
+    header.set_size(records.number("size", attributes.size, LARGEST_NUMBER));
+    header.set_mtime(records.time(attributes.mtime));
+    header.set_device_major(major(attributes.rdev))?;
+    header.set_device_minor(minor(attributes.rdev))?;
+    header.set_cksum();
+    for (name, value) in &attributes.xattrs {
+        records.add(&[b"SCHILY.xattr.", name.as_bytes()].concat(), value);
+    }
+    if !records.0.is_empty() {
+        let mut extension = Header::new_ustar();
+        extension.set_entry_type(EntryType::XHeader);
+        extension.set_path("PaxHeader")?;
+        extension.set_size(records.0.len() as u64);
+        extension.set_cksum();
+        out.write_all(extension.as_bytes())?;
+        out.write_all(&records.0)?;
+        pad(out, records.0.len() as u64)?;
+    }
+    out.write_all(header.as_bytes())
+}
+
+/// Fills the block in which `size` bytes of data end.
+pub fn pad(out: &mut dyn Write, size: u64) -> io::Result<()> {
+    out.write_all(&[0; BLOCK as usize][..(size.next_multiple_of(BLOCK) - size) as usize])
+}
+
+pub fn finish(out: &mut dyn Write) -> io::Result<()> {
+    out.write_all(&[0; 2 * BLOCK as usize])?;
+    out.flush()
+}

@@ -1,0 +1,64 @@
+//! What makes two entries the same.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+
+use crate::layer::Layer;
+use crate::overlay::{Overlay, same_content};
+use crate::sys::{FileType, Handle, Place, Result, Timespec};
+
+/// The machine's policy gives it, by where a file is.
+pub const SECURITY_LABEL: &str = "security.selinux";
+
+/// All that the mount shows of an entry but its data, its identity, its atime and its ctime.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Attributes {
+    pub kind: FileType,
+    pub perm: u32,
+    pub uid: u32,
+    pub gid: u32,
+    pub rdev: u64,
+    /// Zero unless it is a regular file.
+    pub size: u64,
+    pub mtime: Timespec,
+    /// Empty unless it is a symlink.
+    pub target: OsString,
+    pub xattrs: BTreeMap<OsString, Vec<u8>>,
+}
+
+impl Attributes {
+    pub fn equal_but_for_time(&self, other: &Self) -> bool {
+        *self == Self { mtime: self.mtime, ..other.clone() }
+    }
+}
+
+pub fn same_data(a: &Handle, b: &Handle) -> Result<bool> {
+    let second = b.stat()?;
+    Ok(a.stat()?.identity() == second.identity()
+        || same_content(a, b)? && (!second.may_have_holes() || same_content(b, a)?))
+}
+
+impl Overlay {
+    pub(super) fn attributes(&self, layer: &Layer, place: Place<'_>) -> Result<Attributes> {
+        let stat = layer.stat(place)?;
+        let mut xattrs = BTreeMap::new();
+        for name in layer.xattr_names(place)?.into_iter().filter(|name| name != SECURITY_LABEL) {
+            if let Some(value) = layer.xattr(place, &name)? {
+                let shown = self.ids.shown_xattr(&name, value);
+                xattrs.insert(name, shown);
+            }
+        }
+        let is_symlink = stat.kind == FileType::Symlink;
+        Ok(Attributes {
+            kind: stat.kind,
+            perm: if is_symlink { 0o777 } else { stat.perm },
+            uid: self.ids.users.shown(stat.uid),
+            gid: self.ids.groups.shown(stat.gid),
+            rdev: stat.rdev,
+            size: if stat.is_file() { stat.size } else { 0 },
+            mtime: stat.mtime,
+            target: if is_symlink { layer.read_link(place)? } else { OsString::new() },
+            xattrs,
+        })
+    }
+}

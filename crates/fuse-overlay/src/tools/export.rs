@@ -1,0 +1,157 @@
+//! The changes as an OCI layer.
+
+use std::collections::hash_map::{Entry, HashMap};
+use std::ffi::OsString;
+use std::io::{self, BufWriter, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use tar::EntryType;
+
+use super::attributes::Attributes;
+use super::{Change, ChangeKind, Context, archive};
+use crate::error::{Error, Result};
+use crate::format::names;
+use crate::node::Node;
+use crate::overlay::Overlay;
+use crate::sys::{FileType, Handle, Timespec};
+
+const BUFFER: usize = 256 << 10;
+
+struct Exporter<'a> {
+    overlay: &'a Overlay,
+    out: &'a mut dyn Write,
+    latest_mtime: Option<i64>,
+    /// The name under which each file with hard links was written in full.
+    first_names: HashMap<u64, OsString>,
+    buffer: Vec<u8>,
+}
+
+fn cannot_write(error: io::Error) -> Error {
+    Error::io("cannot write the layer", error)
+}
+
+fn member_name(path: &Path) -> OsString {
+    path.strip_prefix("/").unwrap_or(path).into()
+}
+
+fn entry_type(kind: FileType) -> Option<EntryType> {
+    Some(match kind {
+        FileType::RegularFile => EntryType::Regular,
+        FileType::Directory => EntryType::Directory,
+        FileType::Symlink => EntryType::Symlink,
+        FileType::Fifo => EntryType::Fifo,
+        FileType::CharacterDevice => EntryType::Char,
+        FileType::BlockDevice => EntryType::Block,
+        FileType::Socket | FileType::Unknown => return None,
+    })
+}
+
+impl Overlay {
+    pub fn export(&self, out: &mut dyn Write, latest_mtime: Option<i64>) -> Result<()> {
+        let mut changes = self.changed_nodes()?;
+        changes.sort_unstable_by(|(a, _), (b, _)| a.path.cmp(&b.path));
+        let mut paths = changes.iter().map(|(change, _)| &change.path);
+        if let Some(path) = paths.find(|it| it.file_name().is_some_and(names::looks_like_whiteout))
+        {
+            return Err(Error::new(format!("a layer would take {path:?} for a whiteout"))
+                .remedy("leave names that start with .wh. out of the changes"));
+        }
+        let mut out = BufWriter::with_capacity(BUFFER, out);
+        let mut exporter = Exporter {
+            overlay: self,
+            out: &mut out,
+            latest_mtime,
+            first_names: HashMap::new(),
+            buffer: vec![0; BUFFER],
+        };
+        for (Change { kind, path }, node) in changes {
+            match node {
+                Some(node) if entry_type(node.kind).is_some() => exporter.entry(&path, &node)?,
+                // Tar has no sockets, but what one replaced must go.
+                _ if kind == ChangeKind::Added => {}
+                _ => exporter.whiteout(&path)?,
+            }
+        }
+        archive::finish(&mut out).map_err(cannot_write)
+    }
+}
+
+impl Exporter<'_> {
+    fn whiteout(&mut self, path: &Path) -> Result<()> {
+        let mut name = OsString::from(".wh.");
+        name.push(path.file_name().unwrap_or_default());
+        let empty = Attributes {
+            kind: FileType::RegularFile,
+            perm: 0o600,
+            uid: 0,
+            gid: 0,
+            rdev: 0,
+            size: 0,
+            mtime: Timespec::default(),
+            target: OsString::new(),
+            xattrs: Default::default(),
+        };
+        let name = member_name(&path.with_file_name(name));
+        archive::write_header(self.out, name.as_bytes(), EntryType::Regular, &empty)
+            .map_err(cannot_write)
+    }
+
+    fn entry(&mut self, path: &Path, node: &Arc<Node>) -> Result<()> {
+        let overlay = self.overlay;
+        // The output may be slow, or lie in this very mount, so it is written outside the lock.
+        let read = || {
+            let _entered = overlay.enter();
+            let attributes = overlay.with_place(node, |layer, at| overlay.attributes(layer, at))?;
+            let data = (attributes.size > 0).then(|| overlay.data(node)).transpose()?;
+            Ok((overlay.getattr(node)?, attributes, data))
+        };
+        let (stat, mut attributes, mut data) = read().doing("read", path)?;
+        self.adapt(&mut attributes, path)?;
+        let (mut name, mut kind) = (member_name(path), entry_type(node.kind));
+        if node.is_dir() {
+            name.push("/");
+        } else if stat.nlink > 1 {
+            match self.first_names.entry(stat.ino) {
+                Entry::Vacant(first) => drop(first.insert(name.clone())),
+                Entry::Occupied(first) => {
+                    (attributes.target, attributes.size) = (first.get().clone(), 0);
+                    (kind, data) = (Some(EntryType::Link), None);
+                }
+            }
+        }
+        let kind = kind.unwrap_or(EntryType::Regular);
+        archive::write_header(self.out, name.as_bytes(), kind, &attributes)
+            .map_err(cannot_write)?;
+        data.map_or(Ok(()), |data| self.data(path, &data, attributes.size))
+    }
+
+    fn adapt(&self, attributes: &mut Attributes, path: &Path) -> Result<()> {
+        if let Some(tv_sec) = self.latest_mtime.filter(|&last| attributes.mtime.tv_sec >= last) {
+            attributes.mtime = Timespec { tv_sec, tv_nsec: 0 };
+        }
+        for (name, value) in std::mem::take(&mut attributes.xattrs) {
+            if name.as_bytes().contains(&b'=') {
+                return Err(Error::new(format!("tar cannot hold the xattr {name:?} of {path:?}"))
+                    .remedy("give it a name without ="));
+            }
+            // Escaped, so that no xattr set inside the mount becomes a marker once it is unpacked.
+            let stored = names::stored_xattr(&name, None);
+            attributes.xattrs.extend(stored.map(|stored| (stored.into_owned(), value)));
+        }
+        Ok(())
+    }
+
+    fn data(&mut self, path: &Path, file: &Handle, size: u64) -> Result<()> {
+        for offset in (0..size).step_by(BUFFER) {
+            let piece = &mut self.buffer[..(size - offset).min(BUFFER as u64) as usize];
+            if file.read_at(piece, offset).doing("read", path)? < piece.len() {
+                return Err(Error::new(format!("{path:?} shrank while it was being exported"))
+                    .remedy("stop whatever writes to it, and export again"));
+            }
+            self.out.write_all(piece).map_err(cannot_write)?;
+        }
+        archive::pad(self.out, size).map_err(cannot_write)
+    }
+}

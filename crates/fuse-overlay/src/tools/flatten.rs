@@ -1,0 +1,186 @@
+//! Freeing the upper from what only some overlays follow: redirects, metacopy and the index.
+//!
+//! Each step leaves the merged tree as it is.
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Context, keeping_times, make_durable, names_in, strip};
+use crate::error::Result;
+use crate::format::names::{self, Marker};
+use crate::layer::Probe;
+use crate::node::{Anchor, Node};
+use crate::ops::Need;
+use crate::overlay::Overlay;
+use crate::sys::{self, Access};
+use crate::upper::{Slot, Upper};
+
+/// What flattening an upper layer took.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Flattened {
+    /// The renamed directories that now stand alone.
+    pub directories: u64,
+    /// The files that were copied up for that, or given their data.
+    pub files: u64,
+}
+
+struct Visited {
+    dir: Arc<Node>,
+    path: PathBuf,
+    has_redirect: bool,
+    /// It was renamed, or lies in a directory that was.
+    moved: bool,
+}
+
+/// The nodes that must be durable before anything relies on them.
+type Written = Vec<(Arc<Node>, PathBuf)>;
+
+impl Overlay {
+    /// Also writes each whiteout in the kernel's form, and removes those that hide nothing.
+    pub(super) fn flatten(&self, upper: &Upper) -> Result<Flattened> {
+        let (flattened, visited) = self.detach_from_lowers(upper)?;
+        for Visited { dir, path, moved, .. } in &visited {
+            let handle = self.upper_dir(dir).doing("open", path)?;
+            let merges = !moved && dir.stack().is_some();
+            keeping_times(&handle, path, || {
+                let tidied = tidy_whiteouts(upper, &handle, merges);
+                tidied.doing("rewrite the whiteouts in", path)
+            })?;
+        }
+        Ok(flattened)
+    }
+
+    /// Afterwards an upper entry relies on a lower one only as a directory of the same path.
+    pub(super) fn make_self_contained(&self, upper: &Upper) -> Result<Flattened> {
+        self.detach_from_lowers(upper).map(|(flattened, _)| flattened)
+    }
+
+    fn detach_from_lowers(&self, upper: &Upper) -> Result<(Flattened, Vec<Visited>)> {
+        let mut written = Written::new();
+        let visited = self.copy_up_dependencies(upper, &mut written)?;
+        let files = written.iter().filter(|(node, _)| !node.is_dir()).count() as u64;
+        self.link_up_indexed(&mut written)?;
+        for (node, path) in written.iter().filter(|(node, _)| node.is_dir() || node.is_file()) {
+            let file = self.upper_handle(node);
+            file.and_then(|file| make_durable(&upper.layer, &file)).doing("sync", path)?;
+        }
+        self.empty_index(upper).doing("empty the index of", Path::new("/"))?;
+        let mut directories = 0;
+        // Children first, for a redirect to a sibling leads through its parent's.
+        for Visited { dir, path, .. } in visited.iter().rev().filter(|it| it.has_redirect) {
+            let cut_off = || {
+                let handle = self.upper_dir(dir)?;
+                upper.make_opaque(&handle)?;
+                strip(upper, &handle, |marker| marker == Marker::Redirect)?;
+                make_durable(&upper.layer, &handle)
+            };
+            cut_off().doing("flatten", path)?;
+            directories += 1;
+        }
+        Ok((Flattened { directories, files }, visited))
+    }
+
+    /// Returns every upper directory, each after its parent.
+    fn copy_up_dependencies(&self, upper: &Upper, written: &mut Written) -> Result<Vec<Visited>> {
+        let mut visited = Vec::new();
+        let mut waiting = vec![(self.root.clone(), PathBuf::from("/"), false)];
+        while let Some((dir, path, in_moved)) = waiting.pop() {
+            self.refuse_ignored_redirect(&dir, &path)?;
+            let marks = self.upper_dir(&dir).and_then(|handle| upper.layer.marks(handle.place()));
+            let has_redirect = marks.doing("read", &path)?.redirect.is_some() && !dir.is_root();
+            let moved = in_moved || has_redirect;
+            let names: sys::Result<BTreeSet<OsString>> = match moved {
+                true => self.listing(&dir, true).map(|listing| names_in(&listing).collect()),
+                false => self.upper_names(&dir),
+            };
+            for name in names.doing("list", &path)? {
+                let path = path.join(&name);
+                let Some(node) = self.child(&dir, &name).doing("read", &path)? else { continue };
+                let borrows_data = !node.is_dir() && node.state().lower.is_some();
+                self.copy_up(&node, Need::Name).doing("copy up", &path)?;
+                if node.is_dir() {
+                    waiting.push((node, path, moved));
+                } else if borrows_data {
+                    written.push((node, path));
+                }
+            }
+            if moved {
+                written.push((dir.clone(), path.clone()));
+            }
+            visited.push(Visited { dir, path, has_redirect, moved });
+        }
+        Ok(visited)
+    }
+
+    /// Nothing tells where an indexed file's other names are, so this searches the whole tree.
+    fn link_up_indexed(&self, written: &mut Written) -> Result<()> {
+        let root = PathBuf::from("/");
+        if !self.has_unlinked_names().doing("read the index of", &root)? {
+            return Ok(());
+        }
+        let mut waiting = vec![(self.root.clone(), root)];
+        while let Some((dir, dir_path)) = waiting.pop() {
+            let mut linked = false;
+            for name in names_in(&*self.listing(&dir, true).doing("list", &dir_path)?) {
+                let path = dir_path.join(&name);
+                match self.child(&dir, &name).doing("read", &path)? {
+                    Some(node) if node.is_dir() => waiting.push((node, path)),
+                    Some(node) if node.is_upper() && node.state().indexed => {
+                        let settled = self.copy_up(&node, Need::Name);
+                        let name = name.into();
+                        settled
+                            .and_then(|()| self.link_up(&node, &dir, &name))
+                            .doing("link", &path)?;
+                        written.push((node, path));
+                        linked = true;
+                    }
+                    _ => {}
+                }
+            }
+            if linked {
+                let lineage = [dir.clone()].into_iter().chain(dir.ancestors());
+                written.extend(lineage.zip(dir_path.ancestors().map(PathBuf::from)));
+            }
+        }
+        Ok(())
+    }
+
+    /// Each indexed file has all its names in the upper by now.
+    fn empty_index(&self, upper: &Upper) -> sys::Result<()> {
+        let Some(index) = &self.index else { return Ok(()) };
+        for node in self.table.nodes() {
+            if matches!(node.state().anchor(), Some(Anchor::Indexed(_))) {
+                let nameless = node.is_removed().then(|| self.upper_handle(&node)).transpose()?;
+                node.edit_upper(|file| file.anchor = nameless.map(|handle| self.hold(handle)));
+                node.state().indexed = false;
+            }
+        }
+        for entry in upper.layer.list(&index.dir)?.entries {
+            let file = index.dir.entry(&entry.name).open(Access::Path)?;
+            index.dir.unlink(&entry.name)?;
+            strip(upper, &file, |marker| matches!(marker, Marker::Origin | Marker::Nlink))?;
+        }
+        make_durable(&upper.layer, &index.dir)
+    }
+}
+
+/// The kernel lists the whiteouts of a directory that merges with nothing, and all `.wh.` files.
+fn tidy_whiteouts(upper: &Upper, dir: &sys::Handle, merges: bool) -> sys::Result<()> {
+    let can_convert = upper.abilities.whiteout_devices && upper.abilities.markers.is_some();
+    for entry in upper.in_dir(dir, || dir.entries())? {
+        let slot = Slot { dir, name: &entry.name };
+        let needless = !merges && entry.name != names::OPAQUE_FILE;
+        match upper.layer.probe(dir, slot.name, false)? {
+            Probe::Found(_) => {}
+            _ if needless => upper.unlink(slot)?,
+            _ if can_convert => upper.free_marker_name(slot)?,
+            _ => {}
+        }
+    }
+    Ok(())
+}

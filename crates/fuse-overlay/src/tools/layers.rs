@@ -1,0 +1,162 @@
+//! The handle on layers that are not mounted.
+
+use std::fs;
+use std::io::{ErrorKind, Write};
+use std::path::Path;
+use std::sync::Arc;
+
+use super::check::survey_workdir;
+use super::{Applied, Change, Context, Flattened, Problem, SharedLower, no_upper};
+use crate::error::{Error, Result};
+use crate::options::Options;
+use crate::overlay::Overlay;
+use crate::sys::Handle;
+use crate::upper::{Index, Upper};
+
+/// The layers of an overlay that is not mounted. None of this needs FUSE.
+///
+/// The options should be those of the mount that wrote the upper layer, at least its id mappings
+/// and `userxattr`. A missing workdir is made for as long as it is needed.
+///
+/// ```no_run
+/// use fuse_overlay::{Layers, Options};
+///
+/// let layers = Layers::new(&Options::new().lower("image").upper("upper").work("work"))?;
+/// for change in layers.changes()? {
+///     println!("{:?} {}", change.kind, change.path.display());
+/// }
+/// layers.export(std::fs::File::create("layer.tar")?, None)?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Layers {
+    options: Options,
+}
+
+impl Layers {
+    /// Fails if the options name no upper layer.
+    pub fn new(options: &Options) -> Result<Self> {
+        options.upper.as_ref().ok_or_else(no_upper)?;
+        let mut options = options.clone();
+        let index = options.work.as_ref().and_then(|work| fs::read_dir(work.join(Index::DIR)).ok());
+        options.index |= index.is_some_and(|mut entries| entries.next().is_some());
+        Ok(Self { options })
+    }
+
+    /// Like [`Mount::changes`](crate::Mount::changes).
+    pub fn changes(&self) -> Result<Vec<Change>> {
+        self.read()?.changes()
+    }
+
+    /// Like [`Mount::export`](crate::Mount::export).
+    pub fn export(&self, mut out: impl Write, latest_mtime: Option<i64>) -> Result<()> {
+        self.read()?.export(&mut out, latest_mtime)
+    }
+
+    /// Like [`Mount::apply`](crate::Mount::apply). Fails if a daemon is serving the upper layer.
+    pub fn apply(&self, shared: SharedLower) -> Result<Applied> {
+        self.read()?.check_apply(shared)?;
+        self.write(|overlay, _| overlay.apply(Vec::new).0)
+    }
+
+    /// Like [`Mount::plan_apply`](crate::Mount::plan_apply).
+    pub fn plan_apply(&self, shared: SharedLower) -> Result<Vec<Change>> {
+        let overlay = self.read()?;
+        overlay.check_apply(shared)?;
+        overlay.changes()
+    }
+
+    /// Rewrites the upper layer so that any overlay shows the same tree: renamed directories and
+    /// metadata-only files get their content, and whiteouts the kernel's form.
+    pub fn flatten(&self) -> Result<Flattened> {
+        self.write(Overlay::flatten)
+    }
+
+    /// Lists what is wrong with the upper layer and the workdir, and changes nothing.
+    pub fn check(&self) -> Result<Vec<Problem>> {
+        let overlay = self.read()?;
+        self.refuse_if_served()?;
+        Ok(sorted([self.leftovers()?, overlay.check()?].concat()))
+    }
+
+    /// Like [`check`](Self::check), and mends what can be mended without losing data.
+    pub fn repair(&self) -> Result<Vec<Problem>> {
+        let mut problems = self.leftovers()?;
+        let in_layers = self.write(|overlay, _| overlay.check())?;
+        let remaining = self.leftovers()?;
+        problems.iter_mut().for_each(|problem| problem.repaired = !remaining.contains(problem));
+        Ok(sorted([problems, in_layers].concat()))
+    }
+
+    fn leftovers(&self) -> Result<Vec<Problem>> {
+        self.options.work.as_deref().map_or(Ok(Vec::new()), survey_workdir)
+    }
+
+    fn read(&self) -> Result<Arc<Overlay>> {
+        let mut options = self.options.clone();
+        options.read_only = true;
+        options.work.take_if(|work| !work.exists());
+        Overlay::open(&options, None)
+    }
+
+    fn in_use(&self) -> Error {
+        let upper = self.options.upper.as_deref().unwrap_or(Path::new(""));
+        Error::new(format!("the upper layer {upper:?} is mounted")).remedy("unmount it first")
+    }
+
+    fn refuse_if_served(&self) -> Result<()> {
+        let upper = self.options.upper.as_deref().ok_or_else(no_upper)?;
+        // Where directories cannot be locked, nobody can tell.
+        match Handle::open_root(upper).doing("open", upper)?.try_lock() {
+            Ok(false) => Err(self.in_use()),
+            _ => Ok(()),
+        }
+    }
+
+    fn write<T>(&self, change: impl FnOnce(&Overlay, &Upper) -> Result<T>) -> Result<T> {
+        self.refuse_if_served()?;
+        let _work = self.options.work.as_deref().map(TemporaryDir::ensure).transpose()?;
+        let mut options = self.options.clone();
+        (options.read_only, options.volatile) = (false, false);
+        let overlay = Overlay::open(&options, None)?;
+        // Its only warning is that a daemon has come since we looked.
+        let outcome = match overlay.writable() {
+            Ok(upper) if overlay.warnings().is_empty() => change(&overlay, upper),
+            _ => Err(self.in_use()),
+        };
+        let drained = overlay.drain(None);
+        if drained.as_ref().is_ok_and(|drained| drained.complete) {
+            overlay.abandon();
+        }
+        let outcome = outcome?;
+        drained.map_err(|error| Error::new(format!("some changes are not durable: {error}")))?;
+        Ok(outcome)
+    }
+}
+
+fn sorted(mut problems: Vec<Problem>) -> Vec<Problem> {
+    problems.sort_by(|a, b| a.path.cmp(&b.path));
+    problems
+}
+
+/// A directory that is removed again if it had to be made, and is empty.
+struct TemporaryDir<'a>(Option<&'a Path>);
+
+impl<'a> TemporaryDir<'a> {
+    fn ensure(path: &'a Path) -> Result<Self> {
+        match fs::create_dir(path) {
+            Ok(()) => Ok(Self(Some(path))),
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(Self(None)),
+            Err(error) => Err(Error::io(format!("cannot create the workdir {path:?}"), error)
+                .remedy("name one on the upper's filesystem")),
+        }
+    }
+}
+
+impl Drop for TemporaryDir<'_> {
+    fn drop(&mut self) {
+        if let Some(Err(error)) = self.0.map(fs::remove_dir) {
+            log::debug!("leaving the workdir: {error}");
+        }
+    }
+}

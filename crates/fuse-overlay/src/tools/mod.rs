@@ -1,0 +1,136 @@
+//! Work on the upper layer as a whole: listing, packing, folding, rewriting and checking it.
+//!
+//! Everything here reads the layers through the overlay, and visits only what the upper names.
+
+mod apply;
+mod archive;
+mod attributes;
+mod changes;
+mod check;
+mod export;
+mod flatten;
+mod layers;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeSet;
+use std::ffi::{OsStr, OsString};
+use std::path::Path;
+
+pub use apply::{Applied, SharedLower};
+pub use changes::{Change, ChangeKind};
+pub use check::{Problem, ProblemKind};
+pub use flatten::Flattened;
+pub use layers::Layers;
+
+use crate::error::{Error, Result};
+use crate::format::names::{Marker, Namespace};
+use crate::layer::Layer;
+use crate::listing::Listing;
+use crate::node::Node;
+use crate::overlay::{Overlay, check_name};
+use crate::sys::{self, Access, Errno, Handle, Place, ResultExt};
+use crate::upper::Upper;
+
+trait Context<T> {
+    /// Says what could not be done to the entry `path` of the merged tree.
+    fn doing(self, verb: &str, path: &Path) -> Result<T>;
+}
+
+impl<T> Context<T> for sys::Result<T> {
+    fn doing(self, verb: &str, path: &Path) -> Result<T> {
+        self.map_err(|errno| {
+            let error = Error::io(format!("cannot {verb} {path:?}"), errno);
+            match errno {
+                Errno::IO => error.remedy("`tricklefs check` finds malformed markers"),
+                Errno::NOSPC | Errno::DQUOT => error.remedy("free some space and try again"),
+                Errno::ACCESS | Errno::PERM => {
+                    error.remedy("run as root, or in the user namespace that wrote the layers")
+                }
+                _ => error,
+            }
+        })
+    }
+}
+
+fn no_upper() -> Error {
+    Error::new("there is no upper layer, and so no change").remedy("name one with upperdir=DIR")
+}
+
+fn names_in(listing: &Listing) -> impl Iterator<Item = OsString> {
+    listing.after(0).map(|entry| entry.name.to_owned())
+}
+
+/// Removes the markers that `unwanted` picks, whichever overlay wrote them.
+fn strip(upper: &Upper, file: &Handle, unwanted: impl Fn(Marker) -> bool) -> sys::Result<()> {
+    for name in upper.layer.stored_xattr_names(file.place())? {
+        if Marker::of(&name).is_some_and(|(_, marker)| unwanted(marker)) {
+            upper.remove_xattr(file, &name)?;
+        }
+    }
+    Ok(())
+}
+
+/// `file` is a regular file or a directory, open for anything.
+fn make_durable(layer: &Layer, file: &Handle) -> sys::Result<()> {
+    let synced = match file.access() {
+        Access::Path => layer.open(file.place(), Access::Read)?.fsync(),
+        _ => file.fsync(),
+    };
+    // Some filesystems have no fsync for directories.
+    synced.unless(&[Errno::INVAL]).map(drop)
+}
+
+/// Runs `change`, and puts the times of `dir` back even if it fails.
+fn keeping_times<T>(dir: &Handle, path: &Path, change: impl FnOnce() -> Result<T>) -> Result<T> {
+    let before = dir.stat().doing("read", path)?;
+    let outcome = change();
+    let restored = dir.set_times(before.atime, before.mtime).unless(&[Errno::PERM]);
+    outcome.and_then(|value| restored.doing("keep the times of", path).map(|_| value))
+}
+
+impl Overlay {
+    /// The names that the upper has or hides in `dir`.
+    fn upper_names(&self, dir: &Node) -> sys::Result<BTreeSet<OsString>> {
+        if !dir.is_upper() {
+            return Ok(BTreeSet::new());
+        }
+        let listing = self.upper_layer()?.list(&*self.upper_dir(dir)?)?;
+        let entries = listing.entries.into_iter().map(|entry| entry.name);
+        Ok(entries.chain(listing.whiteouts).filter(|name| check_name(name).is_ok()).collect())
+    }
+
+    /// Whether the upper entry has a redirect that only `userxattr` would follow.
+    fn ignores_redirect(&self, place: Place<'_>) -> sys::Result<bool> {
+        let layer = self.upper_layer()?;
+        let has = |name: &OsStr| layer.stored_xattr(place, name).map(|value| value.is_some());
+        Ok(self.reading.namespace == Namespace::Trusted
+            && has(&Namespace::User.xattr(Marker::Redirect))?
+            && !has(&Namespace::Trusted.xattr(Marker::Redirect))?
+            && !layer.marks(place)?.opaque)
+    }
+
+    /// Taking such a directory for an empty one would lose its content.
+    fn refuse_ignored_redirect(&self, dir: &Node, path: &Path) -> Result<()> {
+        let ignored = || Ok(dir.is_upper() && self.ignores_redirect(self.upper_dir(dir)?.place())?);
+        if ignored().found().doing("read", path)? == Some(true) {
+            return Err(Error::new(format!("{path:?} was renamed by a mount without privilege"))
+                .remedy("if you trust its user, add -o userxattr"));
+        }
+        Ok(())
+    }
+
+    /// Whether `index=on` has copied up a file that has names which the upper lacks.
+    fn has_unlinked_names(&self) -> sys::Result<bool> {
+        let Some(index) = &self.index else { return Ok(false) };
+        let layer = self.upper_layer()?;
+        for entry in layer.list(&index.dir)?.entries {
+            // The entry itself counts as one link.
+            let marks = layer.marks(index.dir.entry(&entry.name)).found()?;
+            if marks.is_some_and(|marks| marks.extra_links >= 0) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+}

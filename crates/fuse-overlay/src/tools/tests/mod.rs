@@ -1,0 +1,6 @@
+//! The tools on real directories, without a mount.
+
+mod properties;
+mod scenarios;
+mod view;
+mod world;
