@@ -21,6 +21,7 @@ mod scratch;
 mod status;
 mod sync;
 mod sys;
+mod tools;
 mod tune;
 mod unmount;
 
@@ -64,7 +65,12 @@ enum Command {
     Sync(sync::Args),
     Status(status::Args),
     Tune(tune::Args),
+    Diff(tools::diff::Args),
+    Export(tools::export::Args),
+    Apply(tools::apply::Args),
     Refresh(refresh::Args),
+    Flatten(tools::flatten::Args),
+    Check(tools::check::Args),
     Doctor(doctor::Args),
     Bench(bench::Args),
     Generate(generate::Args),
@@ -79,7 +85,12 @@ impl Command {
             Self::Sync(args) => sync::run(args),
             Self::Status(args) => status::run(args),
             Self::Tune(args) => tune::run(args),
+            Self::Diff(args) => tools::diff::run(args),
+            Self::Export(args) => tools::export::run(args),
+            Self::Apply(args) => tools::apply::run(args),
             Self::Refresh(args) => refresh::run(args),
+            Self::Flatten(args) => tools::flatten::run(args),
+            Self::Check(args) => tools::check::run(args),
             Self::Doctor(args) => doctor::run(args),
             Self::Bench(args) => bench::run(args),
             Self::Generate(args) => generate::run(args),

@@ -62,7 +62,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
 }
 
 /// `UPPER.work`
-fn beside(upper: &Path) -> Result<PathBuf> {
+pub fn beside(upper: &Path) -> Result<PathBuf> {
     let name = upper.file_name().ok_or_else(|| {
         exit::usage(format!("cannot name a work directory after {}; give --work", upper.display()))
     })?;

@@ -15,7 +15,7 @@ use crate::exit::TimedOut;
 
 /// A connection to a daemon, which stays alive for as long as this does.
 pub struct Daemon {
-    socket: UnixStream,
+    pub(super) socket: UnixStream,
     /// In our PID namespace, if the daemon is visible there.
     pub pid: Option<i32>,
     /// As of the moment of connecting.
@@ -63,7 +63,7 @@ fn exchange<T: DeserializeOwned>(
 }
 
 /// The cause is left out on purpose: a broken socket must not pass for a closed stdout.
-fn explain(error: io::Error) -> anyhow::Error {
+pub(super) fn explain(error: io::Error) -> anyhow::Error {
     match error.kind() {
         ErrorKind::WouldBlock => TimedOut("timed out waiting for the daemon".into()).into(),
         ErrorKind::InvalidData => anyhow!("the daemon is another version of tricklefs: {error}"),

@@ -8,6 +8,7 @@ mod client;
 mod protocol;
 mod search;
 mod server;
+mod tools;
 
 pub use client::Daemon;
 pub use protocol::{Backlog, Report, Request};

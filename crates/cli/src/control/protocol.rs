@@ -27,6 +27,7 @@ pub enum Request {
     Tune(Vec<(String, String)>),
     /// Paths from the mount's root. Answered with `()`.
     Refresh(Vec<OsString>),
+    Tool(super::tools::Request),
 }
 
 #[derive(Serialize, Deserialize)]

@@ -115,10 +115,11 @@ fn answer(mount: &Mount, client: &UnixStream, request: Request) -> io::Result<()
             let paths: Vec<_> = paths.into_iter().map(PathBuf::from).collect();
             reply(client, mount.refresh(&paths).map_err(Into::into))
         }
+        Request::Tool(request) => super::tools::answer(mount, client, request),
     }
 }
 
-fn reply<T: Serialize>(client: &UnixStream, outcome: Result<T>) -> io::Result<()> {
+pub(super) fn reply<T: Serialize>(client: &UnixStream, outcome: Result<T>) -> io::Result<()> {
     let reply = outcome.map_or_else(|error| Reply::Failed(exit::describe(&error)), Reply::Done);
     protocol::send(client, &reply)
 }

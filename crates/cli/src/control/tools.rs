@@ -1,0 +1,123 @@
+//! Both sides of the requests behind `diff`, `export` and `apply`.
+//!
+//! A list or an archive can be of any size, so it comes before the reply: in pieces, each after its
+//! length, and ended by an empty one.
+
+use std::ffi::OsStr;
+use std::io::{self, BufWriter, Read, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
+
+use anyhow::{Result, bail};
+use fuse_overlay::{Applied, Change, ChangeKind, Mount, SharedLower};
+use serde::{Deserialize, Serialize};
+
+use super::Daemon;
+use super::client::explain;
+use super::protocol::{self, Reply};
+use super::server::reply;
+
+const LONGEST_PIECE: usize = 256 << 10;
+const KINDS: [ChangeKind; 3] = [ChangeKind::Added, ChangeKind::Changed, ChangeKind::Deleted];
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    /// Streams the changes: for each a digit for its kind, its path and a NUL.
+    Changes,
+    /// The same, unless `Apply` would be refused.
+    PlanApply(SharedLower),
+    /// Streams the archive.
+    Export { latest_mtime: Option<i64> },
+    /// Answered with `Applied`.
+    Apply(SharedLower),
+}
+
+struct Pieces<'a>(&'a UnixStream);
+
+impl Write for Pieces<'_> {
+    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
+        let piece = &data[..data.len().min(LONGEST_PIECE)];
+        if !piece.is_empty() {
+            self.0.write_all(&(piece.len() as u32).to_be_bytes())?;
+            self.0.write_all(piece)?;
+        }
+        Ok(piece.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+pub(super) fn answer(mount: &Mount, mut client: &UnixStream, request: Request) -> io::Result<()> {
+    let list = |changes: Result<Vec<Change>, fuse_overlay::Error>| {
+        let mut out = BufWriter::new(Pieces(client));
+        for Change { kind, path } in changes? {
+            out.write_all(&[&[b'0' + kind as u8], path.as_os_str().as_bytes(), &[0]].concat())?;
+        }
+        Ok(out.flush()?)
+    };
+    let outcome = match request {
+        Request::Apply(shared) => return reply(client, mount.apply(shared).map_err(Into::into)),
+        Request::Changes => list(mount.changes()),
+        Request::PlanApply(shared) => list(mount.plan_apply(shared)),
+        Request::Export { latest_mtime } => {
+            mount.export(Pieces(client), latest_mtime).map_err(Into::into)
+        }
+    };
+    client.write_all(&[0; 4])?;
+    reply(client, outcome)
+}
+
+impl Daemon {
+    pub fn changes(&self) -> Result<Vec<Change>> {
+        self.list(Request::Changes)
+    }
+
+    pub fn plan_apply(&self, shared: SharedLower) -> Result<Vec<Change>> {
+        self.list(Request::PlanApply(shared))
+    }
+
+    pub fn export(&self, out: &mut dyn Write, latest_mtime: Option<i64>) -> Result<()> {
+        self.stream(Request::Export { latest_mtime }, out)
+    }
+
+    pub fn apply(&self, shared: SharedLower) -> Result<Applied> {
+        self.ask(&protocol::Request::Tool(Request::Apply(shared)))
+    }
+
+    fn list(&self, request: Request) -> Result<Vec<Change>> {
+        let mut bytes = Vec::new();
+        self.stream(request, &mut bytes)?;
+        let parse = |record: &[u8]| {
+            let (digit, path) = record.split_first()?;
+            let kind = KINDS.into_iter().find(|&kind| b'0' + kind as u8 == *digit)?;
+            Some(Change { kind, path: OsStr::from_bytes(path).into() })
+        };
+        Ok(bytes.split(|&byte| byte == 0).filter_map(parse).collect())
+    }
+
+    fn stream(&self, request: Request, out: &mut dyn Write) -> Result<()> {
+        let mut socket = &self.socket;
+        socket.set_read_timeout(None)?;
+        protocol::send(socket, &protocol::Request::Tool(request)).map_err(explain)?;
+        let mut buffer = vec![0; LONGEST_PIECE];
+        loop {
+            let mut length = [0; 4];
+            socket.read_exact(&mut length).map_err(explain)?;
+            match buffer.get_mut(..u32::from_be_bytes(length) as usize) {
+                None => bail!("the daemon is another version of tricklefs"),
+                Some([]) => break,
+                Some(piece) => {
+                    socket.read_exact(piece).map_err(explain)?;
+                    out.write_all(piece)?;
+                }
+            }
+        }
+        match protocol::receive::<Reply<()>>(socket).map_err(explain)? {
+            Reply::Failed(reason) => bail!(reason),
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! `tricklefs check`
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use fuse_overlay::Problem;
+use serde_json::{Value, json};
+
+use super::{TargetArgs, escape, json_with_path};
+use crate::output::{self, BAD, GOOD};
+
+const PROBLEMS_REMAIN: u8 = 4;
+
+/// Find what is wrong with an unmounted upper layer and its workdir
+///
+/// It looks for leftover staging files, unfinished replacements, dangling redirects and malformed
+/// markers.
+#[derive(clap::Args)]
+#[command(
+    mut_arg("target", |arg| arg.help(super::UNMOUNTED_TARGET)),
+    after_help = "\
+Exit status: 0 no problem remains, 4 at least one does, 1 the check itself failed.
+
+Examples:
+  tricklefs check --lower base --upper changes
+  tricklefs check --repair -o lowerdir=base,upperdir=upper,workdir=work"
+)]
+pub struct Args {
+    /// Mend what can be mended; without it nothing is changed
+    #[arg(long)]
+    repair: bool,
+    /// Print an array of objects with `kind`, `path`, `detail` and `repaired`
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    target: TargetArgs,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let target = args.target.open_unmounted()?;
+    let problems = if args.repair { target.layers.repair() } else { target.layers.check() }?;
+    if args.json { print_json(&problems) } else { print(&problems) }?;
+    let sound = problems.iter().all(|problem| problem.repaired);
+    Ok(if sound { ExitCode::SUCCESS } else { PROBLEMS_REMAIN.into() })
+}
+
+fn print(problems: &[Problem]) -> io::Result<()> {
+    let mut out = output::stdout();
+    for Problem { path, detail, repaired, .. } in problems {
+        let (word, style) = if *repaired { ("repaired", GOOD) } else { ("problem", BAD) };
+        writeln!(out, "{style}{word}:{style:#} {}: {detail}", escape(path))?;
+    }
+    if problems.is_empty() { writeln!(out, "no problem found") } else { Ok(()) }
+}
+
+fn print_json(problems: &[Problem]) -> io::Result<()> {
+    let object = |Problem { kind, path, detail, repaired, .. }: &Problem| {
+        json_with_path(json!({ "kind": kind, "detail": detail, "repaired": repaired }), path)
+    };
+    writeln!(io::stdout(), "{}", problems.iter().map(object).collect::<Value>())
+}

@@ -1,0 +1,112 @@
+//! `tricklefs export`
+
+use std::fs::{self, File};
+use std::io::{self, IsTerminal, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+
+use super::compress::Compression;
+use super::{Intent, Target, TargetArgs};
+use crate::exit;
+
+/// Write the changes as an OCI layer
+///
+/// The same changes give the same bytes. Mtimes later than SOURCE_DATE_EPOCH are written as that.
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  tricklefs export --output layer.tar.gz merged
+  tricklefs export --output - --lower base --upper changes | tar tv")]
+pub struct Args {
+    /// The archive, which appears only once it is complete; - for stdout
+    #[arg(long, value_name = "FILE")]
+    output: PathBuf,
+    /// [default: gzip for .gz and .tgz, zstd for .zst, else none]
+    #[arg(long, value_name = "FORMAT")]
+    compression: Option<Compression>,
+    #[command(flatten)]
+    target: TargetArgs,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let latest_mtime = source_date_epoch()?;
+    let to_stdout = args.output == Path::new("-");
+    if to_stdout && io::stdout().is_terminal() {
+        return Err(exit::usage("an archive is no use on a terminal; redirect it, or name a file"));
+    }
+    let target = args.target.open(Intent::Read)?;
+    let compression = args.compression.unwrap_or_else(|| Compression::for_name(&args.output));
+    let export = |out: &mut dyn Write| {
+        compression.run(out, |out| match &target {
+            Target::Live(daemon) => daemon.export(out, latest_mtime),
+            Target::Unmounted(unmounted) => {
+                unmounted.layers.export(out, latest_mtime).map_err(|error| match error.io_error() {
+                    Some(cause) if cause.kind() == io::ErrorKind::BrokenPipe => {
+                        io::Error::from(cause.kind()).into()
+                    }
+                    _ => error.into(),
+                })
+            }
+        })
+    };
+    if to_stdout { export(&mut io::stdout().lock()) } else { write_file(&args.output, export) }?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn source_date_epoch() -> Result<Option<i64>> {
+    let Some(text) = std::env::var_os("SOURCE_DATE_EPOCH").filter(|text| !text.is_empty()) else {
+        return Ok(None);
+    };
+    let seconds = text.to_str().and_then(|text| text.parse().ok());
+    let malformed = || format!("SOURCE_DATE_EPOCH is {text:?}, not a number of seconds since 1970");
+    seconds.map(Some).ok_or_else(|| exit::usage(malformed()))
+}
+
+/// A failure leaves what was at `path` as it was.
+fn write_file(path: &Path, produce: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+    let cannot_write = || format!("cannot write {}", path.display());
+    // Such as a pipe, or /dev/stdout.
+    if fs::symlink_metadata(path).is_ok_and(|found| !found.is_file()) {
+        return produce(&mut File::create(path).with_context(cannot_write)?);
+    }
+    let partial = path.with_file_name(format!(".tricklefs-export.{}", std::process::id()));
+    let mut out = LazyFile { path: &partial, file: None };
+    let written = produce(&mut out).and_then(|()| {
+        out.open().and_then(|file| file.sync_all()).with_context(cannot_write)?;
+        fs::rename(&partial, path).with_context(cannot_write)
+    });
+    if written.is_err()
+        && out.file.is_some()
+        && let Err(error) = fs::remove_file(&partial)
+    {
+        log::warn!("cannot remove {}: {error}", partial.display());
+    }
+    written.map_err(
+        |error| if error.is::<io::Error>() { error.context(cannot_write()) } else { error },
+    )
+}
+
+/// Made at the first write, when the changes are known, so that it is never among them.
+struct LazyFile<'a> {
+    path: &'a Path,
+    file: Option<File>,
+}
+
+impl LazyFile<'_> {
+    fn open(&mut self) -> io::Result<&mut File> {
+        let file = self.file.take().map_or_else(|| File::create_new(self.path), Ok)?;
+        Ok(self.file.insert(file))
+    }
+}
+
+impl Write for LazyFile<'_> {
+    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
+        self.open()?.write(data)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

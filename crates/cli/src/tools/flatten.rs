@@ -1,0 +1,37 @@
+//! `tricklefs flatten`
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use super::TargetArgs;
+use crate::output::{self, count};
+
+/// Rewrite an unmounted upper layer so that any overlay reads it
+///
+/// Renamed directories and metadata-only files get copies of their content, and whiteouts the
+/// kernel's form. The merged tree stays as it is. After an interruption, run it again.
+#[derive(clap::Args)]
+#[command(
+    mut_arg("target", |arg| arg.help(super::UNMOUNTED_TARGET)),
+    after_help = "\
+Examples:
+  tricklefs flatten --lower base --upper changes
+  podman unshare tricklefs flatten -o lowerdir=base,upperdir=upper,workdir=work"
+)]
+pub struct Args {
+    #[command(flatten)]
+    target: TargetArgs,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let flattened = args.target.open_unmounted()?.layers.flatten()?;
+    writeln!(
+        output::stdout(),
+        "{} flattened, {} copied up",
+        count(flattened.directories, "renamed directory", "renamed directories"),
+        count(flattened.files, "file", "files")
+    )?;
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,141 @@
+//! The commands that work on an upper layer as a whole, and how they are told which one.
+
+pub mod apply;
+pub mod check;
+mod compress;
+pub mod diff;
+pub mod export;
+pub mod flatten;
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+use fuse_overlay::{Layers, Mountpoint, Options};
+
+use crate::control::{self, Daemon};
+use crate::{exit, keep, mount, mount_options, namespace, output};
+
+const LAYERS: &str = "Layers, in place of TARGET";
+const UNMOUNTED_TARGET: &str = "The directory of `tricklefs run --keep`";
+
+#[derive(clap::Args)]
+pub struct TargetArgs {
+    /// A live mount, or the directory of `tricklefs run --keep`
+    #[arg(required_unless_present_any = ["upper", "options"], conflicts_with_all = ["lower", "upper", "work"])]
+    target: Option<PathBuf>,
+    /// A lower layer; repeat it, topmost first
+    #[arg(long, value_name = "DIR", help_heading = LAYERS)]
+    lower: Vec<PathBuf>,
+    /// The upper layer
+    #[arg(long, value_name = "DIR", help_heading = LAYERS)]
+    upper: Option<PathBuf>,
+    /// The workdir that it was mounted with [default: UPPER.work]
+    #[arg(long, value_name = "DIR", help_heading = LAYERS)]
+    work: Option<PathBuf>,
+    /// The options that it was mounted with, such as userxattr or uidmapping
+    #[arg(short = 'o', long = "options", value_name = "OPTIONS", help_heading = LAYERS)]
+    options: Vec<OsString>,
+}
+
+enum Target {
+    Live(Box<Daemon>),
+    Unmounted(Box<Unmounted>),
+}
+
+struct Unmounted {
+    layers: Layers,
+    /// Keeps `tricklefs run` out of a keep directory.
+    _lock: Option<File>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Intent {
+    Read,
+    Change,
+}
+
+impl TargetArgs {
+    fn open(&self, intent: Intent) -> Result<Target> {
+        let Some(path) = &self.target else { return unmounted(&self.named_layers()?, None) };
+        // A mount's files may look like a keep directory, and a keep directory may be a mount.
+        let not_live = match Mountpoint::find(path).is_ok().then(|| control::reach(path)) {
+            Some(Ok(_)) if !self.options.is_empty() => {
+                return Err(exit::usage("-o does not apply to a live mount"));
+            }
+            Some(Ok((_, daemon))) => return Ok(Target::Live(Box::new(daemon))),
+            Some(Err(error)) if error.is::<exit::TimedOut>() => return Err(error),
+            other => other.and_then(Result::err),
+        };
+        match (keep::read(path), not_live) {
+            (Ok(Some(options)), _) => self.kept(path, options, intent),
+            (_, Some(error)) | (Err(error), None) => Err(error),
+            (Ok(None), None) => bail!(
+                "{} is neither a tricklefs mount nor a directory of `tricklefs run --keep`; \
+                 name other layers with --lower and --upper",
+                path.display()
+            ),
+        }
+    }
+
+    fn kept(&self, dir: &Path, mut options: Options, intent: Intent) -> Result<Target> {
+        for list in &self.options {
+            options.parse(list).map_err(exit::usage)?.into_iter().for_each(output::warn);
+        }
+        let lock = (intent == Intent::Change).then(|| keep::lock(dir)).transpose()?;
+        // The owners in the upper are those of the run's user namespace.
+        if !rustix::process::geteuid().is_root() {
+            namespace::enter()?;
+        }
+        unmounted(&options, lock)
+    }
+
+    fn named_layers(&self) -> Result<Options> {
+        let mut options = mount_options::parse(&self.options)?;
+        options = self.lower.iter().fold(options, Options::lower);
+        options = self.upper.iter().fold(options, Options::upper);
+        options = self.work.iter().fold(options, Options::work);
+        let Some(upper) = options.upper_dir().filter(|_| !options.lower_dirs().is_empty()) else {
+            return Err(exit::usage("name the layers with both --lower and --upper"));
+        };
+        if options.work_dir().is_none() {
+            let named =
+                upper.file_name().map_or_else(|| upper.canonicalize(), |_| Ok(upper.into()));
+            options = options.work(mount::beside(&named?)?);
+        }
+        Ok(options)
+    }
+
+    fn open_unmounted(&self) -> Result<Box<Unmounted>> {
+        match self.open(Intent::Change)? {
+            Target::Unmounted(unmounted) => Ok(unmounted),
+            Target::Live(_) => bail!(
+                "this works only on unmounted layers; unmount, and name them with --lower and --upper"
+            ),
+        }
+    }
+}
+
+fn unmounted(options: &Options, lock: Option<File>) -> Result<Target> {
+    Ok(Target::Unmounted(Box::new(Unmounted { layers: Layers::new(options)?, _lock: lock })))
+}
+
+/// A path on one line, from which its bytes can be recovered.
+fn escape(path: &Path) -> String {
+    let mut text = String::new();
+    for chunk in path.as_os_str().as_encoded_bytes().utf8_chunks() {
+        text += &output::printable(&chunk.valid().replace('\\', r"\\"));
+        text.extend(chunk.invalid().iter().map(|byte| format!(r"\x{byte:02x}")));
+    }
+    text
+}
+
+/// An object with `path`, and `path_bytes` too if that is not UTF-8.
+fn json_with_path(mut object: serde_json::Value, path: &Path) -> serde_json::Value {
+    object["path"] = path.to_string_lossy().into();
+    if path.to_str().is_none() {
+        object["path_bytes"] = path.as_os_str().as_encoded_bytes().into();
+    }
+    object
+}
