@@ -20,3 +20,4 @@ mod run;
 mod run_terminal;
 mod semantics;
 mod suites;
+mod tools;

@@ -168,3 +168,44 @@ fn containers_made_under_fuse_overlayfs_carry_over() {
     on_ext4(User::Root).run(a_store_outlives_its_mount_program);
     on_ext4(User::Ordinary).run(a_store_outlives_its_mount_program);
 }
+
+#[test]
+fn podman_accepts_exported_layers() {
+    Sandbox::new().user(User::Root).storage(Storage::Ext4).timeout(300).run(|f| {
+        let store = Store::new(f, Path::new(BINARY));
+        f.lowers = vec![store.home.join("image")];
+        f.mount();
+        succeed(
+            Command::new("chroot")
+                .args([".", "/bin/sh", "-ec", CHANGES])
+                .env("PATH", "/usr/sbin:/bin"),
+        );
+        std::env::set_current_dir(&store.home).unwrap();
+        for (name, media) in [("tar", "tar"), ("gz", "tar+gzip"), ("zst", "tar+zstd")] {
+            // Another epoch makes another layer, which podman has to unpack anew.
+            let export =
+                format!("SOURCE_DATE_EPOCH={} tricklefs export merged", media.len() + name.len());
+            sh(&format!("{export} --output layer.tar; {export} --output layer.{name}"));
+            sh(&format!("set -- {name} {media}\n{OCI_IMAGE}"));
+            let id = store.podman(&["pull", "--quiet", &format!("oci:{name}")]);
+            store.podman(&["tag", id.trim(), &format!("localhost/{name}")]);
+            assert_eq!(store.run(&["--rm"], name, REPORT), CHANGED, "{media}");
+        }
+    });
+}
+
+/// Makes the OCI directory `$1` from image.tar and `layer.$1`, which is layer.tar as media type `$2`.
+const OCI_IMAGE: &str = r#"
+    blobs=$1/blobs/sha256; mkdir -p $blobs
+    digest() { sha256sum <$1 | cut -c-64; }
+    blob() {
+        cp $1 $blobs/$(digest $1)
+        echo '{"mediaType":"application/vnd.oci.image.'$2'","digest":"sha256:'$(digest $1)'","size":'$(wc -c <$1)'}'
+    }
+    ids='"sha256:'$(digest image.tar)'","sha256:'$(digest layer.tar)'"'
+    echo '{"os":"linux","rootfs":{"type":"layers","diff_ids":['$ids']}}' >config
+    layers=$(blob image.tar layer.v1.tar),$(blob layer.$1 layer.v1.$2)
+    echo '{"schemaVersion":2,"config":'$(blob config config.v1+json)',"layers":['$layers']}' >manifest
+    echo '{"schemaVersion":2,"manifests":['$(blob manifest manifest.v1+json)']}' >$1/index.json
+    echo '{"imageLayoutVersion":"1.0.0"}' >$1/oci-layout
+"#;

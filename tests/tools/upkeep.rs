@@ -1,0 +1,66 @@
+//! `flatten` and `check`.
+
+use rustix::process::Signal;
+
+use super::{live, mount_and_work, refuses, unmounted};
+use crate::harness::*;
+
+fn flatten_for_the_kernel(f: &mut Fixture) {
+    mount_and_work(f);
+    sh("mv opt/moved/lib usr/lib; mv etc swap; mv var etc; mv swap var");
+    let expected = survey(".");
+    refuses(&mut live(f, &["flatten"]), "only on unmounted layers");
+    refuses(&mut unmounted(f, &["flatten"]), "is mounted");
+    f.unmount();
+    f.options.clear();
+    let lower = Snapshot::take(&f.lowers[0]);
+    assert!(succeed(&mut unmounted(f, &["flatten"])).starts_with("4 renamed directories"));
+    assert!(succeed(&mut unmounted(f, &["flatten"])).starts_with("0 renamed directories"));
+    lower.assert_unchanged();
+    f.program = Program::Kernel;
+    f.mount();
+    assert_eq!(survey("."), expected);
+}
+
+#[test]
+fn the_rootless_kernel_overlay_reads_a_flattened_upper() {
+    Sandbox::new().user(User::SingleId).run(flatten_for_the_kernel);
+}
+
+#[test]
+fn flatten_turns_whiteout_files_into_devices() {
+    Sandbox::new().option("disable=whiteout_devices").run(flatten_for_the_kernel);
+}
+
+#[test]
+fn root_follows_rootless_redirects_only_when_told_to() {
+    Sandbox::new().user(User::Root).option("userxattr").run(|f| {
+        mount_and_work(f);
+        f.unmount();
+        assert_eq!(succeed(&mut unmounted(f, &["diff"])), super::CHANGES);
+        f.options.clear();
+        for command in ["diff", "apply", "flatten"] {
+            refuses(&mut unmounted(f, &[command]), "-o userxattr");
+        }
+    });
+}
+
+#[test]
+fn check_finds_what_a_killed_daemon_left_and_changes_nothing() {
+    Sandbox::new().run(|f| {
+        mount_and_work(f);
+        let expected = tree(".");
+        refuses(&mut unmounted(f, &["check"]), "is mounted");
+        f.signal_daemon(Signal::KILL);
+        f.bury_daemon();
+        let before = [&f.upper, &f.work].map(Snapshot::take);
+        let found = unmounted(f, &["check"]).output().unwrap();
+        assert_eq!(found.status.code(), Some(4));
+        assert!(String::from_utf8_lossy(&found.stdout).contains("did not finish"), "{found:?}");
+        before.iter().for_each(Snapshot::assert_unchanged);
+        assert!(succeed(&mut unmounted(f, &["check", "--repair"])).starts_with("repaired: "));
+        assert_eq!(succeed(&mut unmounted(f, &["check", "--json"])), "[]\n");
+        f.mount();
+        assert_eq!(tree("."), expected);
+    });
+}
