@@ -8,6 +8,7 @@ use writeback::FileId;
 use super::{Need, lock_entries, still_leads_to};
 use crate::node::{Anchor, Node, State};
 use crate::overlay::Overlay;
+use crate::sync::MutexGuard;
 use crate::sys::{Access, Errno, Filesystem, Handle, Result, ResultExt};
 use crate::upper::Slot;
 
@@ -37,6 +38,7 @@ impl Overlay {
             }
             self.copy_up(parent, Need::Attributes)?;
             self.prepare_to_lose_name(&node, parent, name)?;
+            let _count = freeze_link_count(&node);
             let _entries = lock_entries([parent, &node]);
             if still_leads_to(parent, name, Some(&node))? {
                 return self.remove_locked(parent, name, &node);
@@ -147,6 +149,12 @@ impl Overlay {
         self.table.unshare(id);
         self.unstored_numbers.remove(&id);
     }
+}
+
+/// An indexed file's count is two numbers, which a copy-up through another name changes in turn.
+pub(super) fn freeze_link_count(node: &Node) -> Option<MutexGuard<'_, ()>> {
+    let indexed = node.state().indexed;
+    indexed.then(|| node.gate.lock())
 }
 
 pub(super) enum Gone {

@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::sync::Arc;
 
-use super::remove::part;
+use super::remove::{freeze_link_count, part};
 use super::replace::Protection;
 use super::{Need, lock_entries, still_leads_to};
 use crate::format::names::Marker;
@@ -171,6 +171,7 @@ impl Overlay {
         mode: RenameMode,
         protection: Option<&Protection>,
     ) -> Result<bool> {
+        let _count = target.and_then(|target| freeze_link_count(target));
         let _entries = lock_entries([from.parent, to.parent].into_iter().chain(target));
         if !still_leads_to(from.parent, from.name, Some(source))?
             || !still_leads_to(to.parent, to.name, target)?

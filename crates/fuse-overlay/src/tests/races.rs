@@ -186,6 +186,12 @@ fn copy_up_against_rmdir() {
 fn copy_up_against_the_removal_of_another_link() {
     let indexed = Setup { index: true, ..Setup::default() };
     race_with(indexed.clone(), &[], &[WRITE.at("d"), Op::Unlink.at("a/c")]);
+    race_with(indexed, &[], &[WRITE.at("d"), Op::RENAME.between("c", "a/c")]);
+}
+
+#[test]
+fn two_removals_agree_on_an_indexed_files_last_name() {
+    let indexed = Setup { index: true, ..Setup::default() };
     race_with(indexed, &[Op::Hold.at("d")], &[Op::Unlink.at("d"), Op::Unlink.at("a/c")]);
 }
 
