@@ -55,6 +55,9 @@ impl Log for Logger {
             return;
         }
         let (level, message) = (record.level(), output::printable(&record.args().to_string()));
+        if is_late_reply(&message) && log::max_level() < Level::Debug {
+            return;
+        }
         let pid = std::process::id();
         let written = match &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner) {
             Sink::Stderr => {
@@ -78,6 +81,11 @@ impl Log for Logger {
     fn flush(&self) {}
 }
 
+/// The kernel has dropped the request, as it does with those under way at an unmount.
+fn is_late_reply(message: &str) -> bool {
+    message.starts_with("Failed to send FUSE reply") && message.ends_with("(os error 2)")
+}
+
 /// syslog(3) would block when the log's reader stalls, and every request behind it.
 fn to_syslog(line: &str) -> io::Result<()> {
     let socket = UnixDatagram::unbound()?;
@@ -93,4 +101,12 @@ fn priority(level: Level) -> libc::c_int {
             Level::Info => libc::LOG_INFO,
             Level::Debug | Level::Trace => libc::LOG_DEBUG,
         }
+}
+
+#[test]
+fn only_a_reply_to_a_dropped_request_is_late() {
+    let failure =
+        |errno| format!("Failed to send FUSE reply: {}", io::Error::from_raw_os_error(errno));
+    assert!(is_late_reply(&failure(libc::ENOENT)));
+    assert!(!is_late_reply(&failure(libc::EINVAL)));
 }
