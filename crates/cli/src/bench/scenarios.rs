@@ -75,7 +75,8 @@ fn files(contender: &Contender, scale: Scale) -> Result<Vec<Sample>> {
     let mut samples = Vec::new();
     for (_, name, size) in FILE_SIZES {
         let path = mounted.inputs.join(name);
-        read_whole(&path, &mut buffer)?;
+        // The first read fills the cache, and makes the second fetch a new atime.
+        mean(2, |_| read_whole(&path, &mut buffer))?;
         let each = mean(scale.of(1000), |_| read_whole(&path, &mut buffer))?;
         samples.push(Sample::micros(
             format!("read_{name}"),
