@@ -16,6 +16,7 @@ cases![
     a_saved_position_outlasts_changes,
     entries_agree_with_stat,
     dot_and_dotdot_are_listed,
+    positions_fit_a_32_bit_program,
 ];
 
 #[derive(Debug)]
@@ -166,4 +167,13 @@ fn dot_and_dotdot_are_listed(f: &mut Fixture) {
     mkdir("a/new");
     rename("a/new", "b/new");
     check("b/new", "b");
+}
+
+fn positions_fit_a_32_bit_program(f: &mut Fixture) {
+    f.lower(&["a=", "b=", "c=", "d="]);
+    f.mount();
+    let (directory, mut buffer) = (open(".", OFlags::RDONLY), [MaybeUninit::uninit(); 4096]);
+    let mut reader = RawDir::new(&directory, &mut buffer);
+    let positions = std::iter::from_fn(|| Some(reader.next()?.unwrap().next_entry_cookie()));
+    assert_eq!(positions.filter(|&position| position < 1 << 31).count(), 6);
 }

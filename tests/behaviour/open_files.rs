@@ -20,6 +20,8 @@ cases![
     a_directory_descriptor_follows_copy_up_and_rename,
     stores_to_a_mapping_are_kept,
     an_early_mapping_sees_later_writes,
+    a_store_into_a_hole_is_found_as_data,
+    a_time_set_after_a_store_stays,
     a_private_mapping_changes_nothing,
     a_new_file_can_be_mapped,
     a_mapping_outlives_the_name,
@@ -301,4 +303,27 @@ fn a_running_program_is_busy_but_can_be_replaced(f: &mut Fixture) {
     shell.stdin.take().unwrap().write_all(b"7\n").unwrap();
     assert_eq!(shell.wait().unwrap().code(), Some(7));
     f.expect_tree(&["sh=upgraded"]);
+}
+
+fn a_store_into_a_hole_is_found_as_data(f: &mut Fixture) {
+    f.lower(&[]);
+    f.mount();
+    let file = open("sparse", OFlags::CREATE | OFlags::RDWR);
+    file.set_len(8 * MIB).unwrap();
+    let mapping = Mapping::shared(&file, 8 * MIB as usize);
+    mapping.store(4 * MIB as usize, "stored");
+    assert!(rustix::fs::seek(&file, rustix::fs::SeekFrom::Data(0)).unwrap() <= 4 * MIB);
+}
+
+fn a_time_set_after_a_store_stays(f: &mut Fixture) {
+    f.lower(&[]);
+    f.mount();
+    let file = open("output", OFlags::CREATE | OFlags::RDWR);
+    file.set_len(4096).unwrap();
+    let mapping = Mapping::shared(&file, 4096);
+    mapping.store(0, "stored");
+    set_times("output", (1000, 0));
+    drop((mapping, file));
+    f.remount();
+    assert_eq!(mtime("output"), (1000, 0));
 }

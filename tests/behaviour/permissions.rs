@@ -15,6 +15,7 @@ cases![
     the_umask_shapes_new_entries,
     a_users_write_clears_setuid,
     roots_write_keeps_setuid,
+    a_stranger_cannot_clear_setuid,
     setgid_without_group_execute_is_kept_for_members,
     capabilities_last_until_content_or_owner_changes,
     an_acl_is_enforced_and_follows_chmod,
@@ -408,4 +409,14 @@ fn root_overrides_any_mode(f: &mut Fixture) {
     rename("closed/old", "closed/tree");
     f.expect_tree(&["closed/shadow=12", "closed/tree="]);
     assert_eq!(["closed", "closed/shadow"].map(mode), ["0"; 2]);
+}
+
+fn a_stranger_cannot_clear_setuid(f: &mut Fixture) {
+    f.require(Ability::OtherIds);
+    set_mode(f.lower(&["program=code"]).join("program"), 0o4755);
+    f.mount();
+    let outcome = as_user(ALICE, &[], || rustix::fs::chown("program", None, None));
+    assert!(matches!(outcome, Ok(()) | Err(Errno::PERM)));
+    f.remount();
+    assert_eq!(mode("program"), "4755");
 }

@@ -198,3 +198,16 @@ fn a_terminal_gets_progress_and_colour_and_a_pipe_neither() {
         assert_eq!(lines.lines().map(|line| &line[..1]).collect::<String>(), "{{{", "{lines}");
     });
 }
+
+#[test]
+fn refresh_shows_a_new_size_under_the_writeback_cache() {
+    Sandbox::new().option("writeback=1").run(|f| {
+        let lower = f.lower(&["file=old"]);
+        f.mount();
+        assert_eq!(read("file"), "old");
+        f.allow_lower_changes();
+        write(lower.join("file"), "new and longer");
+        succeed(tricklefs().arg("refresh").arg(&f.mountpoint));
+        assert_eq!(read("file"), "new and longer");
+    });
+}

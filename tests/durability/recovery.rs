@@ -24,6 +24,11 @@ on_each_filesystem! {
     a_replacement_that_was_changed_is_not_reverted,
     a_replacement_that_was_deleted_stays_deleted,
     a_killed_daemon_reverts_nothing,
+    a_power_cut_after_a_kill_and_a_mount_loses_nothing,
+    reserved_blocks_do_not_revert_a_whole_replacement,
+    a_rollback_stops_at_the_last_durable_version,
+    a_replacement_written_through_a_mapping_is_old_or_new,
+    a_copy_with_a_time_out_of_range_keeps_its_data,
 }
 
 /// One is only in a lower, and the other is durable in the upper.
@@ -209,4 +214,62 @@ fn a_killed_daemon_reverts_nothing(f: &mut Fixture, _: &Disk) {
     f.remount();
     assert_targets_hold(&[&large()]);
     assert_eq!(mode("dir/copied"), "600");
+}
+
+fn a_power_cut_after_a_kill_and_a_mount_loses_nothing(f: &mut Fixture, disk: &Disk) {
+    a_killed_daemon_reverts_nothing(f, disk);
+    disk.commit_journal();
+    disk.cut_power(f);
+    assert_targets_hold(&[&old(), &large()]);
+    assert_holds("dir/copied", &[&old()]);
+}
+
+fn reserved_blocks_do_not_revert_a_whole_replacement(f: &mut Fixture, disk: &Disk) {
+    mount_with_targets(f);
+    let file = open("reserved", OFlags::CREATE | OFlags::WRONLY);
+    fallocate(&file, FallocateFlags::empty(), 0, 8 * MIB).unwrap();
+    file.write_all_at(b"tail", 8 * MIB).unwrap();
+    drop(file);
+    let content = read("reserved");
+    rename("reserved", "dir/upper");
+    fsync(f.upper.join("dir/upper"));
+    disk.commit_journal();
+    disk.cut_power(f);
+    assert_holds("dir/upper", &[&content]);
+}
+
+fn a_rollback_stops_at_the_last_durable_version(f: &mut Fixture, disk: &Disk) {
+    mount_with_targets(f);
+    let (durable, last) = (large(), large().replace(' ', "_") + "last");
+    write("dir/before", &durable);
+    fsync("dir/before");
+    rename("dir/before", TARGETS[0]);
+    write("dir/after", &durable);
+    rename("dir/after", TARGETS[1]);
+    fsync(TARGETS[1]);
+    replace_targets(&last);
+    disk.commit_journal();
+    disk.cut_power(f);
+    assert_targets_hold(&[&durable, &last]);
+}
+
+fn a_replacement_written_through_a_mapping_is_old_or_new(f: &mut Fixture, disk: &Disk) {
+    mount_with_targets(f);
+    let (content, file) = (new(), open("mapped", OFlags::CREATE | OFlags::RDWR));
+    file.set_len(content.len() as u64).unwrap();
+    let mapping = Mapping::shared(&file, content.len());
+    mapping.store(0, &content);
+    rename("mapped", "dir/upper");
+    drop((mapping, file));
+    disk.commit_journal();
+    disk.cut_power(f);
+    assert_holds("dir/upper", &[&old(), &content]);
+}
+
+fn a_copy_with_a_time_out_of_range_keeps_its_data(f: &mut Fixture, disk: &Disk) {
+    mount_with_targets(f);
+    set_times("dir/copied", (1 << 35, 0));
+    disk.commit_journal();
+    disk.cut_power(f);
+    assert_holds("dir/copied", &[&old()]);
 }

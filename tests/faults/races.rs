@@ -205,3 +205,32 @@ fn two_daemons_on_one_upper_warn_and_agree_on_a_copy() {
         f.expect_tree(&entries("012345"));
     });
 }
+
+#[test]
+fn a_daemon_destroys_nothing_of_another_on_the_same_upper() {
+    Sandbox::new().run(|f| {
+        f.lower(&["log=lower", "doomed=lower"]);
+        f.mount();
+        mkdir("empty");
+        assert!(list("empty").is_empty());
+        assert_eq!(read("doomed"), "lower");
+        let log = open("log", OFlags::WRONLY);
+        let mut second = f.sibling("second");
+        (second.lowers, second.upper, second.work) =
+            (f.lowers.clone(), f.upper.clone(), f.work.clone());
+        second.try_mount().unwrap();
+        let other = |path| second.mountpoint.join(path);
+        write(other("empty/precious"), "kept");
+        write(other("new"), "another file");
+        rename(other("new"), other("log"));
+        append(other("doomed"), " and more");
+        second.finish();
+
+        fails(Errno::NOTEMPTY, fs::remove_dir(f.mountpoint.join("empty")));
+        fails(Errno::STALE, log.write_all_at(b"xxx", 0));
+        fs::remove_file(f.mountpoint.join("doomed")).unwrap();
+        drop(log);
+        f.remount();
+        f.expect_tree(&["empty/precious=kept", "log=another file"]);
+    });
+}

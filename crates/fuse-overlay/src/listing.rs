@@ -12,21 +12,18 @@ use crate::sys::FileType;
 
 /// Cookies 1 and 2 belong to `.` and `..`.
 pub const FIRST_COOKIE: u64 = 3;
+/// A 32-bit program fails on a position of 2^31 or more. The rest is room for collisions.
+const HASHES: u64 = (1 << 31) - (1 << 20);
 
 /// Makes cookies. It is keyed, so that no layer can choose names that collide.
-#[derive(Clone)]
+#[derive(Default)]
 pub struct Cookies {
     hasher: RandomState,
-    bits: u32,
 }
 
 impl Cookies {
-    pub fn new(fit_32_bits: bool) -> Self {
-        Self { hasher: RandomState::new(), bits: if fit_32_bits { 30 } else { 62 } }
-    }
-
     fn of(&self, name: &OsStr) -> u64 {
-        FIRST_COOKIE + (self.hasher.hash_one(name.as_bytes()) >> (64 - self.bits))
+        FIRST_COOKIE + self.hasher.hash_one(name.as_bytes()) % HASHES
     }
 }
 

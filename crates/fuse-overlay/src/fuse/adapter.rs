@@ -13,6 +13,7 @@ use super::convert::{self, GENERATION, caller, errno, reply_empty};
 use super::counters::Op;
 use super::data::{Write, need_of_open};
 use super::{Shared, negotiate, opens};
+use crate::format::names::CAPABILITY;
 use crate::node::Node;
 use crate::ops::{Location, Need, NewEntry, RenameMode, SetAttr};
 use crate::sys::{self, FileType, NAME_MAX, Result, XattrFlags};
@@ -76,6 +77,25 @@ impl Adapter {
         }
         let shared = self.0.clone();
         self.0.pool.run(move || enter_and_run(&shared));
+    }
+
+    /// Like [`Self::run`], once the pages that may be dirty in the kernel's cache of `file` are here.
+    fn run_flushed(
+        &self,
+        file: Option<Arc<Node>>,
+        may_stall: bool,
+        job: impl FnOnce(&Arc<Shared>) + Send + 'static,
+    ) {
+        let Some(file) = file.filter(|file| self.0.may_have_dirty_pages(file)) else {
+            return self.run(may_stall, job);
+        };
+        let shared = self.0.clone();
+        self.0.pool.run(move || {
+            // Before entering: the writes that this waits for have to enter too.
+            shared.expire(file.id, 0);
+            let _entered = shared.overlay.enter();
+            job(&shared);
+        });
     }
 
     fn may_stall(&self, node: &Node, need: Need) -> bool {
@@ -149,7 +169,9 @@ impl Filesystem for Adapter {
         let change = SetAttr { perm, uid, gid, size, atime, mtime, clear_setid };
         // The writeback cache sends the times after an unlink, which is no reason to copy up.
         let only_times = ctime.is_some() && mtime.is_some() && change == SetAttr { mtime, ..SetAttr::default() };
-        self.run(self.may_stall(&node, change.need()), move |shared| {
+        // A page that arrived later would move the mtime again. The writeback cache sees to that itself.
+        let dated = mtime.is_some() && size.is_none() && node.is_upper() && !self.0.overlay.options.writeback_cache;
+        self.run_flushed(dated.then(|| node.clone()), self.may_stall(&node, change.need()), move |shared| {
             let current = only_times.then(|| shared.overlay.getattr(&node).ok()).flatten();
             shared.reply_attr(reply, match current {
                 Some(stat) if Some(stat.mtime) == mtime && !node.is_upper() => Ok(stat),
@@ -229,12 +251,13 @@ impl Filesystem for Adapter {
             _ => return reply.error(Errno::EINVAL),
         };
         let (from, to) = (Location { parent: &parent, name }, Location { parent: &new_parent, name: new_name });
-        let may_stall = self.0.overlay.rename_may_stall(from, to);
+        let (may_stall, known) = (self.0.overlay.rename_may_stall(from, to), [from.known(), to.known()]);
+        let replacement = known[0].clone().filter(|_| known[1].is_some() && !self.0.overlay.options.volatile);
         let (name, new_name) = (name.to_owned(), new_name.to_owned());
-        self.run(may_stall, move |shared| {
+        self.run_flushed(replacement, may_stall, move |shared| {
             let from = Location { parent: &parent, name: &name };
             let to = Location { parent: &new_parent, name: &new_name };
-            reply_empty(reply, shared.overlay.rename(from, to, mode));
+            reply_empty(reply, shared.noting_parted(&known, || shared.overlay.rename(from, to, mode)));
         });
     }
 
@@ -365,43 +388,59 @@ impl Filesystem for Adapter {
         let (node, caller) = (or_reply!(reply, self.begin(Op::Setxattr, id)), caller(request));
         let (name, value) = (name.to_owned(), value.to_vec());
         let flags = XattrFlags::from_bits_retain(flags as u32);
-        self.run(self.may_stall(&node, Need::Attributes), move |shared| {
-            reply_empty(reply, shared.overlay.set_xattr(&node, &name, &value, flags, &caller));
+        // A page that arrived later would take the capability away again.
+        let privileged = (name == CAPABILITY).then(|| node.clone());
+        self.run_flushed(privileged, self.may_stall(&node, Need::Attributes), move |shared| {
+            let set = || shared.overlay.set_xattr(&node, &name, &value, flags, &caller);
+            reply_empty(reply, shared.noting_parted(&[Some(node.clone())], set));
         });
     }
 
     fn removexattr(&self, _: &Request, id: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let (node, name) = (or_reply!(reply, self.begin(Op::Removexattr, id)), name.to_owned());
         self.run(self.may_stall(&node, Need::Attributes), move |shared| {
-            reply_empty(reply, shared.overlay.remove_xattr(&node, &name));
+            let remove = || shared.overlay.remove_xattr(&node, &name);
+            reply_empty(reply, shared.noting_parted(&[Some(node.clone())], remove));
         });
     }
 
     fn fallocate(
-        &self, _: &Request, id: INodeNo, _: FileHandle, offset: u64, length: u64, mode: i32,
+        &self, request: &Request, id: INodeNo, _: FileHandle, offset: u64, length: u64, mode: i32,
         reply: ReplyEmpty,
     ) {
-        let node = or_reply!(reply, self.begin(Op::Fallocate, id));
+        let (node, caller) = (or_reply!(reply, self.begin(Op::Fallocate, id)), caller(request));
         self.run(true, move |shared| {
+            if caller.owner.uid != 0 {
+                or_reply!(reply, shared.clear_setid(&node, &caller));
+            }
             reply_empty(reply, shared.overlay.fallocate(&node, mode as u32, offset, length));
         });
     }
 
     fn lseek(&self, _: &Request, id: INodeNo, _: FileHandle, offset: i64, whence: i32, reply: ReplyLseek) {
-        let found = self.with(Op::Lseek, id, |node| {
-            self.0.overlay.seek(node, offset.try_into().map_err(|_| sys::Errno::NXIO)?, whence)
+        let node = or_reply!(reply, self.begin(Op::Lseek, id));
+        let offset = or_reply!(reply, offset.try_into().map_err(|_| sys::Errno::NXIO));
+        // What looks like a hole, or like the end, may be data in a dirty page.
+        let doubtful = self.0.may_have_dirty_pages(&node) && {
+            let _entered = self.0.overlay.enter();
+            self.0.overlay.options.writeback_cache || self.0.overlay.has_holes(&node) != Ok(false)
+        };
+        self.run_flushed(doubtful.then(|| node.clone()), false, move |shared| {
+            let found = or_reply!(reply, shared.overlay.seek(&node, offset, whence));
+            reply.offset(found as i64);
         });
-        let found = or_reply!(reply, found);
-        reply.offset(found as i64);
     }
 
     fn copy_file_range(
-        &self, _: &Request, from: INodeNo, _: FileHandle, from_offset: u64, to: INodeNo,
+        &self, request: &Request, from: INodeNo, _: FileHandle, from_offset: u64, to: INodeNo,
         _: FileHandle, to_offset: u64, length: u64, _: CopyFileRangeFlags, reply: ReplyWrite,
     ) {
         let from = or_reply!(reply, self.begin(Op::CopyFileRange, from));
-        let to = or_reply!(reply, self.node(to));
+        let (to, caller) = (or_reply!(reply, self.node(to)), caller(request));
         self.run(length > 1 << 20 || self.may_stall(&to, Need::Data), move |shared| {
+            if caller.owner.uid != 0 {
+                or_reply!(reply, shared.clear_setid(&to, &caller));
+            }
             let copied = shared.overlay.copy_file_range((&from, from_offset), (&to, to_offset), length);
             shared.reply_written(reply, copied);
         });

@@ -58,10 +58,7 @@ impl Shared {
         let Write { node, offset, caller, .. } = write;
         let written = || {
             if write.clear_setid {
-                self.overlay.copy_up(node, Need::Data)?;
-                if self.overlay.clear_setid(node, caller)? {
-                    self.expire_attributes(node.id);
-                }
+                self.clear_setid(node, caller)?;
             }
             let count = self.overlay.write(node, *offset, data)?;
             if write.sync {
@@ -116,6 +113,33 @@ impl Shared {
     /// Slows those who dirty more and more files, so that the tracker's size stays bounded.
     pub fn wait_for_tracker(&self) {
         std::thread::sleep(self.overlay.writeback().throttle(0));
+    }
+
+    /// Before an unprivileged caller changes the file's data.
+    pub fn clear_setid(&self, node: &Arc<Node>, caller: &Caller) -> Result<()> {
+        self.overlay.copy_up(node, Need::Data)?;
+        if self.overlay.clear_setid(node, caller)? {
+            self.expire_attributes(node.id);
+        }
+        Ok(())
+    }
+
+    pub fn may_have_dirty_pages(&self, node: &Node) -> bool {
+        let state = node.state();
+        let reachable = state.was_read || self.overlay.options.writeback_cache;
+        reachable && node.is_file() && !self.overlay.is_read_only()
+    }
+
+    /// Runs a change after which the kernel does not always ask for new attributes. It must, if a
+    /// lower hard link has parted and so become another inode.
+    pub fn noting_parted<T>(&self, nodes: &[Option<Arc<Node>>], change: impl FnOnce() -> T) -> T {
+        let numbered = |node: &Arc<Node>| (node.clone(), node.state().number);
+        let before: Vec<_> = nodes.iter().flatten().map(numbered).collect();
+        let outcome = change();
+        for (node, _) in before.iter().filter(|(node, number)| node.state().number != *number) {
+            self.expire_attributes(node.id);
+        }
+        outcome
     }
 
     /// Safe inside a handler, because it touches no page.

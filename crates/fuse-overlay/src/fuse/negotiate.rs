@@ -65,6 +65,8 @@ pub fn negotiate(overlay: &Overlay, config: &mut KernelConfig) -> Terms {
     terms.direct_create = options.allows(Feature::DirectCreate)
         && killpriv
         && !writeback_cache
+        // A direct write leaves it to the upper filesystem to drop capabilities, under their own name.
+        && overlay.upper_layer().is_ok_and(|upper| upper.owner_override.is_none())
         && process::kernel_is_at_least((6, 19));
 
     // The kernel's own limits stand where it refuses these.

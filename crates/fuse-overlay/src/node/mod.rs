@@ -47,6 +47,8 @@ pub struct State {
     pub known_not_setid: bool,
     /// The kernel may have pages of it.
     pub paged: bool,
+    /// It has been read, as it is before a mapping can store to it.
+    pub was_read: bool,
     /// Somebody was given the upper file itself to write to.
     pub passed_through: bool,
 }

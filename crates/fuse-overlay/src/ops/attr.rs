@@ -38,7 +38,11 @@ impl SetAttr {
     }
 
     fn is_chown(&self) -> bool {
-        self.uid.or(self.gid).is_some() || Self { clear_setid: false, ..*self } == Self::default()
+        self.uid.or(self.gid).is_some() || self.is_empty()
+    }
+
+    fn is_empty(&self) -> bool {
+        Self { clear_setid: false, ..*self } == Self::default()
     }
 
     /// What a file with attributes `old` has after this change, as far as that can be told.
@@ -87,6 +91,15 @@ impl Overlay {
             _ => {}
         }
         let before = self.getattr(node)?;
+        if change.is_empty()
+            && before.perm & SETID != 0
+            && !self.may_change(node, &before, caller)?
+        {
+            // The kernel lets anyone ask for this. Who writes through a descriptor that it could not
+            // have opened loses the bits at that write, unless we are not going to see it.
+            let unseen_writes = node.state().passed_through;
+            return if unseen_writes { Err(Errno::PERM) } else { Ok(before) };
+        }
         let copied = self.copy_up_if_lower(node, change.need())?;
         // A copy has its new size from the start.
         let rest = SetAttr { size: change.size.filter(|_| !copied), ..*change };
@@ -100,6 +113,16 @@ impl Overlay {
         changed.map(|()| self.getattr(node).unwrap_or_else(|_| change.applied_to(before, cleared)))
     }
 
+    /// Whether the caller owns the file, or may be allowed to write to it.
+    fn may_change(&self, node: &Arc<Node>, stat: &Stat, caller: &Caller) -> Result<bool> {
+        if [0, stat.uid].contains(&caller.owner.uid) || stat.perm & 0o002 != 0 {
+            return Ok(true);
+        }
+        let acl =
+            || self.with_place(node, |layer, place| layer.xattr(place, OsStr::new(ACCESS_ACL)));
+        Ok(stat.perm & 0o020 != 0 && (caller.keeps_setgid(stat.gid) || acl()?.is_some()))
+    }
+
     fn change_attributes(
         &self,
         node: &Arc<Node>,
@@ -107,6 +130,10 @@ impl Overlay {
         is_chown: bool,
         cleared: u32,
     ) -> Result<()> {
+        // A time that the upper filesystem may clamp cannot be noted in advance.
+        if change.mtime.is_some_and(|time| i32::try_from(time.tv_sec).is_err()) {
+            self.copy_up(node, Need::Name)?;
+        }
         let file = || self.upper_handle(node);
         if cleared != 0 && (!is_chown || change.size.is_some()) {
             self.set_perm(node, &*file()?, |perm| perm & !cleared)?;

@@ -233,6 +233,11 @@ impl Overlay {
         let moved =
             self.keeping_times(parent, &dir, || upper.rename_to_free_name(staged.slot(), slot));
         if moved.unless(&[Errno::EXIST])?.is_none() {
+            if !self.is_copy_of(node, number, slot)? {
+                // On ESTALE the kernel looks the name up again, and finds what has it now.
+                node.remove_link(&mut node.state(), parent, name);
+                return Err(Errno::STALE);
+            }
             self.adopt_winner(node, slot, None)?;
             return Ok(false);
         }
@@ -251,6 +256,23 @@ impl Overlay {
         (state.upper, state.number) = (Some(file), number);
         drop(state);
         drop(needless);
+    }
+
+    /// Whether what another daemon has put at `slot` is, as far as can be told, a copy of `node`.
+    fn is_copy_of(&self, node: &Node, new_number: u64, slot: Slot<'_>) -> Result<bool> {
+        let upper = self.writable()?;
+        let Probe::Found(stat) = upper.layer.probe(slot.dir, slot.name, false)? else {
+            return Ok(false);
+        };
+        let has_note = node.is_file()
+            && upper.abilities.markers.is_some()
+            && node.state().number == new_number;
+        if !has_note {
+            return Ok(stat.kind == node.kind);
+        }
+        let marks = upper.layer.marks(slot.place())?;
+        let origin = marks.note.origin.and_then(|origin| self.numbering.unseal(origin, &stat));
+        Ok(origin == Some(new_number) || origin.is_none() && marks.origin.is_some())
     }
 
     /// After a lazy unmount and a restart two daemons may copy up the same file.

@@ -14,7 +14,9 @@ const COPY_AT_ONCE: u64 = 32 << 20;
 
 impl Overlay {
     pub fn read(&self, node: &Node, offset: u64, buffer: &mut [u8]) -> Result<usize> {
-        node.state().paged = true;
+        let mut state = node.state();
+        (state.paged, state.was_read) = (true, true);
+        drop(state);
         self.data(node)?.read_at(buffer, offset)
     }
 
@@ -46,6 +48,12 @@ impl Overlay {
         }
     }
 
+    pub fn has_holes(&self, node: &Node) -> Result<bool> {
+        let data = self.data(node)?;
+        let size = data.stat()?.size;
+        Ok(size > 0 && data.seek_hole(0)? < size)
+    }
+
     /// EXDEV makes the kernel copy by reading and writing.
     pub fn copy_file_range(
         &self,
@@ -71,6 +79,9 @@ impl Overlay {
     pub fn fsync(&self, node: &Arc<Node>, data_only: bool) -> Result<()> {
         if self.options.volatile || self.is_read_only() || !node.is_upper() {
             return Ok(());
+        }
+        if node.state().upper.as_ref().is_some_and(|file| file.pending) {
+            self.settle(node, Need::Data)?;
         }
         let is_rooted = |node: &Node| node.state().upper.as_ref().is_none_or(|file| file.rooted);
         // The gate keeps a change of the note from slipping in before `rooted` is set.

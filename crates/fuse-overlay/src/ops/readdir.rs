@@ -52,6 +52,8 @@ impl Overlay {
 
     /// With `dir` locked.
     pub(super) fn is_empty(&self, dir: &Node) -> Result<bool> {
+        // Another daemon may have added to it, and what is taken for empty gets deleted.
+        self.caches.listings.remove(dir.upper_key());
         Ok(self.listing_locked(dir, true)?.is_empty())
     }
 

@@ -29,6 +29,7 @@ impl Overlay {
 
     fn remove(&self, parent: &Arc<Node>, name: &OsStr, wants_dir: bool) -> Result<()> {
         self.writable()?;
+        let mut retried = false;
         loop {
             let node = self.child(parent, name)?.ok_or(Errno::NOENT)?;
             match (wants_dir, node.is_dir()) {
@@ -41,7 +42,15 @@ impl Overlay {
             let _count = freeze_link_count(&node);
             let _entries = lock_entries([parent, &node]);
             if still_leads_to(parent, name, Some(&node))? {
-                return self.remove_locked(parent, name, &node);
+                match self.remove_locked(parent, name, &node) {
+                    // Another daemon on this upper has taken the name, so look again.
+                    Err(Errno::EXIST)
+                        if !node.is_upper() && !std::mem::replace(&mut retried, true) =>
+                    {
+                        node.remove_link(&mut node.state(), parent, name);
+                    }
+                    outcome => return outcome,
+                }
             }
         }
     }

@@ -28,6 +28,13 @@ pub struct Location<'a> {
     pub name: &'a OsStr,
 }
 
+impl Location<'_> {
+    /// The node that has this name, if it has been looked up.
+    pub fn known(self) -> Option<Arc<Node>> {
+        self.parent.directory().ok()?.child(self.name)
+    }
+}
+
 fn contains(dir: &Arc<Node>, node: &Arc<Node>) -> bool {
     dir.is_dir() && (Arc::ptr_eq(dir, node) || node.ancestors().any(|up| Arc::ptr_eq(&up, dir)))
 }
@@ -55,8 +62,7 @@ fn relink(node: &Arc<Node>, state: &mut State, to: Location<'_>) {
 impl Overlay {
     /// Whether a rename may have to wait for the disk.
     pub fn rename_may_stall(&self, from: Location<'_>, to: Location<'_>) -> bool {
-        let known = |at: Location<'_>| at.parent.directory().ok()?.child(at.name);
-        let (source, target) = (known(from), known(to));
+        let (source, target) = (from.known(), to.known());
         let replaces = target.is_some() && source.as_ref().is_some_and(|node| node.is_file());
         replaces && !self.options.volatile
             || source.iter().chain(&target).any(|node| self.copy_up_may_stall(node, Need::Name))

@@ -3,12 +3,15 @@
 //! A small file is written out first. A large one takes its place unwritten, while a record keeps
 //! the old file until the new one is durable.
 
+use std::ops::Range;
 use std::sync::Arc;
+
+use writeback::FileId;
 
 use crate::format::{Pending, Risk, time_key};
 use crate::node::Node;
 use crate::overlay::{Overlay, data_bytes, old_name_record};
-use crate::sys::{Access, Errno, Handle, RenameFlags, Result, ResultExt, Stat};
+use crate::sys::{Access, Errno, Extent, Handle, RenameFlags, Result, ResultExt, Stat};
 use crate::upper::records::{Kind, Ticket};
 use crate::upper::{Arrival, Occupant, Ordering, Slot};
 
@@ -19,6 +22,20 @@ pub(super) struct Protection {
     ticket: Ticket,
     /// The record has its file already, because the target was itself a replacement.
     inherited: bool,
+}
+
+/// The bytes that are in both lists, each of which is sorted and disjoint.
+fn overlap(ranges: &[Range<u64>], extents: &[(Range<u64>, Extent)]) -> u64 {
+    let shared_with = |range: &Range<u64>| {
+        let first = extents.partition_point(|(extent, _)| extent.end <= range.start);
+        let touching = extents[first..].iter().take_while(|(extent, _)| extent.start < range.end);
+        touching
+            .map(|(extent, _)| {
+                extent.end.min(range.end).saturating_sub(extent.start.max(range.start))
+            })
+            .sum::<u64>()
+    };
+    ranges.iter().map(shared_with).sum()
 }
 
 impl Overlay {
@@ -71,16 +88,8 @@ impl Overlay {
         old: &Stat,
     ) -> Result<Option<Protection>> {
         let (upper, id) = (self.writable()?, source.upper_id()?);
-        let written = match upper.ordering() {
-            Ordering::Moot => Ok(Vec::new()),
-            _ => file.written_ranges(),
-        };
-        let Ok(written) = written else { return Ok(None) };
-        // Recovery can tell data that is missing, but not data that is outdated.
-        for range in written {
-            self.secure_data(id, file, range)?;
-        }
-        let risk = Risk::Replacement { data_bytes: data_bytes(file, stat.size)? };
+        let Some(data_bytes) = self.data_to_expect(id, file, stat.size)? else { return Ok(None) };
+        let risk = Risk::Replacement { data_bytes };
         let unfinished = target.upper_id().ok().filter(|_| target.state().is_unsettled());
         let inherited = unfinished.and_then(|replaced| upper.records.take_over(replaced, id));
         if inherited.is_none() && target.is_upper() {
@@ -103,6 +112,33 @@ impl Overlay {
         }
         source.edit_upper(|file| file.pending = true);
         Ok(Some(protection))
+    }
+
+    /// How many bytes of data the file has on the disk once it is whole there. `None` if no record
+    /// is needed, or none is possible.
+    fn data_to_expect(&self, id: FileId, file: &Handle, size: u64) -> Result<Option<u64>> {
+        if self.writable()?.ordering() == Ordering::Moot {
+            return data_bytes(file, size).map(Some);
+        }
+        let Ok(extents) = file.extents() else { return Ok(None) };
+        let (delayed, placed): (Vec<_>, Vec<_>) =
+            extents.into_iter().partition(|(_, state)| *state == Extent::Delayed);
+        if delayed.is_empty() {
+            return Ok(None);
+        }
+        // Recovery can tell data that is missing, but not data that is outdated.
+        for (range, _) in &placed {
+            self.secure_data(id, file, range.clone())?;
+        }
+        // Reserved blocks pass for data while their zeros are cached, so they are not counted.
+        let data = file.data_ranges(size)?;
+        let mut expected = overlap(&data, &delayed);
+        let mut written = file.extents()?;
+        written.retain(|(_, state)| *state == Extent::Written);
+        let written: Vec<_> =
+            written.into_iter().map(|(range, _)| range.start..range.end.min(size)).collect();
+        expected += overlap(&written, &placed);
+        Ok(Some(expected))
     }
 
     /// Like `Upper::arrive`, by steps that do not make ext4 flush the file.
@@ -150,7 +186,10 @@ impl Overlay {
             Ok(id) if done && upper.ordering() == Ordering::Journal => {
                 self.track_unseen_data(source);
                 let writeback = self.writeback().clone();
-                let retire = move || writeback.reap(Box::new(Retirement(Some(ticket))));
+                let retire = move || {
+                    ticket.end_succession();
+                    writeback.reap(Box::new(Retirement(Some(ticket))));
+                };
                 self.writeback().when_durable(id, Box::new(retire));
             }
             _ if done => ticket.close(),

@@ -311,7 +311,7 @@ impl Overlay {
             share_device: upper_stat.map(|root| root.dev),
             no_cachestat: !options.allows(Feature::Cachestat),
         });
-        let caches = Arc::new(Caches::new(descriptors, Cookies::new(options.ino32)));
+        let caches = Arc::new(Caches::new(descriptors, Cookies::default()));
         let lowers = Lowers::new(layers, options.data_lowers.len(), &caches);
         let table = Table::new(caches.clone(), writeback.clone());
         let root = State {

@@ -12,7 +12,7 @@ use crate::lower::LowerEntry;
 use crate::node::{Name, Node};
 use crate::sys::{Access, Errno, Handle, RenameFlags, Result, ResultExt, Stat};
 use crate::upper::records::Kind;
-use crate::upper::{Session, Slot};
+use crate::upper::{Ordering, Session, Slot};
 
 /// Where the incomplete files go that a rollback takes out of the upper.
 const DISPLACED_DIR: &str = "displaced";
@@ -120,6 +120,14 @@ impl Overlay {
         }
     }
 
+    /// After a mere kill a file is whole, but perhaps only in the page cache.
+    fn outlast_record(&self, file: &Handle, stat: &Stat) -> Result<()> {
+        match self.writable()?.ordering() {
+            Ordering::Journal => self.secure_data(self.numbering.number(stat), file, 0..stat.size),
+            _ => file.fsync(),
+        }
+    }
+
     fn restore_copy(&self, file: &Guarded) -> Result<()> {
         let upper = self.writable()?;
         let below = file.parent.stack().map(|stack| stack.lookup(&file.name)).transpose()?;
@@ -128,8 +136,11 @@ impl Overlay {
         let dir = self.upper_dir(&file.parent)?;
         let slot = Slot { dir: &dir, name: &file.name };
         let (copy, data) = (upper.layer.open(slot.place(), Access::Read)?, original.open_data()?);
-        if !file.is_unchanged() || same_content(&copy, &data)? {
+        if !file.is_unchanged() {
             return Ok(());
+        }
+        if same_content(&copy, &data)? {
+            return self.outlast_record(&copy, &file.stat);
         }
         log::warn!("restoring {:?}, whose copy-up a crash cut short", slot.place().describe());
         let whole = self.copy_again(&copy, &data)?;
@@ -145,7 +156,7 @@ impl Overlay {
         let slot = Slot { dir: &dir, name: &file.name };
         let new = upper.layer.open(slot.place(), Access::Read)?;
         if file.stat.size == file.pending.size && data_bytes(&new, file.stat.size)? >= expected {
-            return Ok(());
+            return self.outlast_record(&new, &file.stat);
         }
         let displaced = session.state_dir.ensure_dir(OsStr::new(DISPLACED_DIR))?;
         let kept_as = OsString::from(format!("{:08x}-{}", file.pending.record, file.stat.ino));

@@ -122,7 +122,7 @@ impl Overlay {
         // An entry that has become malformed reports that when it is looked up again.
         let found = self.resolve(dir, name).ok().flatten();
         let found =
-            found.filter(|found| found.stat.kind == node.kind && is_same(node, found, folded));
+            found.filter(|found| found.stat.kind == node.kind && self.is_same(node, found, folded));
         let Some(Found { state: new, .. }) = found else {
             self.disown(node, dir, name, stale);
             if folded && node.state().passed_through {
@@ -135,9 +135,7 @@ impl Overlay {
         let upper_ids = [&*state, &new].map(|state| state.upper.as_ref().map(|upper| upper.id));
         let redirects = [&*state, &new].map(|state| state.stack().map(|stack| stack.redirect()));
         let descend = !folded || upper_ids[0].is_some() || redirects[0] != redirects[1];
-        let files = [&*state, &new].map(|state| state.lower.as_ref().and_then(Lower::file));
-        let changed = matches!(files, [Some(old), Some(new)] if !new.is_unchanged_since(old));
-        if changed && !folded {
+        if has_changed(&state, &new) && !folded {
             stale.push(Stale::Content(node.id));
             state.known_not_setid = false;
         }
@@ -192,16 +190,26 @@ impl Overlay {
             waiting.extend(children.into_iter().map(|(name, child)| (child, node.id, name)));
         }
     }
+
+    fn is_same(&self, node: &Node, found: &Found, folded: bool) -> bool {
+        let (old, new) = (node.state(), &found.state);
+        match (&old.upper, &new.upper) {
+            _ if node.is_dir() => true,
+            (Some(old), Some(new)) => old.id == new.id,
+            (None, None) if folded => true,
+            // With the writeback cache the kernel never takes a new size for an inode that it knows.
+            (None, None) => {
+                old.number == new.number
+                    && !(self.options.writeback_cache && has_changed(&old, new))
+            }
+            // A descriptor that writes past us stays with the file that was copied, not moved.
+            (Some(_), None) => folded && !old.passed_through,
+            (None, Some(_)) => folded,
+        }
+    }
 }
 
-fn is_same(node: &Node, found: &Found, folded: bool) -> bool {
-    let (old, new) = (node.state(), &found.state);
-    match (&old.upper, &new.upper) {
-        _ if node.is_dir() => true,
-        (Some(old), Some(new)) => old.id == new.id,
-        (None, None) => folded || old.number == new.number,
-        // A descriptor that writes past us stays with the file that was copied, not moved.
-        (Some(_), None) => folded && !old.passed_through,
-        (None, Some(_)) => folded,
-    }
+fn has_changed(old: &State, new: &State) -> bool {
+    let files = [old, new].map(|state| state.lower.as_ref().and_then(Lower::file));
+    matches!(files, [Some(old), Some(new)] if !new.is_unchanged_since(old))
 }

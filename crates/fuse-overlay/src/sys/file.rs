@@ -8,6 +8,16 @@ use rustix::io;
 
 use super::{Errno, Handle, Result, ResultExt, call, raw};
 
+/// What the disk has for a part of a file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Extent {
+    /// Nothing yet: the data is in memory.
+    Delayed,
+    /// Blocks that read as zeros.
+    Reserved,
+    Written,
+}
+
 impl Handle {
     /// Fills `buffer`, or stops at the end of the file.
     pub fn read_at(&self, buffer: &mut [u8], offset: u64) -> Result<usize> {
@@ -83,9 +93,8 @@ impl Handle {
         Ok(ranges)
     }
 
-    /// The parts that already hold data on the disk, so that a lost overwrite leaves no trace.
-    pub fn written_ranges(&self) -> Result<Vec<Range<u64>>> {
-        call("fiemap", || raw::written_extents(self.as_fd()))
+    pub fn extents(&self) -> Result<Vec<(Range<u64>, Extent)>> {
+        call("fiemap", || raw::extents(self.as_fd()))
     }
 
     pub fn reflink_from(&self, source: &Self) -> Result<()> {

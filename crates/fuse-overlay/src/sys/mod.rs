@@ -13,6 +13,7 @@ mod stat;
 mod xattr;
 
 pub use entries::RawEntry;
+pub use file::Extent;
 pub use handle::{Access, Filesystem, Handle, Place};
 pub use raw::{fix_allocator_thresholds, reopen_apart, return_free_memory};
 pub use rustix::fs::{FileType, RenameFlags, StatVfs, Timespec, XattrFlags};

@@ -10,7 +10,7 @@ use libc::c_long;
 use rustix::ioctl::{self, Getter, Updater, opcode};
 use rustix::path::Arg;
 
-use super::{Errno, Handle, Result};
+use super::{Errno, Extent, Handle, Result};
 
 // The same on every architecture but MIPS and Alpha, where they give ENOSYS.
 const SYS_GETXATTRAT: c_long = 464;
@@ -130,11 +130,12 @@ struct Fiemap {
     extents: [FiemapExtent; 32],
 }
 
-pub fn written_extents(file: BorrowedFd<'_>) -> Result<Vec<Range<u64>>> {
+pub fn extents(file: BorrowedFd<'_>) -> Result<Vec<(Range<u64>, Extent)>> {
     const FIEMAP: ioctl::Opcode = opcode::read_write::<FiemapHead>(b'f', 11);
     const LAST: u32 = 0x1;
-    const DELAYED_OR_UNWRITTEN: u32 = 0x4 | 0x800;
-    let mut written = Vec::new();
+    const DELAYED: u32 = 0x4;
+    const UNWRITTEN: u32 = 0x800;
+    let mut extents = Vec::new();
     let mut start = 0;
     loop {
         let mut map = Fiemap::default();
@@ -146,14 +147,17 @@ pub fn written_extents(file: BorrowedFd<'_>) -> Result<Vec<Range<u64>>> {
         let mut more = false;
         for extent in map.extents.iter().take(map.head.mapped as usize) {
             let end = extent.logical.saturating_add(extent.length);
-            if extent.flags & DELAYED_OR_UNWRITTEN == 0 {
-                written.push(extent.logical..end);
-            }
+            let state = match extent.flags {
+                flags if flags & DELAYED != 0 => Extent::Delayed,
+                flags if flags & UNWRITTEN != 0 => Extent::Reserved,
+                _ => Extent::Written,
+            };
+            extents.push((extent.logical..end, state));
             more = extent.flags & LAST == 0 && end > start;
             start = end;
         }
         if !more {
-            return Ok(written);
+            return Ok(extents);
         }
     }
 }

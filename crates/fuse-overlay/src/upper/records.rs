@@ -114,13 +114,19 @@ impl Records {
 }
 
 impl Ticket {
+    /// Whatever replaces the file from now on must fall back on it, not on this record.
+    pub fn end_succession(&self) {
+        let replacements = &mut self.records.open.lock().replacements;
+        if self.kind == Kind::Replaced && replacements.get(&self.file) == Some(&self.id) {
+            replacements.remove(&self.file);
+        }
+    }
+
     /// The file is durable, or gone.
     pub fn close(self) {
-        let Self { records, kind, id, file } = self;
+        self.end_succession();
+        let Self { records, kind, id, .. } = self;
         let mut open = records.open.lock();
-        if kind == Kind::Replaced && open.replacements.get(&file) == Some(&id) {
-            open.replacements.remove(&file);
-        }
         let users = open.users.entry((kind, id)).or_insert(1);
         *users -= 1;
         if *users == 0 && !open.abandoned {
