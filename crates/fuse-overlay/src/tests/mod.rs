@@ -4,6 +4,7 @@ mod calls;
 mod check;
 mod execute;
 mod faults;
+mod home;
 mod layers;
 mod model;
 mod properties;

@@ -3,15 +3,15 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::ops::ControlFlow;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use super::check::{Comparison, Verdict};
 use super::execute::{Operand, execute, traced};
+use super::home::{Home, fingerprint};
 use super::layers::{self, Layer, Merged, Placement};
-use super::model::{Id, Model, Mtime, ROOT, Target};
+use super::model::{Id, Inode, Model, Mtime, ROOT, Target};
 use super::setup::{self, Capabilities, Setup};
 use super::steps::{Fault, LONG, Name, Op, Spot, Step, spelled};
 use crate::node::Node;
@@ -57,32 +57,6 @@ pub struct World {
     _capabilities: Capabilities,
 }
 
-struct Home(PathBuf);
-
-impl Drop for Home {
-    fn drop(&mut self) {
-        fn unlock(dir: &Path) -> std::io::Result<()> {
-            fs::set_permissions(dir, fs::Permissions::from_mode(0o700))?;
-            let mut entries = fs::read_dir(dir)?.flatten();
-            entries
-                .try_for_each(|e| if e.file_type()?.is_dir() { unlock(&e.path()) } else { Ok(()) })
-        }
-        let remove = || fs::remove_dir_all(&self.0);
-        remove().or_else(|_| unlock(&self.0).and_then(|()| remove())).unwrap();
-    }
-}
-
-/// Any change to a file moves its ctime.
-fn fingerprint(path: &Path) -> Vec<String> {
-    let stat = path.symlink_metadata().unwrap();
-    let times = [stat.ctime(), stat.ctime_nsec(), stat.mtime(), stat.mtime_nsec()];
-    let mut lines = vec![format!("{path:?} {} {} {times:?}", stat.mode(), stat.size())];
-    if stat.is_dir() {
-        lines.extend(fs::read_dir(path).unwrap().flat_map(|e| fingerprint(&e.unwrap().path())));
-    }
-    lines
-}
-
 fn pick<T: Clone>(items: &[T], number: u8) -> Option<T> {
     items.get(usize::from(number) * items.len() / 256).cloned()
 }
@@ -96,9 +70,7 @@ impl World {
         let capabilities = setup.assume();
         // As in the daemon. With a umask, setting a new file's mode takes a second step.
         rustix::process::umask(rustix::fs::Mode::empty());
-        let private = fs::Permissions::from_mode(0o700);
-        let home =
-            Home(tempfile::Builder::new().permissions(private).tempdir_in(scratch).unwrap().keep());
+        let home = Home::new(scratch);
         let mut options = setup.options().upper(home.0.join("upper")).work(home.0.join("work"));
         fs::create_dir(home.0.join("work")).unwrap();
         let mut merged = Merged::empty();
@@ -262,7 +234,7 @@ impl World {
     }
 
     /// Whether docs/testing.md lists the request among those that take two visible steps.
-    fn takes_two_steps(&self, ends: [Target; 2]) -> bool {
+    fn takes_two_steps(&self, op: Op, ends: [Target; 2]) -> bool {
         let Model { setup, inodes } = &self.model;
         let cannot_cover = |(dir, name): (Id, Name)| {
             name == LONG
@@ -271,14 +243,16 @@ impl World {
                         || ends[1].entry == Some((dir, ".wh.a")))
         };
         let falls_back = !setup.has(Feature::RenameFlags) || !setup.has(Feature::RenameWhiteout);
+        let needs_grant = inodes.iter().any(|inode| inode.is_restricted())
+            || matches!(op, Op::Create(kind, perm) if Inode::new(kind, perm, inodes[ROOT].owner).is_restricted());
         falls_back && ends.iter().filter_map(|end| end.entry).any(cannot_cover)
-            || !setup.is_privileged() && inodes.iter().any(|inode| inode.is_restricted())
+            || needs_grant && !setup.is_privileged()
     }
 
     fn request(&mut self, op: Op, at: Target, to: Target, fault: Option<Fault>) -> Verdict {
         let by_node = op.is_by_node();
         let operands = (self.operand(at, by_node)?, self.operand(to, by_node)?);
-        let fault = fault.filter(|_| !self.takes_two_steps([at, to]));
+        let fault = fault.filter(|_| !self.takes_two_steps(op, [at, to]));
         let (outcome, calls) = traced(fault, || execute(&self.core, op, &operands.0, &operands.1));
         drop(operands);
         self.calls = calls;
