@@ -147,6 +147,22 @@ fn a_store_outlives_its_mount_program(f: &mut Fixture) {
     assert_eq!(store.run(&["--rm"], "committed", REPORT), image);
     assert_eq!(store.restart_box(), CHANGED);
     store.assert_diff_of_box();
+
+    // And back, by the recipe in docs/engines.md.
+    store.podman(&["rm", "box"]);
+    store.make_box();
+    store.podman(&["container", "cleanup", "box"]);
+    let layers = "lowerdir={{.GraphDriver.Data.LowerDir}},upperdir={{.GraphDriver.Data.UpperDir}},\
+        workdir={{.GraphDriver.Data.WorkDir}}";
+    let layers = store.podman(&["inspect", "--format", layers, "box"]);
+    let flatten = [BINARY, "flatten", "-o", layers.trim()];
+    let report = match store.is_rootless {
+        true => succeed(store.command("podman").arg("unshare").args(flatten)),
+        false => succeed(tricklefs().args(&flatten[1..])),
+    };
+    assert!(report.starts_with("1 renamed directory"), "{report}");
+    store.set_mount_program(&peer);
+    assert_eq!(store.restart_box(), CHANGED);
 }
 
 fn on_ext4(user: User) -> Sandbox {
