@@ -157,6 +157,7 @@ fn a_mount_succeeds_where_no_socket_can_be_made() {
     in_layers(Sandbox::new(), || {
         // The first place is not private, and the others are not writable.
         mkdir("/run/tricklefs");
+        list("/run/user").iter().for_each(|uid| mkdir(format!("/run/user/{uid}/tricklefs")));
         sh("mount -t tmpfs -o ro none /tmp; mount -t tmpfs -o ro none /dev/shm");
         ok(&format!("-o {LAYERS} merged"));
         append("merged/file", "!");

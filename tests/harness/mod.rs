@@ -13,7 +13,7 @@
 //! ```
 //!
 //! The closure runs in a process of its own, in new mount, PID and network namespaces with an empty
-//! `/run`, so it may mount, fork and change directory freely. `tricklefs` is on its `PATH`.
+//! `/run` and `/tmp`, so it may mount, fork and change directory freely. `tricklefs` is on its `PATH`.
 //! Behaviour that holds on every kind of mount is written as `fn(&mut Fixture)` and listed in `cases!`.
 //!
 //! | Variable | Effect |

@@ -180,6 +180,7 @@ impl Sandbox {
             File::create(target).unwrap();
             bind(format!("/proc/self/fd/{}", program.as_raw_fd()), target);
         }
+        cover_tmp();
         users::prepare();
         if let Err(error) = File::options().read(true).write(true).open("/dev/fuse") {
             skip(&format!("/dev/fuse cannot be opened: {error}"));
@@ -201,6 +202,19 @@ impl Sandbox {
                 .unwrap();
             exit(status.code().unwrap_or(1));
         }
+    }
+}
+
+/// Hides the machine's /tmp, where `status` would find the sockets of real mounts. Tools there stay in reach.
+fn cover_tmp() {
+    let path = env::var_os("PATH").unwrap();
+    let tools = env::split_paths(&path).filter(|directory| directory.starts_with("/tmp"));
+    let tools: Vec<_> =
+        tools.filter_map(|directory| Some((File::open(&directory).ok()?, directory))).collect();
+    mount_tmpfs("/tmp", "mode=1777");
+    for (hidden, directory) in tools {
+        fs::create_dir_all(&directory).unwrap();
+        bind(format!("/proc/self/fd/{}", hidden.as_raw_fd()), directory);
     }
 }
 

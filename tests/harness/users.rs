@@ -111,7 +111,11 @@ pub fn namespace_launcher() -> Option<Command> {
 /// Adds `TESTER` and a `/dev/fuse` that it may open, in this mount namespace only.
 pub fn prepare() {
     if !is_real_root() {
-        return;
+        // Control sockets go to the real user's runtime directory.
+        let map = fs::read_to_string("/proc/self/uid_map").unwrap();
+        let directory = format!("/run/user/{}", map.split_whitespace().nth(1).unwrap());
+        fs::create_dir_all(&directory).unwrap();
+        return set_mode(directory, 0o700);
     }
     fs::create_dir("/run/etc").unwrap();
     let existing = |name: &str| fs::read_to_string(format!("/etc/{name}")).unwrap();
