@@ -1,5 +1,6 @@
 //! The durability contract and the budget, on disk images whose power can be cut.
 
+mod applying;
 mod budget;
 mod disk;
 mod draining;

@@ -64,6 +64,19 @@ fn files_are_copied_to_another_filesystem() {
 }
 
 #[test]
+fn a_mount_inside_the_lower_takes_its_share() {
+    Sandbox::new().run(|f| {
+        let lower = f.lower(&["home/", "file=1"]);
+        mount_tmpfs(lower.join("home"), "mode=755");
+        populate(&lower, &["home/edited=1", "home/deleted=2"]);
+        f.mount();
+        sh("echo 2 >>file; echo 2 >>home/edited; rm home/deleted; mkdir home/new; ln -s x home/new");
+        apply_and_compare(f);
+        assert_eq!(survey(&lower), survey("."));
+    });
+}
+
+#[test]
 fn the_kernel_reads_the_whiteouts_kept_for_deeper_layers() {
     Sandbox::new().run(|f| {
         f.lower(super::IMAGE);

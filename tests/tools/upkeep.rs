@@ -1,11 +1,13 @@
 //! `flatten` and `check`.
 
+use std::process::Command;
+
 use rustix::process::Signal;
 
 use super::{live, mount_and_work, refuses, unmounted};
 use crate::harness::*;
 
-fn flatten_for_the_kernel(f: &mut Fixture) {
+fn flatten_for_other_overlays(f: &mut Fixture) {
     mount_and_work(f);
     sh("mv opt/moved/lib usr/lib; mv etc swap; mv var etc; mv swap var");
     let expected = survey(".");
@@ -20,16 +22,22 @@ fn flatten_for_the_kernel(f: &mut Fixture) {
     f.program = Program::Kernel;
     f.mount();
     assert_eq!(survey("."), expected);
+    let expected = tree(".");
+    f.unmount();
+    let mut peer = Command::new(require_tool("fuse-overlayfs"));
+    succeed(peer.arg("-o").arg(f.option_string()).arg(&f.mountpoint));
+    assert_eq!(tree(&f.mountpoint), expected);
+    unmount(&f.mountpoint);
 }
 
 #[test]
-fn the_rootless_kernel_overlay_reads_a_flattened_upper() {
-    Sandbox::new().user(User::SingleId).run(flatten_for_the_kernel);
+fn rootless_overlays_read_a_flattened_upper() {
+    Sandbox::new().user(User::SingleId).run(flatten_for_other_overlays);
 }
 
 #[test]
 fn flatten_turns_whiteout_files_into_devices() {
-    Sandbox::new().option("disable=whiteout_devices").run(flatten_for_the_kernel);
+    Sandbox::new().option("disable=whiteout_devices").run(flatten_for_other_overlays);
 }
 
 #[test]

@@ -202,3 +202,13 @@ impl Target {
         Ok(same.then_some(copy))
     }
 }
+
+impl Drop for Target {
+    /// After an error, only the copies that the next run has to link to stay.
+    fn drop(&mut self) {
+        let remove = || self.top.rmdir(OsStr::new(STAGING_DIR));
+        let removed = self.lower.session.remove().and_then(|()| remove());
+        let in_order = [Errno::NOENT, Errno::NOTEMPTY, Errno::EXIST, Errno::ACCESS];
+        removed.unless(&in_order).or_log("remove the staging directory from the lower layer");
+    }
+}

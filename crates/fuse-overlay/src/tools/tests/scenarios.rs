@@ -102,6 +102,7 @@ fn apply_never_deletes_an_upper_that_lies_inside_the_lower() {
     let error = crate::Layers::new(&options).unwrap().apply(SharedLower::Refuse).unwrap_err();
     assert!(error.to_string().contains("it holds a mount, the upper or the workdir"), "{error}");
     assert_eq!(fs::read(keep.join("upper/new")).unwrap(), b"precious");
+    assert_eq!(fs::read_dir(&world.lowers[0]).unwrap().count(), 1, "no staging file stays");
 }
 
 #[test]
