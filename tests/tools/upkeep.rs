@@ -22,11 +22,13 @@ fn flatten_for_other_overlays(f: &mut Fixture) {
     f.program = Program::Kernel;
     f.mount();
     assert_eq!(survey("."), expected);
-    let expected = tree(".");
+    // Not `tree`: fuse-overlayfs 1.16 never answers its statx.
+    let report = format!("cd {:?}; find . | sort; grep -r . . -D skip | sort", f.mountpoint);
+    let expected = sh(&report);
     f.unmount();
     let mut peer = Command::new(require_tool("fuse-overlayfs"));
     succeed(peer.arg("-o").arg(f.option_string()).arg(&f.mountpoint));
-    assert_eq!(tree(&f.mountpoint), expected);
+    assert_eq!(sh(&report), expected);
     unmount(&f.mountpoint);
 }
 

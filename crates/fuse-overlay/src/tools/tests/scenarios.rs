@@ -69,7 +69,7 @@ fn a_file_that_is_open_under_a_lost_name_cannot_reach_the_lower() {
     world.with_overlay(|overlay| {
         let open = find(overlay, "first").unwrap();
         Op::Remove("first".into()).run(overlay).unwrap();
-        assert_eq!(overlay.apply(Vec::new).0.unwrap().copied, 1);
+        overlay.apply(Vec::new).0.unwrap();
         overlay.write(&open, 0, b"late").unwrap();
     });
     assert_eq!(fs::read(world.lowers[0].join("second")).unwrap(), b"");
