@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::sync::Arc;
 
 use super::Need;
-use crate::format::names::{CAPABILITY, Marker};
+use crate::format::names::{CAPABILITY, Marker, Namespace};
 use crate::lower::{Lower, LowerFile};
 use crate::node::{Node, State};
 use crate::overlay::Overlay;
@@ -75,7 +75,14 @@ impl Overlay {
 
     /// Stores a number that was inferred from the file's name, before that changes.
     pub(super) fn keep_number(&self, node: &Node) -> Result<()> {
+        // A file that can have no note might be taken for a copy of the one whose name it gets.
+        let unmarkable =
+            !node.is_file() && self.writable()?.abilities.markers != Some(Namespace::Trusted);
         let (id, number) = match &*node.state() {
+            State { upper: Some(file), number, .. } if unmarkable && !file.number_inferred => {
+                self.unstored_numbers.insert(file.id, *number);
+                return Ok(());
+            }
             State { upper: Some(file), number, .. } if file.number_inferred => (file.id, *number),
             _ => return Ok(()),
         };

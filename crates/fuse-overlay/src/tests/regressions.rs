@@ -79,3 +79,15 @@ fn an_error_does_not_uncover_an_xattr_whiteout() {
 fn a_lower_file_can_take_its_own_whiteout_name() {
     passes(Setup::without(&[Feature::RenameWhiteout]), &[Op::RENAME.between("c", ".wh.c")]);
 }
+
+#[test]
+fn a_symlink_that_moves_back_keeps_its_number() {
+    let steps = [
+        Op::RENAME.between("a/a", "a/d"),
+        Op::Reopen.at(""),
+        Op::Check(false).at(""),
+        Op::RENAME.between("a/d", "a/a"),
+        Op::Forget.at(""),
+    ];
+    passes(Setup { userxattr: true, volatile: true, ..Setup::default() }, &steps);
+}
