@@ -73,6 +73,7 @@ fn a_refused_export_leaves_the_old_archive() {
         write(f.root.join("layer.tar"), "old");
         let names = list(&f.root);
         refuses(&mut live(f, &["export", "--output", "layer.tar"]), "/etc/.wh.edited");
+        refuses(&mut live(f, &["export", "--output", "no/layer.tar"]), "cannot write no/layer.tar");
         assert_eq!((read(f.root.join("layer.tar")), list(&f.root)), ("old".into(), names));
     });
 }

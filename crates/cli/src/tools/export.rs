@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use rustix::fs::Access;
 
 use super::compress::Compression;
 use super::{Intent, Target, TargetArgs};
@@ -71,6 +72,10 @@ fn write_file(path: &Path, produce: impl FnOnce(&mut dyn Write) -> Result<()>) -
     if fs::symlink_metadata(path).is_ok_and(|found| !found.is_file()) {
         return produce(&mut File::create(path).with_context(cannot_write)?);
     }
+    let dir = path.with_file_name(".");
+    rustix::fs::access(&dir, Access::WRITE_OK)
+        .map_err(io::Error::from)
+        .with_context(cannot_write)?;
     let partial = path.with_file_name(format!(".tricklefs-export.{}", std::process::id()));
     let mut out = LazyFile { path: &partial, file: None };
     let written = produce(&mut out).and_then(|()| {

@@ -46,7 +46,7 @@ pub fn ops(names: &'static [&'static str]) -> impl Strategy<Value = Vec<Op>> {
         6 => (path(2), path(2), modes).prop_map(|(from, to, mode)| Op::Rename(from, to, mode)),
         1 => (path(2), prop::sample::select(&[0o700, 0o555, 0o2775])).prop_map(|(p, m)| Op::Chmod(p, m)),
         1 => (path(2), -2..3_i64).prop_map(|(path, time)| Op::Touch(path, time)),
-        1 => (path(2), any::<Option<u8>>()).prop_map(|(path, value)| Op::Xattr(path, value)),
+        1 => (path(2), prop::option::of(0..4_u8)).prop_map(|(path, value)| Op::Xattr(path, value)),
         1 => path(3).prop_map(Op::CopyUp),
     ];
     prop::collection::vec(op, 0..20)
@@ -116,7 +116,9 @@ impl Op {
                 set(path, SetAttr { mtime, ..Default::default() })
             }
             Self::Xattr(path, Some(byte)) => {
-                let node = find(overlay, path)?;
+                // The kernel allows `user.` xattrs on no other type.
+                let node = Some(find(overlay, path)?).filter(|it| it.is_dir() || it.is_file());
+                let node = node.ok_or(Errno::PERM)?;
                 overlay.set_xattr(&node, xattr, &[*byte], XattrFlags::empty(), &caller())
             }
             Self::Xattr(path, None) => overlay.remove_xattr(&find(overlay, path)?, xattr),
