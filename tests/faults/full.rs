@@ -4,7 +4,7 @@ use std::path::Path;
 
 use rustix::fs::OFlags;
 
-use super::{CHANGES, expected_states, populate_subject};
+use super::{changes, expected_states, populate_subject};
 use crate::harness::*;
 
 /// Puts the upper on a tmpfs with these limits, and returns a directory on it for ballast.
@@ -122,17 +122,17 @@ fn running_out_of_inodes_at_any_step_changes_nothing() {
     for options in ["volatile", "disable=rename_flags", "disable=rename_whiteout:whiteout_devices"]
     {
         Sandbox::new().option(options).option("timeout=0").run(|f| {
-            let states = expected_states(f);
+            let (changes, states) = (changes(f), expected_states(f));
             populate_subject(&f.lower(&[]));
             let ballast = small_upper(f, "nr_inodes=120");
             f.mount();
             let (mut weights, mut refusals) = (0, 0);
-            for (step, change) in CHANGES.iter().enumerate() {
+            for (step, change) in changes.iter().enumerate() {
                 while std::fs::write(ballast.join(weights.to_string()), "").is_ok() {
                     weights += 1;
                 }
                 while let Err(error) = change(&f.mountpoint) {
-                    fails(Errno::NOSPC, Err::<(), _>(error));
+                    assert_eq!(Errno::from_io_error(&error), Some(Errno::NOSPC), "change {step}");
                     assert_eq!(survey("."), states[step], "change {step} failed");
                     refusals += 1;
                     weights -= 1;
@@ -140,7 +140,7 @@ fn running_out_of_inodes_at_any_step_changes_nothing() {
                 }
                 assert_eq!(survey("."), states[step + 1], "change {step} succeeded");
             }
-            assert!(refusals >= CHANGES.len() / 2);
+            assert!(refusals >= changes.len() / 2);
             remove(ballast);
             f.remount();
             assert_eq!(Some(&survey(".")), states.last());

@@ -5,25 +5,25 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 
-use super::{CHANGES, expected_states, populate_subject};
+use super::{changes, expected_states, populate_subject};
 use crate::harness::*;
 
 fn each_change_is_done_or_not_done(parent: &mut Fixture) {
-    let states = expected_states(parent);
+    let (changes, states) = (changes(parent), expected_states(parent));
     let lower = parent.lower(&[]);
     populate_subject(&lower);
-    for round in 0..3 * CHANGES.len() {
+    for round in 0..3 * changes.len() {
         let mut f = parent.sibling(&round.to_string());
         f.lowers = vec![lower.clone()];
         f.mount();
         let done = AtomicUsize::new(0);
         std::thread::scope(|scope| {
             let worker = scope.spawn(|| {
-                for _ in CHANGES.iter().map_while(|change| change(&f.mountpoint).ok()) {
+                for _ in changes.iter().map_while(|change| change(&f.mountpoint).ok()) {
                     done.fetch_add(1, Ordering::SeqCst);
                 }
             });
-            while done.load(Ordering::SeqCst) < round % CHANGES.len() && !worker.is_finished() {
+            while done.load(Ordering::SeqCst) < round % changes.len() && !worker.is_finished() {
                 std::thread::yield_now();
             }
             std::thread::sleep(Duration::from_micros(round as u64 * 137 % 600));
@@ -40,7 +40,7 @@ fn each_change_is_done_or_not_done(parent: &mut Fixture) {
                     states[done]
                 );
             });
-        CHANGES[reached..].iter().for_each(|change| change(&f.mountpoint).unwrap());
+        changes[reached..].iter().for_each(|change| change(&f.mountpoint).unwrap());
         assert_eq!(Some(&survey(".")), states.last());
         f.unmount();
         let staged = tree(&f.work).into_iter().filter(|entry| entry.contains(" bytes, "));

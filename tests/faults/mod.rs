@@ -50,7 +50,6 @@ const CHANGES: &[Change] = &[
     |root| std::fs::remove_file(root.join("emptied/x")),
     |root| std::fs::remove_dir(root.join("emptied")),
     |root| std::fs::create_dir(root.join("emptied")),
-    |root| Ok(rename_with(root.join("left"), root.join("c/right"), RenameFlags::EXCHANGE)?),
     |root| std::fs::remove_file(root.join("replaced/y")),
     |root| std::fs::rename(root.join("tree"), root.join("replaced")),
     |root| std::fs::rename(root.join("link"), root.join("emptied/link")),
@@ -59,12 +58,19 @@ const CHANGES: &[Change] = &[
     |root| try_open(root.join("tree"), OFlags::CREATE).map(drop),
 ];
 
+/// `CHANGES`, and an exchange where the upper allows one.
+fn changes(f: &Fixture) -> Vec<Change> {
+    let exchange: Change =
+        |root| Ok(rename_with(root.join("left"), root.join("c/right"), RenameFlags::EXCHANGE)?);
+    f.can(Ability::Exchange).then_some(exchange).iter().chain(CHANGES).copied().collect()
+}
+
 /// A plain directory's survey before the first change and after each.
 fn expected_states(f: &Fixture) -> Vec<Vec<String>> {
     let plain = f.root.join("plain");
     populate_subject(&plain);
     let mut states = vec![survey(&plain)];
-    for change in CHANGES {
+    for change in changes(f) {
         change(&plain).unwrap();
         states.push(survey(&plain));
     }
