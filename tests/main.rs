@@ -15,6 +15,7 @@ mod generate;
 mod harness_checks;
 mod layers;
 mod owners;
+mod readme;
 mod requests;
 mod run;
 mod run_terminal;
