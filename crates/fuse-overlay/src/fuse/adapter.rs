@@ -134,6 +134,7 @@ impl Filesystem for Adapter {
     }
 
     fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let _linger = self.0.lingering.afterwards();
         match self.with(Op::Lookup, parent, |dir| self.0.overlay.lookup(dir, name)).transpose() {
             Some(outcome) => self.0.reply_entry(reply, outcome),
             // Unlike ENOENT, node 0 is cached.
@@ -142,11 +143,21 @@ impl Filesystem for Adapter {
     }
 
     fn forget(&self, _: &Request, id: INodeNo, count: u64) {
+        let _linger = self.0.lingering.afterwards();
         self.0.counters.count(Op::Forget);
         self.0.overlay.table.forget(id.0, count);
     }
 
+    fn batch_forget(&self, _: &Request, nodes: &[Forget]) {
+        let _linger = self.0.lingering.afterwards();
+        self.0.counters.count(Op::Forget);
+        for node in nodes {
+            self.0.overlay.table.forget(node.ino().0, node.nlookup());
+        }
+    }
+
     fn getattr(&self, _: &Request, id: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        let _linger = self.0.lingering.afterwards();
         self.0.reply_attr(reply, self.with(Op::Getattr, id, |node| self.0.overlay.getattr(node)));
     }
 
@@ -164,6 +175,7 @@ impl Filesystem for Adapter {
         _: Option<SystemTime>, _: Option<SystemTime>, _: Option<BsdFileFlags>, clear_setid: bool,
         reply: ReplyAttr,
     ) {
+        let _linger = self.0.lingering.afterwards();
         let (node, caller) = (or_reply!(reply, self.begin(Op::Setattr, id)), caller(request));
         let [atime, mtime] = [atime, mtime].map(|time| time.map(convert::time_or_now));
         let change = SetAttr { perm, uid, gid, size, atime, mtime, clear_setid };
@@ -181,6 +193,7 @@ impl Filesystem for Adapter {
     }
 
     fn readlink(&self, _: &Request, id: INodeNo, reply: ReplyData) {
+        let _linger = self.0.lingering.afterwards();
         let target = or_reply!(reply, self.with(Op::Readlink, id, |node| self.0.overlay.read_link(node)));
         reply.data(target.as_bytes());
     }
@@ -189,6 +202,7 @@ impl Filesystem for Adapter {
         &self, _: &Request, parent: INodeNo, name: &OsStr, mode: u32, umask: u32, rdev: u32,
         owner: Owner, reply: ReplyEntry,
     ) {
+        let _linger = self.0.lingering.afterwards();
         let mut new = new_entry(FileType::from_raw_mode(mode), mode, umask, owner);
         new.plan.rdev = convert::device_from_wire(rdev);
         self.add(Op::Mknod, parent, name, &new, reply);
@@ -198,6 +212,7 @@ impl Filesystem for Adapter {
         &self, _: &Request, parent: INodeNo, name: &OsStr, mode: u32, umask: u32, owner: Owner,
         reply: ReplyEntry,
     ) {
+        let _linger = self.0.lingering.afterwards();
         self.add(Op::Mkdir, parent, name, &new_entry(FileType::Directory, mode, umask, owner), reply);
     }
 
@@ -205,6 +220,7 @@ impl Filesystem for Adapter {
         &self, _: &Request, parent: INodeNo, name: &OsStr, target: &Path, owner: Owner,
         reply: ReplyEntry,
     ) {
+        let _linger = self.0.lingering.afterwards();
         let mut new = new_entry(FileType::Symlink, 0o777, 0, owner);
         new.plan.target = target.as_os_str();
         self.add(Op::Symlink, parent, name, &new, reply);
@@ -214,6 +230,7 @@ impl Filesystem for Adapter {
         &self, _: &Request, parent: INodeNo, name: &OsStr, mode: u32, umask: u32, flags: i32,
         _: bool, owner: Owner, reply: ReplyCreate,
     ) {
+        let _linger = self.0.lingering.afterwards();
         let new = new_entry(FileType::RegularFile, mode, umask, owner);
         let _entered = self.0.overlay.enter();
         let created = self.begin(Op::Create, parent).and_then(|dir| self.0.overlay.create(&dir, name, &new));
@@ -231,10 +248,12 @@ impl Filesystem for Adapter {
     }
 
     fn unlink(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let _linger = self.0.lingering.afterwards();
         reply_empty(reply, self.with(Op::Unlink, parent, |dir| self.0.overlay.unlink(dir, name)));
     }
 
     fn rmdir(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let _linger = self.0.lingering.afterwards();
         reply_empty(reply, self.with(Op::Rmdir, parent, |dir| self.0.overlay.rmdir(dir, name)));
     }
 
@@ -242,6 +261,7 @@ impl Filesystem for Adapter {
         &self, _: &Request, parent: INodeNo, name: &OsStr, new_parent: INodeNo, new_name: &OsStr,
         flags: RenameFlags, _: Option<Owner>, reply: ReplyEmpty,
     ) {
+        let _linger = self.0.lingering.afterwards();
         let parent = or_reply!(reply, self.begin(Op::Rename, parent));
         let new_parent = or_reply!(reply, self.node(new_parent));
         let mode = match flags.bits() {
@@ -262,6 +282,7 @@ impl Filesystem for Adapter {
     }
 
     fn link(&self, _: &Request, id: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let _linger = self.0.lingering.afterwards();
         let node = or_reply!(reply, self.begin(Op::Link, id));
         let (parent, name) = (or_reply!(reply, self.node(parent)), name.to_owned());
         self.run(self.may_stall(&node, Need::Name), move |shared| {
@@ -270,6 +291,7 @@ impl Filesystem for Adapter {
     }
 
     fn open(&self, request: &Request, id: INodeNo, flags: OpenFlags, clear_setid: bool, reply: ReplyOpen) {
+        let _linger = self.0.lingering.afterwards();
         if self.0.terms().no_open {
             return reply.error(self.decline(Op::Open));
         }
@@ -286,6 +308,7 @@ impl Filesystem for Adapter {
         &self, _: &Request, id: INodeNo, handle: FileHandle, _: OpenFlags, _: Option<LockOwner>,
         _: bool, reply: ReplyEmpty,
     ) {
+        let _linger = self.0.lingering.afterwards();
         self.0.counters.count(Op::Release);
         self.0.opens.release(&self.0.overlay, id.0, handle);
         reply.ok();
@@ -299,6 +322,7 @@ impl Filesystem for Adapter {
         &self, _: &Request, id: INodeNo, _: FileHandle, offset: u64, size: u32, _: OpenFlags,
         _: Option<LockOwner>, reply: ReplyData,
     ) {
+        let _linger = self.0.lingering.afterwards();
         let _entered = self.0.overlay.enter();
         let node = or_reply!(reply, self.begin(Op::Read, id));
         self.0.read(&node, offset, size, reply);
@@ -308,6 +332,7 @@ impl Filesystem for Adapter {
         &self, request: &Request, id: INodeNo, handle: FileHandle, offset: u64, data: &[u8],
         how: WriteFlags, flags: OpenFlags, _: Option<LockOwner>, reply: ReplyWrite,
     ) {
+        let _linger = self.0.lingering.afterwards();
         let write = Write {
             node: or_reply!(reply, self.begin(Op::Write, id)),
             offset,
@@ -349,6 +374,7 @@ impl Filesystem for Adapter {
     }
 
     fn readdir(&self, _: &Request, id: INodeNo, _: FileHandle, cookie: u64, mut reply: ReplyDirectory) {
+        let _linger = self.0.lingering.afterwards();
         or_reply!(reply, self.with(Op::Readdir, id, |dir| self.0.readdir(dir, cookie, &mut reply)));
         reply.ok();
     }
@@ -356,6 +382,7 @@ impl Filesystem for Adapter {
     fn readdirplus(
         &self, _: &Request, id: INodeNo, _: FileHandle, cookie: u64, mut reply: ReplyDirectoryPlus,
     ) {
+        let _linger = self.0.lingering.afterwards();
         or_reply!(reply, self.with(Op::Readdirplus, id, |dir| self.0.readdirplus(dir, cookie, &mut reply)));
         reply.ok();
     }
@@ -369,6 +396,7 @@ impl Filesystem for Adapter {
     }
 
     fn getxattr(&self, _: &Request, id: INodeNo, name: &OsStr, size: u32, reply: ReplyXattr) {
+        let _linger = self.0.lingering.afterwards();
         if !self.0.overlay.options.xattrs {
             return reply.error(self.decline(Op::Getxattr));
         }
@@ -376,6 +404,7 @@ impl Filesystem for Adapter {
     }
 
     fn listxattr(&self, request: &Request, id: INodeNo, size: u32, reply: ReplyXattr) {
+        let _linger = self.0.lingering.afterwards();
         let names = self.with(Op::Listxattr, id, |node| self.0.overlay.list_xattrs(node, &caller(request)));
         let packed = names.map(|names| names.iter().flat_map(|name| [name.as_bytes(), b"\0"].concat()).collect());
         reply_xattr(reply, size, packed);
@@ -385,6 +414,7 @@ impl Filesystem for Adapter {
         &self, request: &Request, id: INodeNo, name: &OsStr, value: &[u8], flags: i32, _: u32,
         reply: ReplyEmpty,
     ) {
+        let _linger = self.0.lingering.afterwards();
         let (node, caller) = (or_reply!(reply, self.begin(Op::Setxattr, id)), caller(request));
         let (name, value) = (name.to_owned(), value.to_vec());
         let flags = XattrFlags::from_bits_retain(flags as u32);
@@ -450,6 +480,7 @@ impl Filesystem for Adapter {
         &self, _: &Request, _: INodeNo, _: FileHandle, _: IoctlFlags, _: u32, _: &[u8], _: u32,
         reply: ReplyIoctl,
     ) {
+        let _linger = self.0.lingering.afterwards();
         self.0.counters.count(Op::Other);
         reply.error(Errno::ENOTTY);
     }

@@ -5,6 +5,7 @@ mod cache;
 mod convert;
 mod counters;
 mod data;
+mod linger;
 mod negotiate;
 mod opens;
 mod pool;
@@ -31,6 +32,7 @@ struct Shared {
     overlay: Arc<Overlay>,
     counters: counters::Counters,
     pool: pool::Pool,
+    lingering: linger::Lingering,
     opens: opens::Opens,
     terms: OnceLock<negotiate::Terms>,
     notifier: OnceLock<Notifier>,
@@ -53,14 +55,15 @@ impl Server {
     ) -> io::Result<Self> {
         sys::fix_allocator_thresholds();
         let mut config = Config::default();
-        config.n_threads = Some(overlay.options.threads.unwrap_or_else(|| {
-            let cores = rustix::thread::sched_getaffinity(None).map_or(1, |cpus| cpus.count());
-            (cores as usize).clamp(FEWEST_THREADS, MOST_THREADS)
-        }));
+        let processors = rustix::thread::sched_getaffinity(None).map_or(1, |cpus| cpus.count());
+        let threads = (processors as usize).clamp(FEWEST_THREADS, MOST_THREADS);
+        config.n_threads = Some(overlay.options.threads.unwrap_or(threads));
+        let lingering = linger::Lingering::new(&device, overlay.options.busy_poll, processors);
         let shared = Arc::new(Shared {
             overlay,
             counters: Default::default(),
             pool: Default::default(),
+            lingering,
             opens: Default::default(),
             terms: OnceLock::new(),
             notifier: OnceLock::new(),

@@ -59,6 +59,8 @@ pub struct Options {
     pub(crate) timeout: Duration,
     /// `None` picks a number that suits the machine.
     pub(crate) threads: Option<usize>,
+    /// How long a thread may look out for the next request before it sleeps.
+    pub(crate) busy_poll: Duration,
     pub(crate) disabled: Vec<Feature>,
     pub(crate) mount: MountFlags,
     log_file: Option<PathBuf>,
@@ -101,6 +103,7 @@ impl Default for Options {
             writeback_cache: false,
             timeout: Duration::from_secs(365 * 24 * 3600),
             threads: None,
+            busy_poll: Duration::from_micros(100),
             disabled: Vec::new(),
             mount: MountFlags::default(),
             log_file: None,

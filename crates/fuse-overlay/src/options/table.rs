@@ -254,6 +254,16 @@ const SPEED: &[OptionSpec] = &[
         Action::Switch(|options, on| options.threads = (!on).then_some(1)),
     ),
     option(
+        &["busy_poll"],
+        "MICROSECONDS",
+        "How long to poll for the next request while a processor is free (default 100)",
+        Action::Value(|options, value| {
+            let time = values::number(value, 0, 10_000)?;
+            options.busy_poll = std::time::Duration::from_micros(time.into());
+            Ok(())
+        }),
+    ),
+    option(
         &["max_threads"],
         "N",
         "The number of threads that serve requests",

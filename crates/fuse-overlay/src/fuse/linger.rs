@@ -1,0 +1,140 @@
+//! Busy polling for a moment after a reply. Much of a request's cost is waking the thread that
+//! serves it, and a program that has just been answered is likely to ask again.
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+/// How long a look at the machine's load is believed.
+const LOAD_VALID_FOR: Duration = Duration::from_millis(2);
+/// After polling in vain this often in a row, only one reply in 2^this is followed by a poll.
+const MOST_MISSES: u32 = 7;
+
+/// Decides when polling pays: while it finds requests, and takes a processor from nobody.
+#[derive(Default)]
+struct Patience {
+    misses: u32,
+    replies_to_skip: u32,
+}
+
+impl Patience {
+    fn wants_to_poll(&mut self) -> bool {
+        let skips = self.replies_to_skip;
+        self.replies_to_skip = skips.saturating_sub(1);
+        skips == 0
+    }
+
+    fn record(&mut self, found_request: bool) {
+        self.misses = if found_request { 0 } else { (self.misses + 1).min(MOST_MISSES) };
+        // One miss is a program that had something else to do.
+        self.replies_to_skip = (1 << self.misses) / 4;
+    }
+}
+
+struct Poller {
+    device: OwnedFd,
+    loadavg: File,
+    processors: u32,
+    patience: Patience,
+    has_spare_processor: bool,
+    load_read_at: Instant,
+}
+
+/// The fourth field of /proc/loadavg starts with the number of threads that want to run.
+fn runnable_threads(loadavg: &[u8]) -> Option<u32> {
+    str::from_utf8(loadavg).ok()?.split(' ').nth(3)?.split_once('/')?.0.parse().ok()
+}
+
+impl Poller {
+    fn may_poll(&mut self, now: Instant) -> bool {
+        if now > self.load_read_at + LOAD_VALID_FOR {
+            let mut text = [0; 128];
+            let runnable =
+                self.loadavg.read_at(&mut text, 0).ok().and_then(|n| runnable_threads(&text[..n]));
+            // The count includes this thread and the program that it has just woken.
+            self.has_spare_processor = runnable.is_some_and(|count| count <= self.processors);
+            self.load_read_at = now;
+        }
+        self.has_spare_processor && self.patience.wants_to_poll()
+    }
+
+    fn poll_until(&mut self, deadline: Instant) {
+        let mut device = [PollFd::new(&self.device, PollFlags::IN)];
+        let found_request = loop {
+            if poll(&mut device, Some(&Timespec::default())) != Ok(0) {
+                break true;
+            }
+            if Instant::now() >= deadline {
+                break false;
+            }
+        };
+        self.patience.record(found_request);
+    }
+}
+
+pub struct Lingering {
+    /// Locked by the one thread that polls.
+    poller: Option<Mutex<Poller>>,
+    longest: Duration,
+}
+
+impl Lingering {
+    pub fn new(device: &OwnedFd, longest: Duration, processors: u32) -> Self {
+        let poller = || {
+            Some(Mutex::new(Poller {
+                device: device.try_clone().ok()?,
+                loadavg: File::open("/proc/loadavg").ok()?,
+                processors,
+                patience: Patience::default(),
+                has_spare_processor: false,
+                load_read_at: Instant::now(),
+            }))
+        };
+        Self { poller: (processors > 1 && !longest.is_zero()).then(poller).flatten(), longest }
+    }
+
+    /// To be made first in a handler, so that it is dropped after the reply.
+    pub fn afterwards(&self) -> Linger<'_> {
+        Linger(self)
+    }
+}
+
+pub struct Linger<'a>(&'a Lingering);
+
+impl Drop for Linger<'_> {
+    fn drop(&mut self) {
+        let Some(mut poller) = self.0.poller.as_ref().and_then(Mutex::try_lock) else { return };
+        let now = Instant::now();
+        if poller.may_poll(now) {
+            poller.poll_until(now + self.0.longest);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn polls_in(replies: u32, patience: &mut Patience, found_request: bool) -> usize {
+        let polls =
+            |_: &u32| patience.wants_to_poll().then(|| patience.record(found_request)).is_some();
+        (0..replies).filter(polls).count()
+    }
+
+    #[test]
+    fn polling_backs_off_while_it_finds_nothing_and_comes_back() {
+        let mut patience = Patience::default();
+        assert!((30..40).contains(&polls_in(1000, &mut patience, false)));
+        assert!(polls_in(1000, &mut patience, true) >= 968);
+    }
+
+    #[test]
+    fn the_load_is_the_count_of_runnable_threads() {
+        assert_eq!(runnable_threads(b"0.52 0.58 0.59 3/1024 4711\n"), Some(3));
+        assert_eq!(runnable_threads(b""), None);
+    }
+}
