@@ -172,7 +172,14 @@ fn a_mount_succeeds_where_no_socket_can_be_made() {
 fn refresh_takes_a_path_in_each_form() {
     in_layers(Sandbox::new(), || {
         mount_with("");
-        let forms = ["".into(), "/".into(), absolute("merged"), absolute("lower")];
+        let forms = [
+            "".into(),
+            "/".into(),
+            absolute("merged"),
+            absolute("lower"),
+            "merged".into(),
+            "lower".into(),
+        ];
         for (number, start) in forms.iter().enumerate() {
             let name = format!("added{number}");
             assert_missing(format!("merged/{name}"));

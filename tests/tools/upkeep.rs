@@ -74,3 +74,43 @@ fn check_finds_what_a_killed_daemon_left_and_changes_nothing() {
         assert_eq!(tree("."), expected);
     });
 }
+
+#[test]
+fn a_forgotten_lower_costs_no_renamed_directory() {
+    Sandbox::new().run(|f| {
+        f.lower(&["old/file=kept"]);
+        f.lower(&["other="]);
+        f.mount();
+        rename("old", "new");
+        f.unmount();
+        let all = f.lowers.clone();
+        f.lowers.retain(|lower| !lower.join("old").exists());
+        for command in [&["apply"][..], &["flatten"], &["export", "--output", "layer.tar"]] {
+            refuses(&mut unmounted(f, command), "name all the lowers");
+        }
+        f.lowers = all;
+        f.mount();
+        f.expect_tree(&["new/file=kept", "other="]);
+    });
+}
+
+#[test]
+fn mistaken_arguments_destroy_nothing() {
+    Sandbox::new().run(|f| {
+        std::env::set_current_dir(&f.root).unwrap();
+        populate(".", &["image/file=", "changes/new=", "changes.work/", "site/index/page=mine"]);
+        let command = |line: &str| {
+            let mut command = tricklefs();
+            command.args(line.split(' '));
+            command
+        };
+        refuses(&mut command("apply --lower changes --upper image"), "swapped");
+        succeed(&mut command("flatten --lower image --upper changes --work site"));
+        assert_eq!(read("site/index/page"), "mine");
+
+        write("earlier.tar", "an archive");
+        std::os::unix::fs::symlink("earlier.tar", "link.tar").unwrap();
+        refuses(&mut command("export --output link.tar --lower none --upper changes"), "none");
+        assert_eq!(read("earlier.tar"), "an archive");
+    });
+}

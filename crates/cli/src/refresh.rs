@@ -19,8 +19,8 @@ Examples:
 pub struct Args {
     /// The mount
     mountpoint: PathBuf,
-    /// Only this, and all below it: a path from the mount's root, or an absolute path in the mount
-    /// or in a lower layer
+    /// Only this, and all below it: a path from the mount's root, or any path into the mount or a
+    /// lower layer
     #[arg(value_name = "PATH")]
     paths: Vec<PathBuf>,
 }
@@ -30,7 +30,17 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let layout = &daemon.report.status.layout;
     let known = layout.mountpoint.iter().chain(&layout.lowers).map(Path::new);
     let roots: Vec<&Path> = known.chain([mountpoint.path()]).collect();
-    let paths = args.paths.iter().map(|path| from_root(path, &roots).into()).collect();
+    let mut paths = Vec::new();
+    for path in &args.paths {
+        // A relative path may start at the mount's root or at the current directory. Do both.
+        let here = std::path::absolute(path).ok().filter(|_| path.is_relative());
+        let here = here.as_deref().map(|here| from_root(here, &roots));
+        paths.extend(
+            here.filter(|rest| rest.is_relative() && !rest.iter().any(|name| name == ".."))
+                .map(Into::into),
+        );
+        paths.push(from_root(path, &roots).into());
+    }
     daemon.ask::<()>(&Request::Refresh(paths))?;
     Ok(ExitCode::SUCCESS)
 }

@@ -37,6 +37,12 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if to_stdout && io::stdout().is_terminal() {
         return Err(exit::usage("an archive is no use on a terminal; redirect it, or name a file"));
     }
+    let suffix = args.output.extension().and_then(|suffix| suffix.to_str());
+    if let (None, Some(format @ ("xz" | "txz" | "bz2" | "lz4"))) = (args.compression, suffix) {
+        return Err(exit::usage(format!(
+            "cannot write {format}; use .gz or .zst, or pipe `--output -` onward"
+        )));
+    }
     let target = args.target.open(Intent::Read)?;
     let compression = args.compression.unwrap_or_else(|| Compression::for_name(&args.output));
     let export = |out: &mut dyn Write| {
@@ -68,9 +74,16 @@ fn source_date_epoch() -> Result<Option<i64>> {
 /// A failure leaves what was at `path` as it was.
 fn write_file(path: &Path, produce: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
     let cannot_write = || format!("cannot write {}", path.display());
+    let explain = |error: anyhow::Error| {
+        if error.is::<io::Error>() { error.context(cannot_write()) } else { error }
+    };
+    let names_descriptor =
+        path.starts_with("/dev") && path.is_symlink() || path.starts_with("/proc");
+    let target = path.canonicalize().ok().filter(|_| !names_descriptor);
+    let path = target.as_deref().unwrap_or(path);
     // Such as a pipe, or /dev/stdout.
     if fs::symlink_metadata(path).is_ok_and(|found| !found.is_file()) {
-        return produce(&mut File::create(path).with_context(cannot_write)?);
+        return produce(&mut File::create(path).with_context(cannot_write)?).map_err(explain);
     }
     let dir = path.with_file_name(".");
     rustix::fs::access(&dir, Access::WRITE_OK)
@@ -88,9 +101,7 @@ fn write_file(path: &Path, produce: impl FnOnce(&mut dyn Write) -> Result<()>) -
     {
         log::warn!("cannot remove {}: {error}", partial.display());
     }
-    written.map_err(
-        |error| if error.is::<io::Error>() { error.context(cannot_write()) } else { error },
-    )
+    written.map_err(explain)
 }
 
 /// Made at the first write, when the changes are known, so that it is never among them.

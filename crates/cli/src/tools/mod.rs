@@ -9,6 +9,7 @@ pub mod flatten;
 
 use std::ffi::OsString;
 use std::fs::File;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
@@ -58,7 +59,7 @@ enum Intent {
 
 impl TargetArgs {
     fn open(&self, intent: Intent) -> Result<Target> {
-        let Some(path) = &self.target else { return unmounted(&self.named_layers()?, None) };
+        let Some(path) = &self.target else { return unmounted(&self.named_layers(intent)?, None) };
         // A mount's files may look like a keep directory, and a keep directory may be a mount.
         let not_live = match Mountpoint::find(path).is_ok().then(|| control::reach(path)) {
             Some(Ok(_)) if !self.options.is_empty() => {
@@ -87,11 +88,17 @@ impl TargetArgs {
         // The owners in the upper are those of the run's user namespace.
         if !rustix::process::geteuid().is_root() {
             namespace::enter()?;
+        } else if let owner @ 1.. = keep::work(dir).metadata().map_or(0, |work| work.uid()) {
+            bail!(
+                "{} is from a run by user {owner}, whose files stand for root's there; \
+                 run this as that user, and unpack an export if root is to have the changes",
+                dir.display()
+            );
         }
         unmounted(&options, lock)
     }
 
-    fn named_layers(&self) -> Result<Options> {
+    fn named_layers(&self, intent: Intent) -> Result<Options> {
         let mut options = mount_options::parse(&self.options)?;
         options = self.lower.iter().fold(options, Options::lower);
         options = self.upper.iter().fold(options, Options::upper);
@@ -102,7 +109,20 @@ impl TargetArgs {
         if options.work_dir().is_none() {
             let named =
                 upper.file_name().map_or_else(|| upper.canonicalize(), |_| Ok(upper.into()));
-            options = options.work(mount::beside(&named?)?);
+            let work = mount::beside(&named?)?;
+            let was_an_upper = |dir: &Path| mount::beside(dir).is_ok_and(|work| work.is_dir());
+            if let [lower] = options.lower_dirs()
+                && intent == Intent::Change
+                && was_an_upper(lower)
+                && !work.exists()
+            {
+                bail!(
+                    "only {} has a workdir, so --lower and --upper seem to be swapped; \
+                     if they are not, name a workdir with --work",
+                    lower.display()
+                );
+            }
+            options = options.work(work);
         }
         Ok(options)
     }

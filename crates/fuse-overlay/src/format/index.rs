@@ -1,6 +1,6 @@
 //! The kernel's index of copied-up hard links: `WORKDIR/index/<origin in hex>`.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 
 /// The value of `overlay.origin` for a lower file with this handle.
 pub fn origin(handle_type: u8, uuid: [u8; 16], handle: &[u8]) -> Vec<u8> {
@@ -12,6 +12,11 @@ pub fn origin(handle_type: u8, uuid: [u8; 16], handle: &[u8]) -> Vec<u8> {
 
 pub fn entry_name(origin: &[u8]) -> OsString {
     origin.iter().map(|byte| format!("{byte:02x}")).collect::<String>().into()
+}
+
+pub fn is_entry_name(name: &OsStr) -> bool {
+    let rest = name.as_encoded_bytes().strip_prefix(b"00fb");
+    rest.is_some_and(|rest| rest.len() >= 38 && rest.iter().all(u8::is_ascii_hexdigit))
 }
 
 /// The value of `overlay.nlink`: what to add to the upper inode's link count.

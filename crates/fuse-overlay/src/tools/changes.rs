@@ -80,7 +80,7 @@ impl Overlay {
             let _entered = self.enter();
             let parent = visit.position;
             let dir_path = parent.map_or(root, |at| &compared[at].path).to_owned();
-            self.refuse_ignored_redirect(&visit.dir, &dir_path)?;
+            self.refuse_unfollowed_redirect(&visit.dir, &dir_path)?;
             let names = self.candidates(&visit, everywhere).unless(&VANISHED);
             for name in names.doing("list", &dir_path)?.unwrap_or_default() {
                 let path = dir_path.join(&name);

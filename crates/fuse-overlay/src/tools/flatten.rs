@@ -90,7 +90,7 @@ impl Overlay {
         let mut visited = Vec::new();
         let mut waiting = vec![(self.root.clone(), PathBuf::from("/"), false)];
         while let Some((dir, path, in_moved)) = waiting.pop() {
-            self.refuse_ignored_redirect(&dir, &path)?;
+            self.refuse_unfollowed_redirect(&dir, &path)?;
             let marks = self.upper_dir(&dir).and_then(|handle| upper.layer.marks(handle.place()));
             let has_redirect = marks.doing("read", &path)?.redirect.is_some() && !dir.is_root();
             let moved = in_moved || has_redirect;
@@ -160,7 +160,7 @@ impl Overlay {
                 node.state().indexed = false;
             }
         }
-        for entry in upper.layer.list(&index.dir)?.entries {
+        for entry in index.entries(&upper.layer)? {
             let file = index.dir.entry(&entry.name).open(Access::Path)?;
             index.dir.unlink(&entry.name)?;
             strip(upper, &file, |marker| matches!(marker, Marker::Origin | Marker::Nlink))?;

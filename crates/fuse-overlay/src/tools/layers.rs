@@ -8,6 +8,7 @@ use std::sync::Arc;
 use super::check::survey_workdir;
 use super::{Applied, Change, Context, Flattened, Problem, SharedLower, no_upper};
 use crate::error::{Error, Result};
+use crate::format::index::is_entry_name;
 use crate::options::Options;
 use crate::overlay::Overlay;
 use crate::sys::Handle;
@@ -39,7 +40,8 @@ impl Layers {
         options.upper.as_ref().ok_or_else(no_upper)?;
         let mut options = options.clone();
         let index = options.work.as_ref().and_then(|work| fs::read_dir(work.join(Index::DIR)).ok());
-        options.index |= index.is_some_and(|mut entries| entries.next().is_some());
+        options.index |=
+            index.into_iter().flatten().flatten().any(|entry| is_entry_name(&entry.file_name()));
         Ok(Self { options })
     }
 

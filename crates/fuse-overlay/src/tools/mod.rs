@@ -111,11 +111,24 @@ impl Overlay {
     }
 
     /// Taking such a directory for an empty one would lose its content.
-    fn refuse_ignored_redirect(&self, dir: &Node, path: &Path) -> Result<()> {
+    fn refuse_unfollowed_redirect(&self, dir: &Node, path: &Path) -> Result<()> {
         let ignored = || Ok(dir.is_upper() && self.ignores_redirect(self.upper_dir(dir)?.place())?);
         if ignored().found().doing("read", path)? == Some(true) {
             return Err(Error::new(format!("{path:?} was renamed by a mount without privilege"))
                 .remedy("if you trust its user, add -o userxattr"));
+        }
+        let dangles = || {
+            let (layer, handle) = (self.upper_layer()?, self.upper_dir(dir)?);
+            let marks = layer.marks(handle.place())?;
+            Ok(marks.redirect.is_some() && !marks.opaque && !layer.has_opaque_file(&handle)?)
+        };
+        if dir.is_upper()
+            && dir.stack().is_none()
+            && dangles().found().doing("read", path)? == Some(true)
+        {
+            let problem = format!("{path:?} was renamed from a directory that no lower layer has");
+            return Err(Error::new(problem)
+                .remedy("name all the lowers, or run `tricklefs check --repair`"));
         }
         Ok(())
     }
@@ -124,7 +137,7 @@ impl Overlay {
     fn has_unlinked_names(&self) -> sys::Result<bool> {
         let Some(index) = &self.index else { return Ok(false) };
         let layer = self.upper_layer()?;
-        for entry in layer.list(&index.dir)?.entries {
+        for entry in index.entries(layer)? {
             // The entry itself counts as one link.
             let marks = layer.marks(index.dir.entry(&entry.name)).found()?;
             if marks.is_some_and(|marks| marks.extra_links >= 0) {

@@ -5,7 +5,7 @@ use std::ffi::OsStr;
 use crate::format;
 use crate::layer::Layer;
 use crate::node::Name;
-use crate::sys::{Errno, Handle, Result, ResultExt, Stat};
+use crate::sys::{Errno, Handle, RawEntry, Result, ResultExt, Stat};
 
 pub struct Index {
     pub dir: Handle,
@@ -39,6 +39,13 @@ impl Index {
 
     pub fn entry_name(origin: &[u8]) -> Name {
         format::index::entry_name(origin).into()
+    }
+
+    /// Leaves out what is no entry, since a workdir may have been named by mistake.
+    pub fn entries(&self, upper: &Layer) -> Result<Vec<RawEntry>> {
+        let mut entries = upper.list(&self.dir)?.entries;
+        entries.retain(|entry| format::index::is_entry_name(&entry.name));
+        Ok(entries)
     }
 
     pub fn find(&self, upper: &Layer, name: &OsStr) -> Result<Option<Stat>> {

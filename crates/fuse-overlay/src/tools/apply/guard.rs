@@ -3,12 +3,13 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use rustix::fs::{Access, AtFlags};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 use crate::layer::Layer;
 use crate::lower::Lowers;
-use crate::sys::Handle;
+use crate::sys::{Errno, Handle};
 
 /// What to do if the topmost lower layer is `/`, or lies in a container engine's store.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -53,6 +54,14 @@ pub fn check(lowers: &Lowers, shared: SharedLower) -> Result<()> {
         let problem =
             format!("changing the lower {:?} would also change {:?}", top.path, other.path);
         return Err(Error::new(problem).remedy("use separate directories, side by side"));
+    }
+    let may_write = rustix::fs::accessat(&*top.root, ".", Access::WRITE_OK, AtFlags::EACCESS);
+    if let Err(errno @ (Errno::ACCESS | Errno::ROFS)) = may_write
+        && (shared == SharedLower::Change || !is_machine_root(top))
+    {
+        let problem = format!("cannot write to the topmost lower {:?}", top.path);
+        return Err(Error::io(problem, errno)
+            .remedy("apply needs write access; export the changes instead"));
     }
     let problem = match shared {
         SharedLower::Change => return Ok(()),
