@@ -80,9 +80,9 @@ impl Overlay {
     ) -> Result<T> {
         let _times = node.directory()?.times.lock();
         let before = dir.stat()?;
-        let changed = change()?;
+        let changed = change();
         let restore = || dir.set_times(before.atime, before.mtime);
         restore().or_else(|_| restore()).or_log("restore a directory's times");
-        Ok(changed)
+        changed
     }
 }

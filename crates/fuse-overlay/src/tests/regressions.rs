@@ -91,3 +91,15 @@ fn a_symlink_that_moves_back_keeps_its_number() {
     ];
     passes(Setup { userxattr: true, volatile: true, ..Setup::default() }, &steps);
 }
+
+#[test]
+fn a_directory_that_is_half_cleared_keeps_its_mtime() {
+    let lowers = vec![vec![("b/a", Item::Fifo), ("b/b", Item::Fifo)]];
+    let steps = [
+        Op::Empty.at("b"),
+        Op::SetMtime(5).at("b"),
+        Op::MKDIR.at("new"),
+        Op::RENAME.between("new", "b"),
+    ];
+    sweep(&Plan { lowers, ..Plan::default() }, &steps);
+}
