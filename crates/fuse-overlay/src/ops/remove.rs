@@ -65,6 +65,9 @@ impl Overlay {
         if node.state().indexed {
             self.copy_up(node, Need::Attributes)?;
             self.link_up(node, parent, &name.into())?;
+        } else if !node.is_dir() && !node.is_file() {
+            // Left with one name, it might be taken for a copy of the lower file there.
+            self.keep_number(node).or_log("store a file's number");
         }
         Ok(())
     }

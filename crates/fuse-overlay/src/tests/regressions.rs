@@ -103,3 +103,15 @@ fn a_directory_that_is_half_cleared_keeps_its_mtime() {
     ];
     sweep(&Plan { lowers, ..Plan::default() }, &steps);
 }
+
+#[test]
+fn a_symlink_that_loses_a_link_keeps_its_number() {
+    let steps = [
+        Op::Link.between("a/a", "a/d"),
+        Op::Reopen.at(""),
+        Op::Check(false).at(""),
+        Op::Unlink.at("a/d"),
+        Op::Forget.at(""),
+    ];
+    passes(Setup { userxattr: true, volatile: true, ..Setup::default() }, &steps);
+}
