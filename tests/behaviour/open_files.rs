@@ -22,6 +22,7 @@ cases![
     an_early_mapping_sees_later_writes,
     a_store_into_a_hole_is_found_as_data,
     a_time_set_after_a_store_stays,
+    a_running_program_is_not_truncated,
     a_private_mapping_changes_nothing,
     a_new_file_can_be_mapped,
     a_mapping_outlives_the_name,
@@ -326,4 +327,17 @@ fn a_time_set_after_a_store_stays(f: &mut Fixture) {
     drop((mapping, file));
     f.remount();
     assert_eq!(mtime("output"), (1000, 0));
+}
+
+fn a_running_program_is_not_truncated(f: &mut Fixture) {
+    let size = fs::copy(require_tool("sleep"), f.lower(&[]).join("sleep")).unwrap();
+    f.mount();
+    let mut program = std::process::Command::new("./sleep").arg("60").spawn().unwrap();
+    let outcomes =
+        [OFlags::RDONLY, OFlags::WRONLY].map(|how| try_open("sleep", how | OFlags::TRUNC));
+    program.kill().unwrap();
+    program.wait().unwrap();
+    outcomes.into_iter().for_each(|outcome| fails(Errno::TXTBSY, outcome));
+    f.remount();
+    assert_eq!(stat("sleep").len(), size);
 }

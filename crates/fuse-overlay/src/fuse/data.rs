@@ -11,7 +11,7 @@ use super::{Shared, opens};
 use crate::node::Node;
 use crate::ops::{Caller, Need, SetAttr};
 use crate::overlay::Entry;
-use crate::sys::Result;
+use crate::sys::{Errno, Result};
 
 const CACHED: FopenFlags = FopenFlags::FOPEN_KEEP_CACHE;
 
@@ -167,13 +167,17 @@ impl Shared {
     ) {
         let opened = || {
             if flags & libc::O_TRUNC != 0 {
+                // For a writer the kernel has checked this. For a reader it does so too late.
+                if !opens_for_writing(flags) && self.opens.is_being_executed(node.id) {
+                    return Err(Errno::TXTBSY);
+                }
                 let truncate = SetAttr { size: Some(0), clear_setid, ..SetAttr::default() };
                 self.overlay.setattr(node, &truncate, caller)?;
                 self.expire_attributes(node.id);
             }
             self.before_synchronous_passthrough(node, flags)?;
             let register = |file: &_| reply.open_backing(file);
-            self.opens.open(&self.overlay, node, opens_for_writing(flags), register)
+            self.opens.open(&self.overlay, node, flags, register)
         };
         match opened() {
             Ok((handle, Some(backing))) => {
@@ -204,9 +208,8 @@ impl Shared {
             }
             self.before_synchronous_passthrough(&entry.node, flags)?;
             let register = |file: &_| reply.open_backing(file);
-            let writes = opens_for_writing(flags);
-            let (handle, backing) =
-                self.opens.open(&self.overlay, &entry.node, writes, register)?;
+
+            let (handle, backing) = self.opens.open(&self.overlay, &entry.node, flags, register)?;
             Ok((handle, backing, entry))
         });
         let (handle, backing, entry) = match opened {

@@ -20,12 +20,17 @@ pub const UNCOUNTED: FileHandle = FileHandle(0);
 pub const DIRECT: FileHandle = FileHandle(1);
 const COUNTED: FileHandle = FileHandle(2);
 const COUNTED_WRITER: FileHandle = FileHandle(3);
+const COUNTED_PROGRAM: FileHandle = FileHandle(4);
+/// The open flag by which the kernel says that it is going to execute the file.
+const FOR_EXECUTION: i32 = 0x20;
 
 #[derive(Default)]
 struct OpenFile {
     opens: u32,
     /// Those of the opens that write past us.
     writers: u32,
+    /// Those that are being executed.
+    programs: u32,
     backing: Option<Arc<BackingId>>,
     watched: Option<FileId>,
 }
@@ -44,9 +49,10 @@ impl Opens {
         &self,
         overlay: &Overlay,
         node: &Arc<Node>,
-        writes: bool,
+        flags: i32,
         register: impl FnOnce(&Handle) -> io::Result<BackingId>,
     ) -> Result<(FileHandle, Option<Arc<BackingId>>)> {
+        let writes = super::data::opens_for_writing(flags);
         let has_upper_data = node.is_upper() && node.state().lower.is_none();
         let file = match writes {
             true => Some(overlay.open_for_writing(node)?),
@@ -59,6 +65,10 @@ impl Opens {
             open.backing = registered.ok().map(Arc::new);
         }
         open.opens += 1;
+        if flags & FOR_EXECUTION != 0 {
+            open.programs += 1;
+            return Ok((COUNTED_PROGRAM, open.backing.clone()));
+        }
         if !writes || open.backing.is_none() {
             return Ok((COUNTED, open.backing.clone()));
         }
@@ -69,12 +79,17 @@ impl Opens {
         Ok((COUNTED_WRITER, open.backing.clone()))
     }
 
+    pub fn is_being_executed(&self, id: u64) -> bool {
+        self.0.get(&id).is_some_and(|open| open.programs > 0)
+    }
+
     pub fn release(&self, overlay: &Overlay, id: u64, handle: FileHandle) {
-        if handle != COUNTED && handle != COUNTED_WRITER {
+        if handle == UNCOUNTED || handle == DIRECT {
             return;
         }
         self.0.remove_if_mut(&id, |_, open| {
             open.opens = open.opens.saturating_sub(1);
+            open.programs = open.programs.saturating_sub((handle == COUNTED_PROGRAM).into());
             open.writers = open.writers.saturating_sub((handle == COUNTED_WRITER).into());
             if let Some(file) = open.watched.take_if(|_| open.writers == 0) {
                 overlay.writeback().unwatch(file);

@@ -103,7 +103,7 @@ impl Default for Options {
             writeback_cache: false,
             timeout: Duration::from_secs(365 * 24 * 3600),
             threads: None,
-            busy_poll: Duration::from_micros(100),
+            busy_poll: Duration::from_micros(200),
             disabled: Vec::new(),
             mount: MountFlags::default(),
             log_file: None,

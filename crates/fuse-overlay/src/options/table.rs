@@ -256,7 +256,7 @@ const SPEED: &[OptionSpec] = &[
     option(
         &["busy_poll"],
         "MICROSECONDS",
-        "How long to poll for the next request while a processor is free (default 100)",
+        "How long to poll for the next request while a processor is free (default 200)",
         Action::Value(|options, value| {
             let time = values::number(value, 0, 10_000)?;
             options.busy_poll = std::time::Duration::from_micros(time.into());

@@ -18,6 +18,9 @@ use crate::upper::{Ordering, Predecessors, Session};
 /// No inode has this number.
 const SESSION_ID: FileId = 0;
 
+/// An engine that deletes the upper does so this soon after the unmount, which saves writing it.
+const REPRIEVE: Duration = Duration::from_millis(40);
+
 type Opened = io::Result<Option<Arc<dyn AsFd + Send + Sync>>>;
 
 /// Changes that other daemons made to our upper, and may not have made durable.
@@ -203,6 +206,9 @@ impl Overlay {
     pub fn drain(&self, limit: Option<Duration>) -> std::result::Result<Drained, WriteError> {
         let deadline = limit.and_then(|limit| Instant::now().checked_add(limit));
         drop(self.serving.lock().take());
+        if self.writeback.stats().dirty_bytes > 0 {
+            std::thread::sleep(limit.map_or(REPRIEVE, |limit| REPRIEVE.min(limit / 4)));
+        }
         self.suspect_passed_through();
         self.table.forget_all();
         // The upper may be deleted at any moment, and an open file would keep its space.
