@@ -52,12 +52,12 @@ fn reading_does_not_move_the_atime() {
         // The check on lowers has read the file.
         set_times(lower.join("lower"), (5, 0));
         f.allow_lower_changes();
-        assert_eq!(tree("."), ["lower=1", "upper=2"]);
+        write("new", "3");
+        set_times("new", (5, 0));
+        assert_eq!(tree("."), ["lower=1", "new=3", "upper=2"]);
         f.unmount();
-        assert_eq!(
-            [lower.join("lower"), f.upper.join("upper")].map(|path| stat(path).atime()),
-            [5, 5]
-        );
+        let paths = [lower.join("lower"), f.upper.join("upper"), f.upper.join("new")];
+        assert_eq!(paths.map(|path| stat(path).atime()), [5; 3]);
     });
 }
 

@@ -15,6 +15,7 @@ cases![
     one_pass_sees_each_unchanged_name_once,
     a_saved_position_outlasts_changes,
     entries_agree_with_stat,
+    a_parted_link_is_listed_with_its_new_number,
     dot_and_dotdot_are_listed,
     positions_fit_a_32_bit_program,
 ];
@@ -153,6 +154,18 @@ fn entries_agree_with_stat(f: &mut Fixture) {
     }
 }
 
+fn a_parted_link_is_listed_with_its_new_number(f: &mut Fixture) {
+    let lower = f.lower(&["d/changed=old"]);
+    link(lower.join("d/changed"), lower.join("alias"));
+    f.mount();
+    let listed =
+        || entries(&open("d", OFlags::DIRECTORY)).map(|entry| entry.ino).collect::<Vec<_>>();
+    assert_eq!(listed(), [stat("alias").ino()]);
+    append("d/changed", " and new");
+    eventually("the listing follows", || listed() == [stat("d/changed").ino()]);
+    assert_ne!(listed(), [stat("alias").ino()]);
+}
+
 fn dot_and_dotdot_are_listed(f: &mut Fixture) {
     f.lower(&["a/lower/", "b/"]);
     f.mount();
@@ -165,6 +178,7 @@ fn dot_and_dotdot_are_listed(f: &mut Fixture) {
     };
     check("a/lower", "a");
     mkdir("a/new");
+    assert_eq!(list("a/new"), [""; 0]);
     rename("a/new", "b/new");
     check("b/new", "b");
 }

@@ -22,6 +22,8 @@ cases![
     an_early_mapping_sees_later_writes,
     a_store_into_a_hole_is_found_as_data,
     a_time_set_after_a_store_stays,
+    a_store_moves_the_mtime,
+    a_file_with_unsent_data_has_blocks,
     a_running_program_is_not_truncated,
     a_private_mapping_changes_nothing,
     a_new_file_can_be_mapped,
@@ -317,16 +319,50 @@ fn a_store_into_a_hole_is_found_as_data(f: &mut Fixture) {
 }
 
 fn a_time_set_after_a_store_stays(f: &mut Fixture) {
+    f.lower(&["lower=from below"]);
+    f.mount();
+    let names = ["lower", "empty", "written"];
+    for name in names {
+        let file = open(name, OFlags::CREATE | OFlags::RDWR);
+        match name {
+            "empty" => file.set_len(4096).unwrap(),
+            "written" => file.write_all_at(&[b'x'; 4096], 0).unwrap(),
+            _ => {}
+        }
+        let mapping = Mapping::shared(&file, 6);
+        mapping.store(0, "stored");
+        set_times(name, (1000, 0));
+    }
+    f.remount();
+    assert_eq!(names.map(mtime), [(1000, 0); 3]);
+}
+
+fn a_store_moves_the_mtime(f: &mut Fixture) {
     f.lower(&[]);
     f.mount();
-    let file = open("output", OFlags::CREATE | OFlags::RDWR);
-    file.set_len(4096).unwrap();
-    let mapping = Mapping::shared(&file, 4096);
+    write("file", "before");
+    set_times("file", (1000, 0));
+    let mapping = Mapping::shared(&open("file", OFlags::RDWR), 6);
+    assert_eq!(mtime("file"), (1000, 0));
     mapping.store(0, "stored");
-    set_times("output", (1000, 0));
-    drop((mapping, file));
-    f.remount();
-    assert_eq!(mtime("output"), (1000, 0));
+    mapping.sync();
+    // A filesystem in memory takes no note of a store.
+    if mtime(f.upper.join("file")) != (1000, 0) {
+        eventually("the mount shows the new time", || mtime("file") != (1000, 0));
+    }
+}
+
+/// Archivers skip the data of a file that has none.
+fn a_file_with_unsent_data_has_blocks(f: &mut Fixture) {
+    f.lower(&[]);
+    f.mount();
+    let (mapped, log) =
+        (open("mapped", OFlags::CREATE | OFlags::RDWR), File::create("log").unwrap());
+    mapped.set_len(MIB).unwrap();
+    let mapping = Mapping::shared(&mapped, 6);
+    mapping.store(0, "stored");
+    log.write_all_at(pattern(10_000).as_bytes(), 0).unwrap();
+    eventually("both have blocks", || stat("mapped").blocks() > 0 && stat("log").blocks() > 0);
 }
 
 fn a_running_program_is_not_truncated(f: &mut Fixture) {

@@ -104,6 +104,24 @@ fn a_store_that_finds_no_room_fails_at_fsync() {
 }
 
 #[test]
+fn dirty_pages_that_fit_only_in_part_fail_fsync_and_the_barrier() {
+    for options in ["writeback=0", "writeback=1"] {
+        Sandbox::new().option(options).run(|f| {
+            f.lower(&[]);
+            let ballast = small_upper(f, "size=1m");
+            f.mount();
+            let file = open("file", OFlags::CREATE | OFlags::RDWR);
+            file.set_len(64 << 10).unwrap();
+            write(ballast.join("fill"), pattern(free_bytes(&f.upper) - (32 << 10)));
+            Mapping::shared(&file, 64 << 10).store(0, &pattern(64 << 10));
+            fails(Errno::NOSPC, file.sync_all());
+            let barrier = tricklefs().arg("sync").arg(&f.mountpoint).output().unwrap();
+            assert!(String::from_utf8_lossy(&barrier.stderr).contains("No space left"));
+        });
+    }
+}
+
+#[test]
 fn deleting_a_file_frees_its_space() {
     Sandbox::new().run(|f| {
         f.lower(&[]);

@@ -4,7 +4,7 @@ use std::process::Command;
 use std::thread;
 use std::time::Duration;
 
-use rustix::fs::{Advice, OFlags};
+use rustix::fs::{Advice, OFlags, SeekFrom};
 use rustix::process::Signal;
 
 use crate::harness::*;
@@ -81,5 +81,29 @@ fn a_slow_fsync_holds_up_no_other_file() {
             |n| files[n].sync_all().unwrap(),
             || assert_eq!(tree("lower"), ["a=1", "sub/b=2"]),
         );
+    });
+}
+
+/// Each seek waits for its file's dirty page, and that for a copy-up on a thread of its own.
+#[test]
+fn requests_that_wait_for_pages_leave_threads_for_those_pages() {
+    const MORE_THAN_THE_POOL: usize = 400;
+    Sandbox::new().storage(Storage::Ext4).user(User::Root).option("writeback=1").run(|f| {
+        populate(
+            f.lower(&[]),
+            &Vec::from_iter((0..MORE_THAN_THE_POOL).map(|n| format!("{n}=old"))),
+        );
+        f.mount();
+        let files =
+            Vec::from_iter((0..MORE_THAN_THE_POOL).map(|n| open(n.to_string(), OFlags::RDWR)));
+        files.iter().for_each(|file| assert_eq!(rustix::io::write(file, b"new"), Ok(3)));
+        f.signal_daemon(Signal::STOP);
+        thread::scope(|scope| {
+            for file in &files {
+                scope.spawn(move || assert_eq!(rustix::fs::seek(file, SeekFrom::Hole(0)), Ok(3)));
+            }
+            thread::sleep(Duration::from_millis(200));
+            f.signal_daemon(Signal::CONT);
+        });
     });
 }

@@ -131,8 +131,9 @@ impl Sandbox {
         };
         // A file rather than a pipe, which a stuck process would hold open.
         let mut log = tempfile::tempfile().unwrap();
-        // The shell is process 1, and reaps the daemons.
+        // The shell is process 1, and reaps the daemons. A runner in the background ignores signals.
         command
+            .args(["env", "--default-signal=HUP,INT,QUIT"])
             .args(["sh", "-c", r#""$@"; exit $?"#, "init"])
             .arg(env::current_exe().unwrap())
             .args(test_arguments());

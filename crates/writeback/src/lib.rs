@@ -153,6 +153,11 @@ impl Writeback {
         self.engine.discard(id);
     }
 
+    /// Reports data that was accepted for a file and then lost. It counts as a write error met in the background.
+    pub fn lost(&self, id: FileId, error: &io::Error) {
+        Engine::latch(self.engine.state.lock(), id, error);
+    }
+
     /// Runs `done`, outside any lock, once all that was entered so far for `id` is durable, discarded or gone.
     ///
     /// It runs at once if the file is clean, and never if the file has had a write error. Barriers wait for it.

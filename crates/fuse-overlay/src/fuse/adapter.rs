@@ -86,15 +86,11 @@ impl Adapter {
         may_stall: bool,
         job: impl FnOnce(&Arc<Shared>) + Send + 'static,
     ) {
-        let Some(file) = file.filter(|file| self.0.may_have_dirty_pages(file)) else {
-            return self.run(may_stall, job);
-        };
-        let shared = self.0.clone();
-        self.0.pool.run(move || {
-            // Before entering: the writes that this waits for have to enter too.
-            shared.expire(file.id, 0);
+        let Some(file) = file else { return self.run(may_stall, job) };
+        // Before entering: the writes that this waits for have to enter too.
+        self.0.expire_pages(file.id, move |shared| {
             let _entered = shared.overlay.enter();
-            job(&shared);
+            job(shared);
         });
     }
 
@@ -109,6 +105,9 @@ impl Adapter {
 
     fn sync(&self, op: Op, id: INodeNo, data_only: bool, reply: ReplyEmpty) {
         let node = or_reply!(reply, self.begin(op, id));
+        if node.state().passed_through {
+            self.0.expire_attributes(node.id);
+        }
         self.run(!self.0.overlay.options.volatile, move |shared| {
             reply_empty(reply, shared.overlay.fsync(&node, data_only));
         });
@@ -158,7 +157,9 @@ impl Filesystem for Adapter {
 
     fn getattr(&self, _: &Request, id: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
         let _linger = self.0.lingering.afterwards();
-        self.0.reply_attr(reply, self.with(Op::Getattr, id, |node| self.0.overlay.getattr(node)));
+        let _entered = self.0.overlay.enter();
+        let node = or_reply!(reply, self.begin(Op::Getattr, id));
+        self.0.reply_attr(reply, &node, self.0.overlay.getattr(&node));
     }
 
     fn statx(
@@ -182,10 +183,11 @@ impl Filesystem for Adapter {
         // The writeback cache sends the times after an unlink, which is no reason to copy up.
         let only_times = ctime.is_some() && mtime.is_some() && change == SetAttr { mtime, ..SetAttr::default() };
         // A page that arrived later would move the mtime again. The writeback cache sees to that itself.
-        let dated = mtime.is_some() && size.is_none() && node.is_upper() && !self.0.overlay.options.writeback_cache;
+        let dated = mtime.is_some() && size.is_none() && !self.0.overlay.options.writeback_cache
+            && self.0.may_have_dirty_pages(&node);
         self.run_flushed(dated.then(|| node.clone()), self.may_stall(&node, change.need()), move |shared| {
             let current = only_times.then(|| shared.overlay.getattr(&node).ok()).flatten();
-            shared.reply_attr(reply, match current {
+            shared.reply_attr(reply, &node, match current {
                 Some(stat) if Some(stat.mtime) == mtime && !node.is_upper() => Ok(stat),
                 _ => shared.overlay.setattr(&node, &change, &caller),
             });
@@ -272,12 +274,17 @@ impl Filesystem for Adapter {
         };
         let (from, to) = (Location { parent: &parent, name }, Location { parent: &new_parent, name: new_name });
         let (may_stall, known) = (self.0.overlay.rename_may_stall(from, to), [from.known(), to.known()]);
-        let replacement = known[0].clone().filter(|_| known[1].is_some() && !self.0.overlay.options.volatile);
+        let replaces = known[1].is_some() && !self.0.overlay.options.volatile;
+        let replacement = known[0].clone().filter(|file| replaces && self.0.may_have_unseen_pages(file));
+        // Their cached listings name the old parent as `..`.
+        let moved_dirs = known.iter().flatten().filter(|node| node.is_dir() && parent.id != new_parent.id);
+        let moved_dirs = moved_dirs.map(|dir| dir.id).collect();
         let (name, new_name) = (name.to_owned(), new_name.to_owned());
         self.run_flushed(replacement, may_stall, move |shared| {
             let from = Location { parent: &parent, name: &name };
             let to = Location { parent: &new_parent, name: &new_name };
-            reply_empty(reply, shared.noting_parted(&known, || shared.overlay.rename(from, to, mode)));
+            let outcome = shared.overlay.rename(from, to, mode);
+            shared.expire_listings(moved_dirs, move || reply_empty(reply, outcome));
         });
     }
 
@@ -311,6 +318,9 @@ impl Filesystem for Adapter {
         let _linger = self.0.lingering.afterwards();
         self.0.counters.count(Op::Release);
         self.0.opens.release(&self.0.overlay, id.0, handle);
+        if handle == opens::COUNTED_WRITER {
+            self.0.expire_attributes(id.0);
+        }
         reply.ok();
     }
 
@@ -333,15 +343,15 @@ impl Filesystem for Adapter {
         how: WriteFlags, flags: OpenFlags, _: Option<LockOwner>, reply: ReplyWrite,
     ) {
         let _linger = self.0.lingering.afterwards();
+        let dirty_pages = how.contains(WriteFlags::FUSE_WRITE_CACHE);
         let write = Write {
             node: or_reply!(reply, self.begin(Op::Write, id)),
             offset,
             caller: caller(request),
             clear_setid: how.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID),
-            sync: handle == opens::DIRECT
-                && flags.0 & libc::O_DSYNC != 0
-                && !how.contains(WriteFlags::FUSE_WRITE_CACHE),
-            through_cache: handle != opens::DIRECT && !how.contains(WriteFlags::FUSE_WRITE_CACHE),
+            sync: handle == opens::DIRECT && flags.0 & libc::O_DSYNC != 0 && !dirty_pages,
+            through_cache: handle != opens::DIRECT && !dirty_pages,
+            dirty_pages,
         };
         write.node.state().paged |= handle != opens::DIRECT;
         if write.sync || self.may_stall(&write.node, Need::Data) {
@@ -419,18 +429,16 @@ impl Filesystem for Adapter {
         let (name, value) = (name.to_owned(), value.to_vec());
         let flags = XattrFlags::from_bits_retain(flags as u32);
         // A page that arrived later would take the capability away again.
-        let privileged = (name == CAPABILITY).then(|| node.clone());
+        let privileged = (name == CAPABILITY && self.0.may_have_dirty_pages(&node)).then(|| node.clone());
         self.run_flushed(privileged, self.may_stall(&node, Need::Attributes), move |shared| {
-            let set = || shared.overlay.set_xattr(&node, &name, &value, flags, &caller);
-            reply_empty(reply, shared.noting_parted(&[Some(node.clone())], set));
+            reply_empty(reply, shared.overlay.set_xattr(&node, &name, &value, flags, &caller));
         });
     }
 
     fn removexattr(&self, _: &Request, id: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let (node, name) = (or_reply!(reply, self.begin(Op::Removexattr, id)), name.to_owned());
         self.run(self.may_stall(&node, Need::Attributes), move |shared| {
-            let remove = || shared.overlay.remove_xattr(&node, &name);
-            reply_empty(reply, shared.noting_parted(&[Some(node.clone())], remove));
+            reply_empty(reply, shared.overlay.remove_xattr(&node, &name));
         });
     }
 
@@ -451,7 +459,7 @@ impl Filesystem for Adapter {
         let node = or_reply!(reply, self.begin(Op::Lseek, id));
         let offset = or_reply!(reply, offset.try_into().map_err(|_| sys::Errno::NXIO));
         // What looks like a hole, or like the end, may be data in a dirty page.
-        let doubtful = self.0.may_have_dirty_pages(&node) && {
+        let doubtful = self.0.may_have_unseen_pages(&node) && {
             let _entered = self.0.overlay.enter();
             self.0.overlay.options.writeback_cache || self.0.overlay.has_holes(&node) != Ok(false)
         };

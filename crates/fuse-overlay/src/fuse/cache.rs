@@ -43,8 +43,7 @@ impl Server {
         if overlay.is_read_only() || self.has_ended() {
             return Ok(());
         }
-        let every_file = overlay.options.writeback_cache;
-        let may_be_dirty = |node: &Arc<Node>| node.is_file() && (every_file || node.state().paged);
+        let may_be_dirty = |node: &Arc<Node>| self.shared.may_have_dirty_pages(node);
         let files = overlay.table.nodes().into_iter().filter(may_be_dirty);
         let (ids, paths): (Vec<_>, Vec<_>) =
             files.filter_map(|node| Some((node.id, path_of(&node)?))).unzip();

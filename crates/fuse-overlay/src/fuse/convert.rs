@@ -6,6 +6,7 @@ use fuser::{FileAttr, Generation, INodeNo, ReplyAttr, ReplyEmpty, ReplyEntry, Re
 use rustix::fs::{major, makedev, minor};
 
 use super::Shared;
+use crate::node::Node;
 use crate::ops::{Caller, timespec};
 use crate::overlay::Entry;
 use crate::sys::process::Owner;
@@ -13,6 +14,7 @@ use crate::sys::{Errno, FileType, Result, Stat, TIME_NOW, Timespec};
 
 /// An id is never used again while the kernel knows it.
 pub const GENERATION: Generation = Generation(0);
+const PASSED_THROUGH_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub fn errno(errno: Errno) -> fuser::Errno {
     // ENOSYS would make the kernel give up that kind of request for good.
@@ -115,13 +117,20 @@ impl Shared {
         &self.overlay.options.timeout
     }
 
+    pub fn attribute_timeout(&self, node: &Node) -> Duration {
+        // A store to a mapping of the upper file itself moves its times without a word to anybody.
+        let changes_unseen = self.terms().passthrough && node.state().passed_through;
+        if changes_unseen { PASSED_THROUGH_TIMEOUT.min(*self.timeout()) } else { *self.timeout() }
+    }
+
     /// Counts the lookup that a reply with these attributes is, and gives their timeout.
     ///
     /// fuser sends the node id as the inode number too. Where they differ the attributes expire at
     /// once, and GETATTR tells the true number.
     pub fn introduce(&self, Entry { node, stat }: &Entry) -> (FileAttr, Duration) {
         self.overlay.table.remember(node);
-        let timeout = if node.id == stat.ino { *self.timeout() } else { Duration::ZERO };
+        let timeout =
+            if node.id == stat.ino { self.attribute_timeout(node) } else { Duration::ZERO };
         (FileAttr { ino: INodeNo(node.id), ..attr(stat) }, timeout)
     }
 
@@ -134,9 +143,9 @@ impl Shared {
         }
     }
 
-    pub fn reply_attr(&self, reply: ReplyAttr, outcome: Result<Stat>) {
+    pub fn reply_attr(&self, reply: ReplyAttr, node: &Node, outcome: Result<Stat>) {
         match outcome {
-            Ok(stat) => reply.attr(self.timeout(), &attr(&stat)),
+            Ok(stat) => reply.attr(&self.attribute_timeout(node), &attr(&stat)),
             Err(error) => reply.error(errno(error)),
         }
     }

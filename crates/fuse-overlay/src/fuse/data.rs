@@ -24,6 +24,8 @@ pub struct Write {
     pub sync: bool,
     /// The kernel copied the data to its cached pages just now, and the writer waits for the reply.
     pub through_cache: bool,
+    /// The kernel is writing dirty pages back, and takes any count for all of them.
+    pub dirty_pages: bool,
 }
 
 pub fn opens_for_writing(flags: i32) -> bool {
@@ -60,7 +62,10 @@ impl Shared {
             if write.clear_setid {
                 self.clear_setid(node, caller)?;
             }
-            let count = self.overlay.write(node, *offset, data)?;
+            let count = match write.dirty_pages {
+                true => self.overlay.write_accepted(node, *offset, data)?,
+                false => self.overlay.write(node, *offset, data)?,
+            };
             if write.sync {
                 self.overlay.fsync(node, false)?;
             }
@@ -84,7 +89,7 @@ impl Shared {
         let (id, offset) = (write.node.id, write.offset as i64);
         let (dropping, dropped) = std::sync::mpsc::channel::<()>();
         let (expiring, replying) = (self.clone(), self.clone());
-        self.pool.run(move || {
+        self.notifying.run(move || {
             let expire = |to: &fuser::Notifier| to.inval_inode(INodeNo(id), offset, length as i64);
             if let Some(Err(error)) = expiring.notifier.get().map(expire) {
                 log::debug!("cannot expire the pages of node {id}: {error}");
@@ -124,38 +129,6 @@ impl Shared {
         Ok(())
     }
 
-    pub fn may_have_dirty_pages(&self, node: &Node) -> bool {
-        let state = node.state();
-        let reachable = state.was_read || self.overlay.options.writeback_cache;
-        reachable && node.is_file() && !self.overlay.is_read_only()
-    }
-
-    /// Runs a change after which the kernel does not always ask for new attributes. It must, if a
-    /// lower hard link has parted and so become another inode.
-    pub fn noting_parted<T>(&self, nodes: &[Option<Arc<Node>>], change: impl FnOnce() -> T) -> T {
-        let numbered = |node: &Arc<Node>| (node.clone(), node.state().number);
-        let before: Vec<_> = nodes.iter().flatten().map(numbered).collect();
-        let outcome = change();
-        for (node, _) in before.iter().filter(|(node, number)| node.state().number != *number) {
-            self.expire_attributes(node.id);
-        }
-        outcome
-    }
-
-    /// Safe inside a handler, because it touches no page.
-    pub fn expire_attributes(&self, id: u64) {
-        self.expire(id, -1);
-    }
-
-    /// Expires the attributes, and the pages from `offset` on unless that is negative.
-    pub fn expire(&self, id: u64, offset: i64) {
-        if let Some(Err(error)) =
-            self.notifier.get().map(|to| to.inval_inode(INodeNo(id), offset, 0))
-        {
-            log::debug!("cannot expire node {id}: {error}");
-        }
-    }
-
     /// Only for `io=passthrough`: otherwise an open needs nothing from the core.
     pub fn open(
         &self,
@@ -177,7 +150,12 @@ impl Shared {
             }
             self.before_synchronous_passthrough(node, flags)?;
             let register = |file: &_| reply.open_backing(file);
-            self.opens.open(&self.overlay, node, flags, register)
+            let opened = self.opens.open(&self.overlay, node, flags, register)?;
+            // Their timeout is shorter from now on.
+            if opened.0 == opens::COUNTED_WRITER {
+                self.expire_attributes(node.id);
+            }
+            Ok(opened)
         };
         match opened() {
             Ok((handle, Some(backing))) => {

@@ -5,6 +5,7 @@ mod cache;
 mod convert;
 mod counters;
 mod data;
+mod expire;
 mod linger;
 mod negotiate;
 mod opens;
@@ -32,6 +33,8 @@ struct Shared {
     overlay: Arc<Overlay>,
     counters: counters::Counters,
     pool: pool::Pool,
+    /// For notifications that wait for other requests, which may need a thread of `pool`.
+    notifying: pool::Pool,
     lingering: linger::Lingering,
     opens: opens::Opens,
     terms: OnceLock<negotiate::Terms>,
@@ -63,6 +66,7 @@ impl Server {
             overlay,
             counters: Default::default(),
             pool: Default::default(),
+            notifying: Default::default(),
             lingering,
             opens: Default::default(),
             terms: OnceLock::new(),
@@ -74,6 +78,12 @@ impl Server {
         };
         let session = Session::from_fd(adapter::Adapter(shared.clone()), device, acl, config)?;
         shared.notifier.get_or_init(|| session.notifier());
+        let listener = Arc::downgrade(&shared);
+        shared.overlay.on_renumbering.get_or_init(|| {
+            Box::new(move |node| {
+                listener.upgrade().into_iter().for_each(|to| to.expire_number(node))
+            })
+        });
 
         // Neither call makes a request, so both are safe while no thread answers.
         let mounted = mountpoint.and_then(|path| {
@@ -89,6 +99,7 @@ impl Server {
             if let Err(error) = session.run() {
                 log::error!("the FUSE session failed: {error}");
             }
+            finishing.notifying.finish();
             finishing.pool.finish();
             finishing.opens.release_all(&finishing.overlay);
             signal.get_or_init(|| ());

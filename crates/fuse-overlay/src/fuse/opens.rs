@@ -19,7 +19,7 @@ pub const UNCOUNTED: FileHandle = FileHandle(0);
 /// Created for writing alone, and written past the page cache.
 pub const DIRECT: FileHandle = FileHandle(1);
 const COUNTED: FileHandle = FileHandle(2);
-const COUNTED_WRITER: FileHandle = FileHandle(3);
+pub const COUNTED_WRITER: FileHandle = FileHandle(3);
 const COUNTED_PROGRAM: FileHandle = FileHandle(4);
 /// The open flag by which the kernel says that it is going to execute the file.
 const FOR_EXECUTION: i32 = 0x20;

@@ -78,7 +78,8 @@ impl Shared {
                 || FileAttr { size: u64::MAX, ..bare_attr(number(&listed), listed.kind) },
                 |entry| convert::attr(&entry.stat),
             );
-            let full = add(listed.cookie, listed.name, &attr, self.timeout());
+            let timeout = known.map(|entry| self.attribute_timeout(&entry.node));
+            let full = add(listed.cookie, listed.name, &attr, &timeout.unwrap_or(*self.timeout()));
             match known {
                 _ if full => {}
                 Some(entry) => table.remember(&entry.node),
@@ -103,8 +104,7 @@ impl Shared {
         let count_down =
             |left: &AtomicU32| left.fetch_update(Relaxed, Relaxed, |n| n.checked_sub(1));
         if dir.directory().is_ok_and(|directory| count_down(&directory.relist_after) == Ok(1)) {
-            let shared = self.clone();
-            self.pool.run(move || shared.expire(dir.id, 0));
+            self.expire_pages(dir.id, |_| ());
         }
     }
 }

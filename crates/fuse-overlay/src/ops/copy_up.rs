@@ -253,9 +253,13 @@ impl Overlay {
     pub(super) fn become_upper(&self, node: &Node, file: UpperFile, number: u64) {
         let mut state = node.state();
         let needless = state.lower.take_if(|_| !node.is_dir() && !file.metacopy);
+        let renumbered = state.number != number;
         (state.upper, state.number) = (Some(file), number);
         drop(state);
         drop(needless);
+        if let Some(listener) = self.on_renumbering.get().filter(|_| renumbered) {
+            listener(node);
+        }
     }
 
     /// Whether what another daemon has put at `slot` is, as far as can be told, a copy of `node`.

@@ -34,6 +34,21 @@ impl Overlay {
         Ok(written)
     }
 
+    /// For data that its writer takes for written already, so that a short write would lose the rest.
+    pub fn write_accepted(&self, node: &Arc<Node>, offset: u64, data: &[u8]) -> Result<usize> {
+        let mut done = 0;
+        while done < data.len() {
+            done +=
+                self.write(node, offset + done as u64, &data[done..]).inspect_err(|&errno| {
+                    if !node.is_removed() {
+                        let id = node.upper_id().unwrap_or_else(|_| node.state().number);
+                        self.writeback().lost(id, &errno.into());
+                    }
+                })?;
+        }
+        Ok(done)
+    }
+
     pub fn fallocate(&self, node: &Arc<Node>, mode: u32, offset: u64, length: u64) -> Result<()> {
         let changed = self.open_for_writing(node)?.fallocate(mode, offset, length);
         self.track_metadata(node);

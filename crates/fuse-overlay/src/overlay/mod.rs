@@ -20,7 +20,7 @@ mod resolve;
 mod walk;
 
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use dashmap::DashMap;
 pub use facts::Facts;
@@ -33,11 +33,13 @@ use crate::ids::Ids;
 use crate::ino::Numbering;
 use crate::layer::Layer;
 use crate::lower::{Caches, Lowers};
-use crate::node::{Node, Table};
+use crate::node::{Node, State, Table};
 use crate::options::Options;
 use crate::sync::{Mutex, RwLock, RwLockReadGuard};
 use crate::sys::{Errno, Handle, Result};
 use crate::upper::{Index, Upper};
+
+type Listener = Box<dyn Fn(&Node) + Send + Sync>;
 
 pub struct Overlay {
     pub options: Options,
@@ -51,13 +53,15 @@ pub struct Overlay {
     /// The numbers of copied-up files that cannot carry a note.
     pub unstored_numbers: DashMap<FileId, u64>,
     pub copy_ups: AtomicU64,
+    /// Told of each node that a copy-up gives another inode number.
+    pub on_renumbering: OnceLock<Listener>,
     upper_layer: Option<Arc<Layer>>,
     /// `None` if read-only.
     upper: Option<Upper>,
     pub reading: Arc<crate::layer::Reading>,
     writeback: Writeback,
     inheritance: backlog::Inheritance,
-    /// Locked while we serve the upper, so that a second daemon can warn.
+    /// Locked, shared, while we serve the upper, so that other daemons and the tools can tell.
     serving: Mutex<Option<Handle>>,
     warnings: Vec<String>,
     pause: RwLock<()>,
@@ -74,6 +78,11 @@ impl Overlay {
         self.upper.is_none()
     }
 
+    /// Whether the kernel may hold data of `node` that it has not sent yet.
+    pub fn may_be_dirty_in_kernel(&self, node: &Node, state: &State) -> bool {
+        node.is_file() && !self.is_read_only() && (state.paged || self.options.writeback_cache)
+    }
+
     pub fn writable(&self) -> Result<&Upper> {
         self.upper.as_ref().ok_or(Errno::ROFS)
     }
@@ -88,6 +97,10 @@ impl Overlay {
 
     pub fn warnings(&self) -> Vec<String> {
         self.warnings.clone()
+    }
+
+    pub fn shares_upper(&self) -> bool {
+        self.serving.lock().as_ref().is_some_and(|lock| lock.share_lock() == Ok(false))
     }
 
     /// Tells the layers which device is our own mount, so that they never enter it.

@@ -332,6 +332,7 @@ impl Overlay {
             index,
             unstored_numbers: DashMap::with_shard_amount(2),
             copy_ups: 0.into(),
+            on_renumbering: Default::default(),
             upper_layer,
             upper,
             reading,
@@ -350,7 +351,7 @@ impl Overlay {
 /// Refusing a second daemon would break restarts after a lazy unmount, so this only warns.
 fn claim_upper(layer: &Layer, warnings: &mut Vec<String>) -> Option<Handle> {
     let lock = layer.root.place().open(Access::Read).ok()?;
-    if lock.try_lock() == Ok(false) {
+    if lock.share_lock() == Ok(false) {
         warnings.push(format!(
             "another mount is using the upper directory {:?}; neither sees all changes of the other",
             layer.path

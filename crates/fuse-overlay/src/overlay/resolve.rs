@@ -265,6 +265,9 @@ impl Overlay {
             _ => (false, false),
         };
         let may_be_metacopy = state.lower.is_some() && stat.is_file() && stat.may_have_holes();
+        // Under the writeback cache the kernel keeps the size to itself.
+        let may_have_data = (stat.size > 0 || self.options.writeback_cache)
+            && self.may_be_dirty_in_kernel(node, &state);
         stat.ino = self.numbering.shown(state.number);
         drop(state);
 
@@ -279,9 +282,11 @@ impl Overlay {
             // By convention 1 means that the count of subdirectories is not known.
             stat.nlink = 1;
         }
+        // Programs take a file without blocks for one big hole.
         if may_be_metacopy && marks()?.metacopy {
-            // Programs take a file without blocks for one big hole.
             stat.blocks = stat.size.div_ceil(512);
+        } else if may_have_data {
+            stat.blocks = stat.blocks.max(1);
         }
         stat.uid = self.ids.users.shown(stat.uid);
         stat.gid = self.ids.groups.shown(stat.gid);

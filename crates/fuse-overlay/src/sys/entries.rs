@@ -39,6 +39,8 @@ impl Handle {
     pub fn create_file(&self, name: &OsStr, perm: u32) -> Result<Self> {
         let flags = OFlags::CREATE | OFlags::EXCL | OFlags::RDWR | OFlags::CLOEXEC;
         let fd = call("openat", || fs::openat(self, name, flags, Mode::from_raw_mode(perm)))?;
+        // Asked for at the open, a refusal would come after the file was made.
+        fs::fcntl_setfl(&fd, OFlags::NOATIME).unwrap_or_default();
         Ok(Self { fd, access: Access::Write })
     }
 

@@ -191,9 +191,25 @@ impl Handle {
 
     /// Takes a lock that ends with this descriptor, if nobody holds it.
     pub fn try_lock(&self) -> Result<bool> {
-        call("flock", || fs::flock(self, FlockOperation::NonBlockingLockExclusive))
-            .unless(&[Errno::WOULDBLOCK])
-            .map(|locked| locked.is_some())
+        self.flock(FlockOperation::NonBlockingLockExclusive)
+    }
+
+    /// Takes a shared lock, and tells whether nobody else holds one.
+    pub fn share_lock(&self) -> Result<bool> {
+        let alone = self.try_lock()?;
+        // Others hold it exclusively for a moment, as we just did. One that keeps it is left to it.
+        for _ in 0..20 {
+            if self.flock(FlockOperation::NonBlockingLockShared)? {
+                break;
+            }
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+        Ok(alone)
+    }
+
+    fn flock(&self, operation: FlockOperation) -> Result<bool> {
+        let locked = call("flock", || fs::flock(self, operation)).unless(&[Errno::WOULDBLOCK]);
+        locked.map(|locked| locked.is_some())
     }
 }
 

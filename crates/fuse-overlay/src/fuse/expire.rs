@@ -1,0 +1,60 @@
+//! Expiring what the kernel has cached, for a request that is being served.
+
+use std::sync::Arc;
+
+use fuser::INodeNo;
+
+use super::Shared;
+use crate::node::Node;
+
+impl Shared {
+    pub fn may_have_dirty_pages(&self, node: &Node) -> bool {
+        self.overlay.may_be_dirty_in_kernel(node, &node.state())
+    }
+
+    /// Leaves out files whose pages all came from `write`: those have no store in a hole, and
+    /// dropping the pages of a large one takes long.
+    pub fn may_have_unseen_pages(&self, node: &Node) -> bool {
+        let was_read = node.state().was_read;
+        (was_read || self.overlay.options.writeback_cache) && self.may_have_dirty_pages(node)
+    }
+
+    /// Safe inside a handler, because it touches no page.
+    pub fn expire_attributes(&self, id: u64) {
+        self.expire(id, -1);
+    }
+
+    /// Drops a file's pages, once the dirty ones are here, or a directory's listing.
+    pub fn expire_pages(self: &Arc<Self>, id: u64, then: impl FnOnce(&Arc<Self>) + Send + 'static) {
+        let shared = self.clone();
+        self.notifying.run(move || {
+            shared.expire(id, 0);
+            then(&shared);
+        });
+    }
+
+    /// Runs `then` once the kernel has dropped its listings of `dirs`.
+    pub fn expire_listings(
+        self: &Arc<Self>,
+        mut dirs: Vec<u64>,
+        then: impl FnOnce() + Send + 'static,
+    ) {
+        match dirs.pop() {
+            Some(dir) => self.expire_pages(dir, |shared| shared.expire_listings(dirs, then)),
+            None => then(),
+        }
+    }
+
+    /// A lower hard link has parted, and so become another inode.
+    pub fn expire_number(self: &Arc<Self>, node: &Node) {
+        self.expire_attributes(node.id);
+        self.expire_listings(node.parent().iter().map(|dir| dir.id).collect(), || ());
+    }
+
+    fn expire(&self, id: u64, offset: i64) {
+        let sent = self.notifier.get().map(|to| to.inval_inode(INodeNo(id), offset, 0));
+        if let Some(Err(error)) = sent {
+            log::debug!("cannot expire node {id}: {error}");
+        }
+    }
+}
