@@ -179,7 +179,12 @@ fn refresh_takes_a_path_in_each_form() {
             absolute("lower"),
             "merged".into(),
             "lower".into(),
+            "way/lower".into(),
+            absolute("way").join("merged"),
+            "upper/../lower".into(),
+            "itself".into(),
         ];
+        populate(".", &["way->.", "lower/itself->."]);
         for (number, start) in forms.iter().enumerate() {
             let name = format!("added{number}");
             assert_missing(format!("merged/{name}"));
@@ -188,6 +193,20 @@ fn refresh_takes_a_path_in_each_form() {
             assert_eq!(read(format!("merged/{name}")), "new", "{start:?}");
         }
         refused(&mut command("refresh merged ../lower"), 1, "..");
+    });
+}
+
+#[test]
+fn a_stopped_daemons_mount_can_be_unmounted() {
+    Sandbox::new().run(|f| {
+        f.lower(&[]);
+        f.mount();
+        std::env::set_current_dir(&f.root).unwrap();
+        f.signal_daemon(rustix::process::Signal::STOP);
+        succeed(command("unmount").arg(&f.mountpoint));
+        assert!(!is_mounted(&f.mountpoint));
+        f.signal_daemon(rustix::process::Signal::CONT);
+        wait_for_exit(f.daemon());
     });
 }
 

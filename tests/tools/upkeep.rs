@@ -1,5 +1,6 @@
 //! `flatten` and `check`.
 
+use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use rustix::process::Signal;
@@ -112,5 +113,70 @@ fn mistaken_arguments_destroy_nothing() {
         std::os::unix::fs::symlink("earlier.tar", "link.tar").unwrap();
         refuses(&mut command("export --output link.tar --lower none --upper changes"), "none");
         assert_eq!(read("earlier.tar"), "an archive");
+        set_mode("earlier.tar", 0o600);
+        succeed(&mut command("export --output earlier.tar --lower image --upper changes"));
+        assert_eq!(mode("earlier.tar"), "600");
+        sh("echo first >log; tricklefs export --output /dev/stdout --lower image --upper changes >>log");
+        assert_eq!(read("log"), format!("first\n{}", read("earlier.tar")));
+    });
+}
+
+#[test]
+fn only_root_works_on_an_upper_with_trusted_markers() {
+    for program in [Program::Tricklefs, Program::Kernel] {
+        Sandbox::new().user(User::Root).run(|f| {
+            f.lower(&["old/file=kept"]);
+            f.program = program;
+            f.mount();
+            rename("old", "new");
+            f.unmount();
+            sh(&format!("chown {TESTER} {:?} {:?} {1:?}/new {:?}", f.lowers[0], f.upper, f.root));
+            let before = [&f.upper, &f.lowers[0]].map(Snapshot::take);
+            for tool in [&["diff"][..], &["apply"], &["flatten"], &["export", "--output", "out"]] {
+                let mut command = unmounted(f, tool);
+                refuses(command.args(["--work", "own"]).uid(TESTER).gid(TESTER), "as root");
+            }
+            if program == Program::Tricklefs {
+                let mut command = Command::new("unshare");
+                command.args(["-Ur", "tricklefs", "apply", "-o"]).arg(f.option_string());
+                refuses(&mut command, "as root");
+            }
+            before.iter().for_each(Snapshot::assert_unchanged);
+        });
+    }
+}
+
+#[test]
+fn a_daemon_that_came_second_keeps_the_tools_out_too() {
+    Sandbox::new().run(|f| {
+        f.lower(&["file="]);
+        f.mount();
+        let (first, held) = (f.daemon(), open("file", rustix::fs::OFlags::RDONLY));
+        succeed(&mut live(f, &["unmount", "--lazy"]));
+        succeed(unmounted(f, &[]).arg(&f.mountpoint));
+        refuses(&mut live(f, &["apply"]), "another mount");
+        drop(held);
+        std::env::set_current_dir(&f.root).unwrap();
+        wait_for_exit(first);
+        for tool in [&["apply"][..], &["apply", "--dry-run"], &["check"]] {
+            refuses(&mut unmounted(f, tool), "is mounted");
+        }
+        succeed(&mut live(f, &["apply"]));
+        succeed(&mut live(f, &["unmount", "--wait"]));
+    });
+}
+
+#[test]
+fn apply_refuses_a_mount_inside_its_own_upper_or_workdir() {
+    Sandbox::new().run(|f| {
+        std::env::set_current_dir(&f.root).unwrap();
+        populate(".", &["image/", "changes/inside/", "changes/bound/", "changes.work/", "beside/"]);
+        for mountpoint in ["changes/inside", "changes", "changes.work", "beside"] {
+            sh(&format!("tricklefs mount --lower image --upper changes {mountpoint}"));
+            let bound = (mountpoint == "beside").then(|| bind("beside", "changes/bound"));
+            refuses(tricklefs().args(["apply", mountpoint]), "inside its own");
+            bound.inspect(|()| unmount("changes/bound"));
+            sh(&format!("tricklefs unmount --wait {mountpoint}"));
+        }
     });
 }

@@ -6,7 +6,7 @@ use std::ffi::OsStr;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -53,6 +53,19 @@ pub fn lock(dir: &Path) -> Result<File> {
         // NFS cannot lock a directory. The mount itself warns of a second daemon.
         Ok(()) | Err(TryLockError::Error(_)) => Ok(file),
     }
+}
+
+/// Whoever made the directory was root in its runs, and owns what root would.
+pub fn refuse_anothers(dir: &Path) -> Result<()> {
+    let ours = rustix::process::geteuid().as_raw();
+    let owner = work(dir).metadata().map_or(ours, |work| work.uid());
+    ensure!(
+        owner == ours,
+        "{} is from a run by user {owner}, whose files stand for root's there; \
+         run this as that user, and unpack an export if another is to have the changes",
+        dir.display()
+    );
+    Ok(())
 }
 
 /// Refuses a directory that has other uses, where `work` may well be someone's work.

@@ -28,25 +28,41 @@ pub struct Args {
 pub fn run(args: Args) -> Result<ExitCode> {
     let (mountpoint, daemon) = control::reach(&args.mountpoint)?;
     let layout = &daemon.report.status.layout;
-    let known = layout.mountpoint.iter().chain(&layout.lowers).map(Path::new);
-    let roots: Vec<&Path> = known.chain([mountpoint.path()]).collect();
+    let known = layout.mountpoint.iter().chain(&layout.lowers).map(PathBuf::from);
+    let known = known.chain([mountpoint.path().into()]);
+    let roots: Vec<_> = known.flat_map(|root| [without_symlinks(&root), root]).collect();
     let mut paths = Vec::new();
     for path in &args.paths {
-        // A relative path may start at the mount's root or at the current directory. Do both.
-        let here = std::path::absolute(path).ok().filter(|_| path.is_relative());
-        let here = here.as_deref().map(|here| from_root(here, &roots));
-        paths.extend(
-            here.filter(|rest| rest.is_relative() && !rest.iter().any(|name| name == ".."))
-                .map(Into::into),
-        );
-        paths.push(from_root(path, &roots).into());
+        // It may start at the mount's root, or lead into a layer from here. Do both.
+        let here = std::path::absolute(path)?;
+        let into_layers = [without_symlinks(&here), here].map(|path| from_root(&path, &roots));
+        let mut meanings: Vec<_> = into_layers.into_iter().flatten().collect();
+        if meanings.is_empty() || path.is_relative() && !climbs(path) {
+            meanings.push(path.clone());
+        }
+        meanings.dedup();
+        paths.extend(meanings.into_iter().map(PathBuf::into_os_string));
     }
     daemon.ask::<()>(&Request::Refresh(paths))?;
     Ok(ExitCode::SUCCESS)
 }
 
+fn climbs(path: &Path) -> bool {
+    path.iter().any(|name| name == "..")
+}
+
+/// Resolves as much of `path` as exists.
+fn without_symlinks(path: &Path) -> PathBuf {
+    let resolve =
+        |start: &Path| Some(start.canonicalize().ok()?.join(path.strip_prefix(start).ok()?));
+    path.ancestors().find_map(resolve).unwrap_or_else(|| path.into())
+}
+
 /// The deepest root wins, as the mountpoint may lie inside a lower layer.
-fn from_root<'a>(path: &'a Path, roots: &[&Path]) -> &'a Path {
-    let inside = roots.iter().filter_map(|root| path.strip_prefix(root).ok());
-    inside.min_by_key(|rest| rest.as_os_str().len()).unwrap_or(path)
+fn from_root(path: &Path, roots: &[PathBuf]) -> Option<PathBuf> {
+    // The daemon reports its layers as text.
+    let as_text = PathBuf::from(&*path.to_string_lossy());
+    let holders = roots.iter().filter(|root| as_text.starts_with(root) || path.starts_with(root));
+    let depth = holders.map(|root| root.components().count()).max()?;
+    Some(path.components().skip(depth).collect::<PathBuf>()).filter(|rest| !climbs(rest))
 }

@@ -44,7 +44,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let unmount = if args.lazy { Mountpoint::detach } else { Mountpoint::unmount };
     let patience = if args.wait { deadline.patience() } else { GLANCE };
     match (control::find(&args.mountpoint, patience)?, args.wait) {
-        (Found::Live(mountpoint, _) | Found::Silent(mountpoint, _), false) => unmount(&mountpoint)?,
+        (Found::Live(mountpoint, _) | Found::Silent(mountpoint), false) => unmount(&mountpoint)?,
         (Found::Draining(_), false) => {
             bail!(
                 "{} is unmounted already; --wait waits for its changes",
@@ -58,15 +58,16 @@ pub fn run(args: Args) -> Result<ExitCode> {
         (Found::Draining(daemons), true) => {
             daemons.into_iter().try_for_each(|daemon| wait_for(daemon, deadline))?;
         }
-        (Found::Silent(mountpoint, Silence::Dead), true) => {
+        (Found::Silent(mountpoint), true) => {
+            let silence = Silence::of(&mountpoint);
+            if silence != Silence::Dead {
+                return Err(silence.explain(mountpoint.path()).context("not unmounted"));
+            }
             unmount(&mountpoint)?;
             bail!(
                 "unmounted, but the daemon was dead and its changes may not be durable yet; \
                  mount again and run `tricklefs sync`"
             );
-        }
-        (Found::Silent(mountpoint, silence), true) => {
-            return Err(silence.explain(mountpoint.path()).context("not unmounted"));
         }
     }
     Ok(ExitCode::SUCCESS)

@@ -21,7 +21,7 @@ const PROBE_PATIENCE: Duration = Duration::from_secs(1);
 /// What is at a path.
 pub enum Found {
     Live(Mountpoint, Box<Daemon>),
-    Silent(Mountpoint, Silence),
+    Silent(Mountpoint),
     /// No mount, but at least one daemon of an earlier mount.
     Draining(Vec<Daemon>),
 }
@@ -32,7 +32,7 @@ impl Found {
         match self {
             Self::Live(_, daemon) => Ok(vec![*daemon]),
             Self::Draining(daemons) => Ok(daemons),
-            Self::Silent(mountpoint, silence) => Err(silence.explain(mountpoint.path())),
+            Self::Silent(mountpoint) => Err(Silence::of(&mountpoint).explain(mountpoint.path())),
         }
     }
 }
@@ -49,6 +49,11 @@ pub enum Silence {
 }
 
 impl Silence {
+    /// If the daemon is stopped, this keeps the mount busy for as long as the process lives.
+    pub fn of(mountpoint: &Mountpoint) -> Self {
+        probe(mountpoint.path().into(), mountpoint.device_number())
+    }
+
     pub fn explain(self, mountpoint: &Path) -> anyhow::Error {
         let path = mountpoint.display();
         match self {
@@ -68,15 +73,22 @@ impl Silence {
 pub fn find(path: &Path, patience: Duration) -> Result<Found> {
     let mountpoint = match Mountpoint::find(path) {
         Ok(mountpoint) => mountpoint,
-        Err(error) => return draining(path, patience).ok_or(error.into()),
+        Err(error) => {
+            let nothing = || {
+                anyhow!(
+                    "{error}, and no daemon is draining for it; `tricklefs status` lists both kinds"
+                )
+            };
+            return draining(path, patience).ok_or_else(nothing);
+        }
     };
     let device = mountpoint.device_number();
     let mut daemons = address::of_device(device).flat_map(|at| Daemon::connect(&at, patience));
     if let Some(daemon) = daemons.find(|daemon| daemon.report.status.state == State::Mounted) {
         return Ok(Found::Live(mountpoint, Box::new(daemon)));
     }
-    if let Some(entry) = overlays().into_iter().find(|entry| entry.device == device) {
-        return Ok(Found::Silent(mountpoint, probe(&entry)));
+    if overlays().iter().any(|entry| entry.device == device) {
+        return Ok(Found::Silent(mountpoint));
     }
     match draining(path, patience) {
         Some(found) => Ok(found),
@@ -88,7 +100,7 @@ pub fn find(path: &Path, patience: Duration) -> Result<Found> {
 pub fn reach(path: &Path) -> Result<(Mountpoint, Daemon)> {
     match find(path, PATIENCE)? {
         Found::Live(mountpoint, daemon) => Ok((mountpoint, *daemon)),
-        Found::Silent(mountpoint, silence) => Err(silence.explain(mountpoint.path())),
+        Found::Silent(mountpoint) => Err(Silence::of(&mountpoint).explain(mountpoint.path())),
         Found::Draining(_) => bail!("{} is no longer mounted", path.display()),
     }
 }
@@ -124,7 +136,8 @@ pub fn census(patience: Duration) -> Census {
     let remaining: HashSet<_> = overlays().into_iter().collect();
     let silent =
         before.iter().filter(|entry| !served.contains(&entry.device) && remaining.contains(entry));
-    Census { silent: silent.map(|entry| (entry.path.clone(), probe(entry))).collect(), reports }
+    let silent = silent.map(|entry| (entry.path.clone(), probe(entry.path.clone(), entry.device)));
+    Census { silent: silent.collect(), reports }
 }
 
 /// Removes the sockets of daemons that were killed, as any attempt to connect does.
@@ -145,9 +158,8 @@ fn overlays() -> Vec<Entry> {
 }
 
 /// statfs always goes to the daemon, so it runs on a thread that can be left behind.
-fn probe(entry: &Entry) -> Silence {
+fn probe(path: PathBuf, device: u64) -> Silence {
     let (sender, receiver) = mpsc::channel();
-    let (path, device) = (entry.path.clone(), entry.device);
     std::thread::spawn(move || {
         let on_top = Mountpoint::find(&path).is_ok_and(|top| top.device_number() == device);
         sender.send(on_top.then(|| rustix::fs::statfs(&path).map(drop)))

@@ -36,7 +36,7 @@ impl Layers {
         // Not `keep::lock`, which gives up when another run is just looking for abandoned directories.
         let lock = File::open(scratch.path())?;
         let locks = lock.lock().map(|()| lock).into_iter().collect();
-        let kept = kept.map(Path::to_owned);
+        let kept = kept.map(|dir| dir.components().collect());
         let mut layers = Self { lowers, kept, ids, made: Vec::new(), scratch, locks };
         fs::create_dir(layers.mountpoint())?;
         if let Some(dir) = layers.kept.clone() {
@@ -56,11 +56,13 @@ impl Layers {
         self.make(dir)?;
         self.locks.push(keep::lock(dir).inspect_err(|_| self.made.clear())?);
         let Some(recorded) = keep::read(dir)? else { return keep::check_unused(dir) };
+        keep::refuse_anothers(dir)?;
         if self.lowers.is_empty() {
             self.lowers = resolve(recorded.lower_dirs())
                 .with_context(|| format!("cannot resume {} without --lower", dir.display()))?;
         } else if self.lowers != recorded.lower_dirs() {
-            output::warn(format!("the changes in {} were made on other lowers", dir.display()));
+            let (dir, lowers) = (dir.display(), recorded.lower_dirs());
+            output::warn(format!("the changes in {dir} were made on other lowers: {lowers:?}"));
         }
         Ok(())
     }

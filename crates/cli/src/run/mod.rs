@@ -58,7 +58,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let options = args.options.to_options()?;
-    if !options.lower_dirs().is_empty() || options.upper_dir().is_some() {
+    if !options.lower_dirs().is_empty() || options.upper_dir().or(options.work_dir()).is_some() {
         return Err(exit::usage("run takes its layers from --lower and --keep, not from -o"));
     }
     let status = status_of(run_in_overlay(&args, options));

@@ -135,7 +135,7 @@ fn json(value: &impl Serialize, on_one_line: bool) -> serde_json::Result<String>
 fn one_mount(path: &Path) -> Result<Vec<Row>> {
     Ok(match control::find(path, PATIENCE)? {
         Found::Live(_, daemon) => vec![Row::answering(*daemon)],
-        Found::Silent(mountpoint, silence) => vec![Row::silent(mountpoint.path(), silence)],
+        Found::Silent(mountpoint) => vec![Row::silent(mountpoint.path(), Silence::of(&mountpoint))],
         Found::Draining(daemons) => daemons.into_iter().map(Row::answering).collect(),
     })
 }

@@ -35,7 +35,7 @@ pub struct Args {
 pub fn run(args: Args) -> Result<ExitCode> {
     let shared = if args.force { SharedLower::Change } else { SharedLower::Refuse };
     if args.dry_run {
-        diff::print(&match args.target.open(Intent::Read)? {
+        diff::print(&match args.target.open(Intent::Change)? {
             Target::Live(daemon) => daemon.plan_apply(shared)?,
             Target::Unmounted(unmounted) => unmounted.layers.plan_apply(shared)?,
         })?;

@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 use rustix::fs::Access;
 
 use super::compress::Compression;
+use super::partial::Partial;
 use super::{Intent, Target, TargetArgs};
 use crate::exit;
 
@@ -33,7 +34,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let latest_mtime = source_date_epoch()?;
-    let to_stdout = args.output == Path::new("-");
+    let to_stdout = ["-", "/dev/stdout"].map(Path::new).contains(&&*args.output);
     if to_stdout && io::stdout().is_terminal() {
         return Err(exit::usage("an archive is no use on a terminal; redirect it, or name a file"));
     }
@@ -81,7 +82,7 @@ fn write_file(path: &Path, produce: impl FnOnce(&mut dyn Write) -> Result<()>) -
         path.starts_with("/dev") && path.is_symlink() || path.starts_with("/proc");
     let target = path.canonicalize().ok().filter(|_| !names_descriptor);
     let path = target.as_deref().unwrap_or(path);
-    // Such as a pipe, or /dev/stdout.
+    // Such as a pipe.
     if fs::symlink_metadata(path).is_ok_and(|found| !found.is_file()) {
         return produce(&mut File::create(path).with_context(cannot_write)?).map_err(explain);
     }
@@ -89,40 +90,6 @@ fn write_file(path: &Path, produce: impl FnOnce(&mut dyn Write) -> Result<()>) -
     rustix::fs::access(&dir, Access::WRITE_OK)
         .map_err(io::Error::from)
         .with_context(cannot_write)?;
-    let partial = path.with_file_name(format!(".tricklefs-export.{}", std::process::id()));
-    let mut out = LazyFile { path: &partial, file: None };
-    let written = produce(&mut out).and_then(|()| {
-        out.open().and_then(|file| file.sync_all()).with_context(cannot_write)?;
-        fs::rename(&partial, path).with_context(cannot_write)
-    });
-    if written.is_err()
-        && out.file.is_some()
-        && let Err(error) = fs::remove_file(&partial)
-    {
-        log::warn!("cannot remove {}: {error}", partial.display());
-    }
-    written.map_err(explain)
-}
-
-/// Made at the first write, when the changes are known, so that it is never among them.
-struct LazyFile<'a> {
-    path: &'a Path,
-    file: Option<File>,
-}
-
-impl LazyFile<'_> {
-    fn open(&mut self) -> io::Result<&mut File> {
-        let file = self.file.take().map_or_else(|| File::create_new(self.path), Ok)?;
-        Ok(self.file.insert(file))
-    }
-}
-
-impl Write for LazyFile<'_> {
-    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
-        self.open()?.write(data)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
+    let mut out = Partial::beside(path);
+    produce(&mut out).and_then(|()| Ok(out.replace(path)?)).map_err(explain)
 }

@@ -6,10 +6,10 @@ mod compress;
 pub mod diff;
 pub mod export;
 pub mod flatten;
+mod partial;
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
@@ -24,7 +24,7 @@ const UNMOUNTED_TARGET: &str = "The directory of `tricklefs run --keep`";
 #[derive(clap::Args)]
 pub struct TargetArgs {
     /// A live mount, or the directory of `tricklefs run --keep`
-    #[arg(required_unless_present_any = ["upper", "options"], conflicts_with_all = ["lower", "upper", "work"])]
+    #[arg(required_unless_present_any = ["lower", "upper", "options"], conflicts_with_all = ["lower", "upper", "work"])]
     target: Option<PathBuf>,
     /// A lower layer; repeat it, topmost first
     #[arg(long, value_name = "DIR", help_heading = LAYERS)]
@@ -86,14 +86,9 @@ impl TargetArgs {
         }
         let lock = (intent == Intent::Change).then(|| keep::lock(dir)).transpose()?;
         // The owners in the upper are those of the run's user namespace.
+        keep::refuse_anothers(dir)?;
         if !rustix::process::geteuid().is_root() {
             namespace::enter()?;
-        } else if let owner @ 1.. = keep::work(dir).metadata().map_or(0, |work| work.uid()) {
-            bail!(
-                "{} is from a run by user {owner}, whose files stand for root's there; \
-                 run this as that user, and unpack an export if root is to have the changes",
-                dir.display()
-            );
         }
         unmounted(&options, lock)
     }

@@ -41,6 +41,10 @@ impl Fence {
         self.own_device.get() == Some(&stat.dev)
     }
 
+    pub fn mountpoint(&self) -> Option<&Handle> {
+        self.mountpoint.as_ref().map(|covered| &*covered.dir)
+    }
+
     pub(super) fn hides(&self, stat: &Stat) -> bool {
         self.hidden.contains(&stat.identity())
     }

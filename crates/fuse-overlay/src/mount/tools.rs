@@ -31,6 +31,7 @@ impl Mount {
     /// lost, and another call finishes the work.
     pub fn apply(&self, shared: SharedLower) -> Result<Applied> {
         self.overlay.check_apply(shared)?;
+        self.overlay.check_live_apply()?;
         // The bulk of the waiting for the disk is done while requests still run.
         self.sync()?;
         let (applied, stale) = self.overlay.apply(|| self.server.backed_nodes());
@@ -43,6 +44,7 @@ impl Mount {
     /// What [`apply`](Self::apply) would change in the lower layers, or why it would refuse.
     pub fn plan_apply(&self, shared: SharedLower) -> Result<Vec<Change>> {
         self.overlay.check_apply(shared)?;
+        self.overlay.check_live_apply()?;
         self.changes()
     }
 }

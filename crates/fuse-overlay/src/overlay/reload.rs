@@ -9,7 +9,7 @@ use super::resolve::Found;
 use crate::lower::Lower;
 use crate::node::{Name, Node, State};
 use crate::ops::Need;
-use crate::sys::{Errno, Result, ResultExt};
+use crate::sys::{Errno, FileType, Result, ResultExt};
 
 /// Something that the kernel has cached, and must drop.
 #[derive(Debug, PartialEq, Eq)]
@@ -51,7 +51,18 @@ impl Overlay {
         for path in &names {
             self.reload(Scope::Path(path), &mut stale);
         }
+        // Where a symlink leads depends on who follows it.
+        if names.iter().any(|path| self.passes_symlink(path)) {
+            self.reload(Scope::Path(&[]), &mut stale);
+        }
         Ok(stale)
+    }
+
+    fn passes_symlink(&self, path: &[&OsStr]) -> bool {
+        let mut dirs = path.split_last().map_or(path, |(_, dirs)| dirs).iter();
+        let down = |dir: &Arc<Node>| self.child(dir, dirs.next()?).ok().flatten();
+        std::iter::successors(Some(self.root.clone()), down)
+            .any(|node| node.kind == FileType::Symlink)
     }
 
     /// Stops all requests while `fold` moves the upper's content into the topmost lower.

@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::check::survey_workdir;
+use super::unfollowed::refuse_privileged_workdir;
 use super::{Applied, Change, Context, Flattened, Problem, SharedLower, no_upper};
 use crate::error::{Error, Result};
 use crate::format::index::is_entry_name;
@@ -35,9 +36,10 @@ pub struct Layers {
 }
 
 impl Layers {
-    /// Fails if the options name no upper layer.
+    /// Fails if the options name no upper layer, or one whose markers only root can read.
     pub fn new(options: &Options) -> Result<Self> {
         options.upper.as_ref().ok_or_else(no_upper)?;
+        refuse_privileged_workdir(options)?;
         let mut options = options.clone();
         let index = options.work.as_ref().and_then(|work| fs::read_dir(work.join(Index::DIR)).ok());
         options.index |=
@@ -65,6 +67,7 @@ impl Layers {
     pub fn plan_apply(&self, shared: SharedLower) -> Result<Vec<Change>> {
         let overlay = self.read()?;
         overlay.check_apply(shared)?;
+        self.refuse_if_served()?;
         overlay.changes()
     }
 

@@ -12,9 +12,10 @@ mod flatten;
 mod layers;
 #[cfg(test)]
 mod tests;
+mod unfollowed;
 
 use std::collections::BTreeSet;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::path::Path;
 
 pub use apply::{Applied, SharedLower};
@@ -24,12 +25,12 @@ pub use flatten::Flattened;
 pub use layers::Layers;
 
 use crate::error::{Error, Result};
-use crate::format::names::{Marker, Namespace};
+use crate::format::names::Marker;
 use crate::layer::Layer;
 use crate::listing::Listing;
 use crate::node::Node;
 use crate::overlay::{Overlay, check_name};
-use crate::sys::{self, Access, Errno, Handle, Place, ResultExt};
+use crate::sys::{self, Access, Errno, Handle, ResultExt};
 use crate::upper::Upper;
 
 trait Context<T> {
@@ -98,39 +99,6 @@ impl Overlay {
         let listing = self.upper_layer()?.list(&*self.upper_dir(dir)?)?;
         let entries = listing.entries.into_iter().map(|entry| entry.name);
         Ok(entries.chain(listing.whiteouts).filter(|name| check_name(name).is_ok()).collect())
-    }
-
-    /// Whether the upper entry has a redirect that only `userxattr` would follow.
-    fn ignores_redirect(&self, place: Place<'_>) -> sys::Result<bool> {
-        let layer = self.upper_layer()?;
-        let has = |name: &OsStr| layer.stored_xattr(place, name).map(|value| value.is_some());
-        Ok(self.reading.namespace == Namespace::Trusted
-            && has(&Namespace::User.xattr(Marker::Redirect))?
-            && !has(&Namespace::Trusted.xattr(Marker::Redirect))?
-            && !layer.marks(place)?.opaque)
-    }
-
-    /// Taking such a directory for an empty one would lose its content.
-    fn refuse_unfollowed_redirect(&self, dir: &Node, path: &Path) -> Result<()> {
-        let ignored = || Ok(dir.is_upper() && self.ignores_redirect(self.upper_dir(dir)?.place())?);
-        if ignored().found().doing("read", path)? == Some(true) {
-            return Err(Error::new(format!("{path:?} was renamed by a mount without privilege"))
-                .remedy("if you trust its user, add -o userxattr"));
-        }
-        let dangles = || {
-            let (layer, handle) = (self.upper_layer()?, self.upper_dir(dir)?);
-            let marks = layer.marks(handle.place())?;
-            Ok(marks.redirect.is_some() && !marks.opaque && !layer.has_opaque_file(&handle)?)
-        };
-        if dir.is_upper()
-            && dir.stack().is_none()
-            && dangles().found().doing("read", path)? == Some(true)
-        {
-            let problem = format!("{path:?} was renamed from a directory that no lower layer has");
-            return Err(Error::new(problem)
-                .remedy("name all the lowers, or run `tricklefs check --repair`"));
-        }
-        Ok(())
     }
 
     /// Whether `index=on` has copied up a file that has names which the upper lacks.

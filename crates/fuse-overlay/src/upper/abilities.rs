@@ -40,6 +40,7 @@ impl Abilities {
         let markers = if !options.allows(Feature::UpperXattrs) {
             None
         } else if !options.userxattr && can_mark(Namespace::Trusted)? {
+            session.flag_trusted_markers()?;
             Some(Namespace::Trusted)
         } else {
             can_mark(Namespace::User)?.then_some(Namespace::User)

@@ -16,7 +16,7 @@ pub use abilities::Abilities;
 pub use draft::{Blueprint, Draft, SETID};
 pub use entries::{Arrival, Occupant};
 pub use index::Index;
-pub use workdir::{Predecessors, STATE_DIR, Session, Staged};
+pub use workdir::{Predecessors, STATE_DIR, Session, Staged, had_trusted_markers};
 
 use crate::format::Note;
 use crate::format::names::Marker;

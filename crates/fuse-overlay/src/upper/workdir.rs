@@ -8,10 +8,18 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use super::Slot;
 use crate::format::names::DEFAULT_ACL;
-use crate::sys::{Errno, Handle, Result, ResultExt};
+use crate::sys::{Errno, Handle, Result, ResultExt, XattrFlags, Xattrs};
 
 /// The digit is the version of all that is inside.
 pub const STATE_DIR: &str = "tricklefs.1";
+/// On that directory, for those who cannot see the markers themselves.
+const TRUSTED_FLAG: &str = "user.tricklefs.trusted";
+
+/// Whether a mount with the workdir `work` wrote `trusted.` markers, or may have.
+pub fn had_trusted_markers(work: &Handle) -> bool {
+    let flag = Xattrs::new(false).get(work.entry(OsStr::new(STATE_DIR)), OsStr::new(TRUSTED_FLAG));
+    matches!(flag, Ok(Some(_)) | Err(Errno::ACCESS))
+}
 
 pub fn random() -> u64 {
     RandomState::new().hash_one(())
@@ -83,6 +91,11 @@ impl Session {
         let absent = [Errno::NODATA, Errno::OPNOTSUPP, Errno::ACCESS, Errno::NOSYS];
         self.dir.remove_xattr(OsStr::new(DEFAULT_ACL)).unless(&absent)?;
         self.dir.chmod(0o700)
+    }
+
+    pub fn flag_trusted_markers(&self) -> Result<()> {
+        let set = self.state_dir.set_xattr(OsStr::new(TRUSTED_FLAG), b"y", XattrFlags::CREATE);
+        set.unless(&[Errno::EXIST, Errno::OPNOTSUPP, Errno::PERM]).map(drop)
     }
 
     pub fn slot<'a>(&'a self, name: &'a OsStr) -> Slot<'a> {

@@ -51,6 +51,10 @@ impl Fold<'_> {
             let mut copied = Vec::new();
             for name in listing.entries.iter().map(|entry| &entry.name) {
                 let from = Slot { dir, name };
+                let glance = from.place().stat_cached();
+                if glance.is_ok_and(|stat| self.overlay.reading.fence.is_own_mount(&stat)) {
+                    return Err(super::mounted_inside());
+                }
                 let stat = layer.stat(from.place()).doing("read", &path.join(name))?;
                 if stat.is_dir() {
                     level.subdirectories.push(name.clone());

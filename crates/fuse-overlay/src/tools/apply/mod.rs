@@ -71,13 +71,29 @@ impl Overlay {
         guard::check(&self.lowers, shared)
     }
 
+    /// What only a mounted overlay has to refuse.
+    pub fn check_live_apply(&self) -> Result<()> {
+        let upper = self.writable().map_err(|_| read_only())?;
+        if self.shares_upper() {
+            return Err(Error::new("another mount is using the upper layer")
+                .remedy("unmount that one, and close its files"));
+        }
+        let state_dir = upper.session.state_dir.place().describe();
+        let layers = [upper.layer.root.place().describe(), state_dir.with_file_name("")];
+        let mountpoint = self.reading.fence.mountpoint().map(|dir| dir.place().describe());
+        match mountpoint
+            .is_some_and(|at| layers.iter().any(|dir| dir.is_absolute() && at.starts_with(dir)))
+        {
+            true => Err(mounted_inside()),
+            false => Ok(()),
+        }
+    }
+
     /// `backed` gives the nodes that the kernel reads and writes past us. The kernel's caches must
     /// be expired whether or not the fold has succeeded.
     pub fn apply(&self, backed: impl FnOnce() -> Vec<u64>) -> (Result<Applied>, Vec<Stale>) {
         let fold = || {
-            let upper = self.writable().map_err(|_| {
-                Error::new("the mount is read-only").remedy("unmount it, and name its layers")
-            })?;
+            let upper = self.writable().map_err(|_| read_only())?;
             self.make_self_contained(upper)?;
             let path = PathBuf::from("/");
             let exposed =
@@ -122,13 +138,23 @@ impl Overlay {
     }
 }
 
+fn read_only() -> Error {
+    Error::new("the mount is read-only").remedy("unmount it, and name its layers")
+}
+
+/// A look at our own mount would wait for the fold to end.
+fn mounted_inside() -> Error {
+    Error::new("the overlay is mounted on or inside its own upper or work directory")
+        .remedy("unmount it, and name its layers")
+}
+
 fn parent_of(upper: &Upper, dir: &Handle) -> sys::Result<Handle> {
     upper.in_dir(dir, || dir.open_dir(OsStr::new("..")))
 }
 
 fn protected(upper: &Upper) -> sys::Result<Vec<(u64, u64)>> {
     let work = upper.session.state_dir.entry(OsStr::new("..")).open(Access::Path)?;
-    Ok(vec![upper.layer.root.stat()?.identity(), work.stat()?.identity()])
+    Ok(vec![upper.layer.root.stat()?.identity(), work.place().stat_cached()?.identity()])
 }
 
 impl Fold<'_> {

@@ -1,0 +1,88 @@
+//! Refusing an upper whose markers this process would misread.
+
+use std::ffi::OsStr;
+use std::path::Path;
+
+use super::Context;
+use crate::error::{Error, Result};
+use crate::format::names::{Marker, Namespace};
+use crate::node::Node;
+use crate::options::Options;
+use crate::overlay::Overlay;
+use crate::sys::process::{self, Owner};
+use crate::sys::{self, FileType, Handle, Place, ResultExt};
+use crate::upper::had_trusted_markers;
+
+fn written_with_privilege() -> Error {
+    Error::new(
+        "the upper layer was written by root or another user, whose markers only root can read",
+    )
+    .remedy("run this as root, or add -o userxattr if that mount had it")
+}
+
+/// `trusted.` xattrs are not refused to others: they just seem to be absent.
+fn may_miss_markers(options: &Options) -> bool {
+    !options.userxattr && !process::is_real_admin()
+}
+
+pub(super) fn refuse_privileged_workdir(options: &Options) -> Result<()> {
+    let work = options.work.as_deref().and_then(|path| Handle::locate(path).ok());
+    match may_miss_markers(options) && work.is_some_and(|work| had_trusted_markers(&work)) {
+        true => Err(written_with_privilege()),
+        false => Ok(()),
+    }
+}
+
+impl Overlay {
+    /// A whiteout belongs to whoever mounted, whichever overlay that was. A rename leaves one.
+    fn has_foreign_whiteout(&self, dir: &Node) -> sys::Result<bool> {
+        if self.reading.namespace == Namespace::Trusted || self.options.userxattr || !dir.is_upper()
+        {
+            return Ok(false);
+        }
+        let (layer, handle) = (self.upper_layer()?, self.upper_dir(dir)?);
+        let is_foreign = |name: &OsStr| {
+            handle.entry(name).stat_cached().is_ok_and(|stat| {
+                stat.kind == FileType::CharacterDevice && stat.uid != Owner::current().uid
+            })
+        };
+        let whiteouts = layer.list(&handle)?.whiteouts;
+        Ok(whiteouts.iter().any(|name| is_foreign(name)) && may_miss_markers(&self.options))
+    }
+
+    /// Whether the upper entry has a redirect that only `userxattr` would follow.
+    pub(super) fn ignores_redirect(&self, place: Place<'_>) -> sys::Result<bool> {
+        let layer = self.upper_layer()?;
+        let has = |name: &OsStr| layer.stored_xattr(place, name).map(|value| value.is_some());
+        Ok(self.reading.namespace == Namespace::Trusted
+            && has(&Namespace::User.xattr(Marker::Redirect))?
+            && !has(&Namespace::Trusted.xattr(Marker::Redirect))?
+            && !layer.marks(place)?.opaque)
+    }
+
+    /// Taking such a directory for an empty one would lose its content.
+    pub(super) fn refuse_unfollowed_redirect(&self, dir: &Node, path: &Path) -> Result<()> {
+        if self.has_foreign_whiteout(dir).found().doing("read", path)? == Some(true) {
+            return Err(written_with_privilege());
+        }
+        let ignored = || Ok(dir.is_upper() && self.ignores_redirect(self.upper_dir(dir)?.place())?);
+        if ignored().found().doing("read", path)? == Some(true) {
+            return Err(Error::new(format!("{path:?} was renamed by a mount without privilege"))
+                .remedy("if you trust its user, add -o userxattr"));
+        }
+        let dangles = || {
+            let (layer, handle) = (self.upper_layer()?, self.upper_dir(dir)?);
+            let marks = layer.marks(handle.place())?;
+            Ok(marks.redirect.is_some() && !marks.opaque && !layer.has_opaque_file(&handle)?)
+        };
+        if dir.is_upper()
+            && dir.stack().is_none()
+            && dangles().found().doing("read", path)? == Some(true)
+        {
+            let problem = format!("{path:?} was renamed from a directory that no lower layer has");
+            return Err(Error::new(problem)
+                .remedy("name all the lowers, or run `tricklefs check --repair`"));
+        }
+        Ok(())
+    }
+}
