@@ -218,8 +218,9 @@ impl Overlay {
         if stat.nlink != 1 || marks.origin.is_none() && self.can_index(stat) {
             return None;
         }
-        // What is wrong with a covered file does not matter.
-        let below = look_below(stack, name).ok()??.stat;
+        // A passing error must not change the number. What stays wrong with a covered file does not matter.
+        let look = || look_below(stack, name);
+        let below = look().or_else(|_| look()).ok()??.stat;
         let is_copy = marks.origin.is_some() || below.mtime == stat.mtime;
         (is_copy && below.kind == stat.kind && below.nlink == 1)
             .then(|| self.numbering.number(&below))

@@ -194,17 +194,26 @@ impl Handle {
         self.flock(FlockOperation::NonBlockingLockExclusive)
     }
 
+    /// Like [`Self::try_lock`], but waits a moment for a holder that is about to let go.
+    pub fn lock_soon(&self) -> Result<bool> {
+        self.flock_soon(FlockOperation::NonBlockingLockExclusive)
+    }
+
     /// Takes a shared lock, and tells whether nobody else holds one.
     pub fn share_lock(&self) -> Result<bool> {
-        let alone = self.try_lock()?;
+        let alone = self.lock_soon()?;
         // Others hold it exclusively for a moment, as we just did. One that keeps it is left to it.
-        for _ in 0..20 {
-            if self.flock(FlockOperation::NonBlockingLockShared)? {
-                break;
+        self.flock_soon(FlockOperation::NonBlockingLockShared).map(|_| alone)
+    }
+
+    fn flock_soon(&self, operation: FlockOperation) -> Result<bool> {
+        for milliseconds in [1, 2, 4, 8, 16, 32, 64] {
+            if self.flock(operation)? {
+                return Ok(true);
             }
-            std::thread::sleep(std::time::Duration::from_millis(1));
+            std::thread::sleep(std::time::Duration::from_millis(milliseconds));
         }
-        Ok(alone)
+        self.flock(operation)
     }
 
     fn flock(&self, operation: FlockOperation) -> Result<bool> {

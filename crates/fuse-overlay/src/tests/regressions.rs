@@ -7,6 +7,7 @@ use super::steps::{LARGE, Op, Step};
 use super::world::{Plan, World};
 use crate::options::Feature;
 use crate::sys::FileType;
+use crate::sys::process::Owner;
 
 fn passes(setup: Setup, steps: &[Step]) {
     World::new(&sample(setup)).run(steps).unwrap();
@@ -114,4 +115,18 @@ fn a_symlink_that_loses_a_link_keeps_its_number() {
         Op::Forget.at(""),
     ];
     passes(Setup { userxattr: true, volatile: true, ..Setup::default() }, &steps);
+}
+
+#[test]
+fn a_passing_error_does_not_change_a_symlinks_number() {
+    let lowers = vec![vec![("a", Item::Symlink)]];
+    let setup = Setup { userxattr: true, ..Setup::default() };
+    let Owner { uid, gid } = Owner::current();
+    let steps = [
+        Op::Chown(uid, gid).at("a"),
+        Op::Reopen.at(""),
+        Op::Check(false).at(""),
+        Op::RENAME.between("a", "b"),
+    ];
+    sweep(&Plan { setup, lowers, ..Plan::default() }, &steps);
 }

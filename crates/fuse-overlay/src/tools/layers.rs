@@ -112,7 +112,7 @@ impl Layers {
     fn refuse_if_served(&self) -> Result<()> {
         let upper = self.options.upper.as_deref().ok_or_else(no_upper)?;
         // Where directories cannot be locked, nobody can tell.
-        match Handle::open_root(upper).doing("open", upper)?.try_lock() {
+        match Handle::open_root(upper).doing("open", upper)?.lock_soon() {
             Ok(false) => Err(self.in_use()),
             _ => Ok(()),
         }
