@@ -102,6 +102,21 @@ fn max_dirty_holds_a_writer_back() {
     });
 }
 
+#[test]
+fn max_dirty_holds_back_copy_ups_too() {
+    Disk::run(Storage::Ext4, |f, disk| {
+        populate(f.lower(&[]), &Vec::from_iter((1..=16).map(|n| format!("{n}={}", pattern(MIB)))));
+        f.option("max_dirty=3M,flush_rate=5M");
+        f.mount();
+        let start = disk.written().bytes;
+        for count in 1..=16 {
+            set_mode(count.to_string(), 0o600);
+            let unwritten = (count * MIB).saturating_sub(disk.written().bytes - start);
+            assert!(unwritten <= 6 * MIB, "{unwritten} bytes are unwritten");
+        }
+    });
+}
+
 /// A slow machine can only make this pass: it asserts that the cap is kept, not that it is reached.
 #[test]
 fn mounts_on_one_device_share_the_rate() {

@@ -25,6 +25,7 @@ on_each_filesystem! {
     a_barrier_covers_files_that_are_being_renamed,
     a_barrier_covers_a_draining_predecessor,
     a_barrier_covers_a_killed_predecessor,
+    a_barrier_covers_a_killed_predecessors_symlink,
     a_live_mount_becomes_durable_by_itself,
     an_unmounted_backlog_becomes_durable,
 }
@@ -231,6 +232,20 @@ fn a_barrier_covers_a_killed_predecessor(f: &mut Fixture, disk: &Disk) {
     barrier(f);
     disk.cut_power(f);
     check();
+}
+
+fn a_barrier_covers_a_killed_predecessors_symlink(f: &mut Fixture, disk: &Disk) {
+    symlink("target", f.upper.join("link")).unwrap();
+    disk.flush();
+    // Until the directory is too old to be taken for changed.
+    std::thread::sleep(std::time::Duration::from_millis(2100));
+    mount_with_files(f, NO_FLUSHING);
+    set_owner("link", 5, 5);
+    f.signal_daemon(Signal::KILL);
+    f.remount();
+    barrier(f);
+    disk.cut_power(f);
+    assert_eq!(owner("link"), (5, 5));
 }
 
 fn a_live_mount_becomes_durable_by_itself(f: &mut Fixture, disk: &Disk) {

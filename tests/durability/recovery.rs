@@ -1,12 +1,13 @@
 //! Replace-by-rename across a power cut, and what recovery must leave alone.
 
 use std::os::unix::fs::FileExt;
+use std::time::Duration;
 
 use rustix::fs::{FallocateFlags, OFlags, fallocate};
 use rustix::process::Signal;
 
 use super::disk::{Disk, assert_holds, fsync, xfs_io};
-use super::{NO_FLUSHING, barrier, large, new, old, on_each_filesystem};
+use super::{NO_FLUSHING, barrier, figure, large, new, old, on_each_filesystem};
 use crate::harness::*;
 
 on_each_filesystem! {
@@ -29,6 +30,11 @@ on_each_filesystem! {
     a_rollback_stops_at_the_last_durable_version,
     a_replacement_written_through_a_mapping_is_old_or_new,
     a_copy_with_a_time_out_of_range_keeps_its_data,
+    a_rotated_log_keeps_what_was_durable,
+    a_replacement_of_an_unwritten_file_is_old_or_new,
+    a_replacement_that_is_still_written_past_the_daemon_is_old_or_new,
+    a_file_that_is_replaced_again_and_again_becomes_durable,
+    a_barrier_outlasts_the_replacement_or_deletion_of_its_files,
 }
 
 /// One is only in a lower, and the other is durable in the upper.
@@ -228,7 +234,7 @@ fn reserved_blocks_do_not_revert_a_whole_replacement(f: &mut Fixture, disk: &Dis
     mount_with_targets(f);
     let file = open("reserved", OFlags::CREATE | OFlags::WRONLY);
     fallocate(&file, FallocateFlags::empty(), 0, 8 * MIB).unwrap();
-    file.write_all_at(b"tail", 8 * MIB).unwrap();
+    file.write_all_at(large().as_bytes(), 8 * MIB).unwrap();
     drop(file);
     let content = read("reserved");
     rename("reserved", "dir/upper");
@@ -255,15 +261,20 @@ fn a_rollback_stops_at_the_last_durable_version(f: &mut Fixture, disk: &Disk) {
 
 fn a_replacement_written_through_a_mapping_is_old_or_new(f: &mut Fixture, disk: &Disk) {
     mount_with_targets(f);
-    let (content, file) = (new(), open("mapped", OFlags::CREATE | OFlags::RDWR));
-    file.set_len(content.len() as u64).unwrap();
-    let mapping = Mapping::shared(&file, content.len());
-    mapping.store(0, &content);
-    rename("mapped", "dir/upper");
-    drop((mapping, file));
+    let content = new();
+    for (target, is_prewritten) in TARGETS.into_iter().zip([true, false]) {
+        let file = open("mapped", OFlags::CREATE | OFlags::RDWR);
+        match is_prewritten {
+            true => file.write_all_at(&vec![0; content.len()], 0).unwrap(),
+            false => file.set_len(content.len() as u64).unwrap(),
+        }
+        let mapping = Mapping::shared(&file, content.len());
+        mapping.store(0, &content);
+        rename("mapped", target);
+    }
     disk.commit_journal();
     disk.cut_power(f);
-    assert_holds("dir/upper", &[&old(), &content]);
+    assert_targets_hold(&[&old(), &content]);
 }
 
 fn a_copy_with_a_time_out_of_range_keeps_its_data(f: &mut Fixture, disk: &Disk) {
@@ -272,4 +283,82 @@ fn a_copy_with_a_time_out_of_range_keeps_its_data(f: &mut Fixture, disk: &Disk) 
     disk.commit_journal();
     disk.cut_power(f);
     assert_holds("dir/copied", &[&old()]);
+}
+
+fn a_rotated_log_keeps_what_was_durable(f: &mut Fixture, disk: &Disk) {
+    f.lower(&[&format!("from-below={}", large())]);
+    mount_with_targets(f);
+    write("behind-barrier", large());
+    barrier(f);
+    write("fsynced", large());
+    fsync("fsynced");
+    let logs = ["from-below", "behind-barrier", "fsynced"];
+    for (log, target) in logs.into_iter().zip(["dir/lower", "dir/upper", "dir/copied"]) {
+        append(log, large());
+        rename(log, target);
+        write(log, "next");
+    }
+    disk.commit_journal();
+    disk.cut_power(f);
+    for target in ["dir/lower", "dir/upper", "dir/copied"] {
+        assert!(read(target).starts_with(&large()), "{target}");
+    }
+}
+
+fn a_replacement_of_an_unwritten_file_is_old_or_new(f: &mut Fixture, disk: &Disk) {
+    mount_with_targets(f);
+    let (lesser, greater) = (pattern(4 * MIB), large());
+    for (name, first, second) in [("growing", &lesser, &greater), ("shrinking", &greater, &lesser)]
+    {
+        write(name, first);
+        write("temporary", second);
+        rename("temporary", name);
+    }
+    disk.commit_journal();
+    disk.cut_power(f);
+    ["growing", "shrinking"].into_iter().for_each(|name| assert_holds(name, &[&lesser, &greater]));
+}
+
+fn a_replacement_that_is_still_written_past_the_daemon_is_old_or_new(f: &mut Fixture, disk: &Disk) {
+    f.option("io=passthrough");
+    mount_with_targets(f);
+    let file = open("temporary", OFlags::CREATE | OFlags::RDWR);
+    file.write_all_at(large().as_bytes(), 0).unwrap();
+    set_times("temporary", (1000, 0));
+    rename("temporary", "dir/upper");
+    file.write_all_at(b"more", large().len() as u64).unwrap();
+    drop(file);
+    disk.commit_journal();
+    disk.cut_power(f);
+    assert!([old(), large()].iter().any(|start| read("dir/upper").starts_with(start)));
+}
+
+fn a_file_that_is_replaced_again_and_again_becomes_durable(f: &mut Fixture, disk: &Disk) {
+    mount_with_targets(f);
+    succeed(tricklefs().arg("tune").arg(&f.mountpoint).arg("flush_age=2s"));
+    let (content, before) = (pattern(3 * MIB), disk.written().bytes);
+    eventually("a version is written", || {
+        replace_targets(&content);
+        std::thread::sleep(Duration::from_millis(300));
+        disk.written().bytes > before + 6 * MIB
+    });
+}
+
+fn a_barrier_outlasts_the_replacement_or_deletion_of_its_files(f: &mut Fixture, disk: &Disk) {
+    mount_with_targets(f);
+    succeed(tricklefs().arg("tune").arg(&f.mountpoint).arg("flush_rate=1M"));
+    let (awaited, later) = (large(), large() + "later");
+    replace_targets(&awaited);
+    write("deleted", &awaited);
+    let flushed = figure(f, "flushed_bytes");
+    let mut sync = tricklefs().arg("sync").arg(&f.mountpoint).spawn().unwrap();
+    eventually("the directories are done", || {
+        figure(f, "flushed_bytes") > flushed && figure(f, "dirty_inodes") <= 3
+    });
+    replace_targets(&later);
+    remove("deleted");
+    assert!(sync.wait().unwrap().success());
+    disk.cut_power(f);
+    assert_targets_hold(&[&later]);
+    assert_missing("deleted");
 }

@@ -40,7 +40,7 @@ pub(crate) struct State {
     pub watches: Watches,
     pub reaper: Reaper,
     pub flusher: Activity,
-    /// The oldest change of each retired file whose callbacks still run. Barriers wait for those too.
+    /// The oldest change of each retired file whose callbacks still run, and of each debt. Barriers wait for those too.
     pub releasing: Vec<Generation>,
     /// While a job runs, the oldest change when it began. Barriers wait for the job, because a process that exits with
     /// the turn in hand keeps the device's other users waiting.

@@ -7,6 +7,7 @@
 
 mod barrier;
 mod budget;
+mod debt;
 mod device;
 mod engine;
 mod errors;
@@ -35,6 +36,7 @@ use serde::{Deserialize, Serialize};
 
 pub use crate::barrier::{Barrier, Drained, Progress};
 pub use crate::budget::{Budget, BudgetError};
+pub use crate::debt::Debt;
 use crate::device::{Kernel, Transfer};
 use crate::engine::Engine;
 pub use crate::errors::WriteError;
@@ -146,6 +148,11 @@ impl Writeback {
     pub fn truncated(&self, id: FileId, size: u64) {
         let gone = size.min(MAX_OFFSET).next_multiple_of(PAGE)..MAX_OFFSET;
         self.engine.state.lock().tracker.edit_by_id(id, |entry| entry.dirty.remove(gone));
+    }
+
+    /// To be taken before a file is unlinked or replaced. `None` if it is clean.
+    pub fn debt(&self, id: FileId) -> Option<Debt> {
+        Debt::of(&self.engine, id)
     }
 
     /// Forgets an unlinked file, so that it is never written. The id may be reused at once.

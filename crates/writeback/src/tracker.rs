@@ -16,11 +16,20 @@ use crate::{FileId, Source};
 pub(crate) type Generation = u64;
 pub(crate) type Callback = Box<dyn FnOnce() + Send>;
 
+/// Past this many, an entry's debts are merged.
+const MOST_DEBTS: usize = 4;
+
 /// A moment, in changes and in time.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Mark {
     pub generation: Generation,
     pub time: Duration,
+}
+
+impl Mark {
+    fn earliest(self, other: Mark) -> Mark {
+        Mark { generation: self.generation.min(other.generation), time: self.time.min(other.time) }
+    }
 }
 
 /// Names one entry, and not a later one with the same id.
@@ -74,6 +83,10 @@ pub(crate) struct Entry {
     phase: Phase,
     place: u64,
     waiters: Vec<(Generation, Callback)>,
+    /// Debts of discarded files, each with the change that an fsync must cover to pay it.
+    inherited: Vec<(Generation, Mark)>,
+    /// An fsync has begun since the last of them, and is to pay that whatever comes after it.
+    settling_began: bool,
 }
 
 /// What leaves the tracker. It holds the caller's code, so it must be run and dropped outside the lock.
@@ -146,7 +159,11 @@ impl Tracker {
     }
 
     pub fn is_urgent(&self, entry: &Entry) -> bool {
-        entry.oldest.generation <= self.urgent
+        self.is_awaited(entry.oldest)
+    }
+
+    pub fn is_awaited(&self, change: Mark) -> bool {
+        change.generation <= self.urgent
     }
 
     pub fn has_urgent(&self) -> bool {
@@ -176,6 +193,8 @@ impl Tracker {
             phase: Phase::Resting,
             place: born,
             waiters: Vec::new(),
+            inherited: Vec::new(),
+            settling_began: false,
         };
         self.entries.insert(id, Box::new(entry));
         self.by_age.insert((born, id));
@@ -247,7 +266,7 @@ impl Tracker {
         let submit = |entry: &mut Entry| {
             let bytes = std::mem::take(&mut entry.dirty).bytes();
             entry.submitted = entry.submitted.saturating_add(bytes);
-            entry.suspect = false;
+            (entry.suspect, entry.settling_began) = (false, true);
             bytes
         };
         self.edit(key, submit).unwrap_or(0)
@@ -265,6 +284,23 @@ impl Tracker {
         None
     }
 
+    /// Dates a file's changes back to `debt`. Returns false if it has none.
+    pub fn inherit(&mut self, id: FileId, debt: Mark) -> bool {
+        let Some(entry) = self.entries.get_mut(&id) else { return false };
+        let merges =
+            !std::mem::take(&mut entry.settling_began) || entry.inherited.len() >= MOST_DEBTS;
+        let last = entry.inherited.pop_if(|_| merges);
+        entry.inherited.push((entry.newest, last.map_or(debt, |(_, last)| last.earliest(debt))));
+        self.by_age.remove(&(entry.oldest.generation, id));
+        entry.oldest = entry.oldest.earliest(debt);
+        self.by_age.insert((entry.oldest.generation, id));
+        if entry.phase == Phase::Resting {
+            let (key, now) = (Key { id, born: entry.born }, entry.queued_at);
+            self.enqueue(key, Phase::Resting, now);
+        }
+        true
+    }
+
     /// Forgets the changes up to `covered`. Later ones go back to rest.
     pub fn retire(&mut self, key: Key, covered: Mark) -> Released {
         let Some(entry) = self.entries.get_mut(&key.id).filter(|entry| entry.born == key.born)
@@ -278,7 +314,10 @@ impl Tracker {
             return Released::default();
         }
         self.by_age.remove(&(entry.oldest.generation, key.id));
-        entry.oldest = Mark { generation: covered.generation + 1, time: covered.time };
+        entry.inherited.retain(|(change, _)| *change > covered.generation);
+        let next = Mark { generation: covered.generation + 1, time: covered.time };
+        entry.oldest =
+            entry.inherited.iter().fold(next, |oldest, (_, debt)| oldest.earliest(*debt));
         self.by_age.insert((entry.oldest.generation, key.id));
         let due = entry.waiters.extract_if(.., |(generation, _)| *generation <= covered.generation);
         let callbacks = due.map(|(_, callback)| callback).collect();

@@ -187,10 +187,12 @@ impl Filesystem for Adapter {
             && self.0.may_have_dirty_pages(&node);
         self.run_flushed(dated.then(|| node.clone()), self.may_stall(&node, change.need()), move |shared| {
             let current = only_times.then(|| shared.overlay.getattr(&node).ok()).flatten();
-            shared.reply_attr(reply, &node, match current {
+            let outcome = match current {
                 Some(stat) if Some(stat.mtime) == mtime && !node.is_upper() => Ok(stat),
                 _ => shared.overlay.setattr(&node, &change, &caller),
-            });
+            };
+            let replying = shared.clone();
+            shared.reply_copied(move || replying.reply_attr(reply, &node, outcome));
         });
     }
 
@@ -275,7 +277,7 @@ impl Filesystem for Adapter {
         let (from, to) = (Location { parent: &parent, name }, Location { parent: &new_parent, name: new_name });
         let (may_stall, known) = (self.0.overlay.rename_may_stall(from, to), [from.known(), to.known()]);
         let replaces = known[1].is_some() && !self.0.overlay.options.volatile;
-        let replacement = known[0].clone().filter(|file| replaces && self.0.may_have_unseen_pages(file));
+        let replacement = known[0].clone().filter(|file| replaces && self.0.is_worth_flushing(file));
         // Their cached listings name the old parent as `..`.
         let moved_dirs = known.iter().flatten().filter(|node| node.is_dir() && parent.id != new_parent.id);
         let moved_dirs = moved_dirs.map(|dir| dir.id).collect();
@@ -431,14 +433,16 @@ impl Filesystem for Adapter {
         // A page that arrived later would take the capability away again.
         let privileged = (name == CAPABILITY && self.0.may_have_dirty_pages(&node)).then(|| node.clone());
         self.run_flushed(privileged, self.may_stall(&node, Need::Attributes), move |shared| {
-            reply_empty(reply, shared.overlay.set_xattr(&node, &name, &value, flags, &caller));
+            let outcome = shared.overlay.set_xattr(&node, &name, &value, flags, &caller);
+            shared.reply_copied(move || reply_empty(reply, outcome));
         });
     }
 
     fn removexattr(&self, _: &Request, id: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let (node, name) = (or_reply!(reply, self.begin(Op::Removexattr, id)), name.to_owned());
         self.run(self.may_stall(&node, Need::Attributes), move |shared| {
-            reply_empty(reply, shared.overlay.remove_xattr(&node, &name));
+            let outcome = shared.overlay.remove_xattr(&node, &name);
+            shared.reply_copied(move || reply_empty(reply, outcome));
         });
     }
 

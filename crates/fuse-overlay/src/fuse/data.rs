@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use fuser::{FileHandle, FopenFlags, INodeNo, ReplyCreate, ReplyData, ReplyOpen, ReplyWrite};
@@ -103,15 +104,29 @@ impl Shared {
         });
     }
 
-    /// Holds the writer back, on another thread, while the mount has too much unwritten.
     pub fn reply_written(&self, reply: ReplyWrite, outcome: Result<u64>) {
-        match outcome.map(|count| (count as u32, self.overlay.writeback().throttle(count))) {
-            Ok((count, Duration::ZERO)) => reply.written(count),
-            Ok((count, pause)) => self.pool.run(move || {
-                std::thread::sleep(pause);
-                reply.written(count);
-            }),
+        match outcome {
+            Ok(count) => self.hold_back(count, move || reply.written(count as u32)),
             Err(error) => reply.error(errno(error)),
+        }
+    }
+
+    /// For a change of attributes, whose copy-up may have added to the backlog.
+    pub fn reply_copied(&self, reply: impl FnOnce() + Send + 'static) {
+        match self.overlay.unthrottled_bytes.swap(0, Relaxed) {
+            0 => reply(),
+            bytes => self.hold_back(bytes, reply),
+        }
+    }
+
+    /// Delays the reply, on another thread, while the mount has too much unwritten.
+    fn hold_back(&self, bytes: u64, reply: impl FnOnce() + Send + 'static) {
+        match self.overlay.writeback().throttle(bytes) {
+            Duration::ZERO => reply(),
+            pause => self.pool.run(move || {
+                std::thread::sleep(pause);
+                reply();
+            }),
         }
     }
 

@@ -7,6 +7,8 @@ use fuser::INodeNo;
 use super::Shared;
 use crate::node::Node;
 
+const QUICK_TO_DROP: u64 = 32 << 20;
+
 impl Shared {
     pub fn may_have_dirty_pages(&self, node: &Node) -> bool {
         self.overlay.may_be_dirty_in_kernel(node, &node.state())
@@ -17,6 +19,15 @@ impl Shared {
     pub fn may_have_unseen_pages(&self, node: &Node) -> bool {
         let was_read = node.state().was_read;
         (was_read || self.overlay.options.writeback_cache) && self.may_have_dirty_pages(node)
+    }
+
+    /// Before it replaces another file. A small one may as well lose its pages for nothing.
+    pub fn is_worth_flushing(&self, node: &Arc<Node>) -> bool {
+        let is_small = || {
+            let _entered = self.overlay.enter();
+            self.overlay.getattr(node).is_ok_and(|stat| stat.size <= QUICK_TO_DROP)
+        };
+        self.may_have_unseen_pages(node) || self.may_have_dirty_pages(node) && is_small()
     }
 
     /// Safe inside a handler, because it touches no page.

@@ -93,6 +93,11 @@ impl Opens {
             open.writers = open.writers.saturating_sub((handle == COUNTED_WRITER).into());
             if let Some(file) = open.watched.take_if(|_| open.writers == 0) {
                 overlay.writeback().unwatch(file);
+                overlay
+                    .table
+                    .get(id)
+                    .iter()
+                    .for_each(|node| node.state().has_writers_past_us = false);
             }
             open.opens == 0
         });

@@ -51,6 +51,8 @@ pub struct State {
     pub was_read: bool,
     /// Somebody was given the upper file itself to write to.
     pub passed_through: bool,
+    /// And has it open still.
+    pub has_writers_past_us: bool,
 }
 
 pub struct Link {
@@ -73,6 +75,8 @@ pub struct UpperFile {
     pub number_inferred: bool,
     /// An fsync of this file alone makes it durable under its name.
     pub rooted: bool,
+    /// It was created through this mount, and no fsync or barrier has promised any of its data.
+    pub expendable: bool,
 }
 
 pub enum Anchor {

@@ -116,6 +116,8 @@ impl Overlay {
         match (marking.ticket, &published) {
             (Some(ticket), Ok(true)) => {
                 self.track_data(node, 0..stat.size);
+                self.unthrottled_bytes
+                    .fetch_add(stat.size.min(stat.blocks.saturating_mul(512)), Relaxed);
                 self.writeback().when_durable(node.upper_id()?, Box::new(|| ticket.close()));
             }
             (Some(ticket), _) => ticket.close(),

@@ -112,7 +112,7 @@ impl Overlay {
 
     fn new_upper_node(&self, stat: &Stat, file: UpperFile) -> Arc<Node> {
         let id = self.numbering.number(stat);
-        let upper = Some(UpperFile { id, ..file });
+        let upper = Some(UpperFile { id, expendable: true, ..file });
         let known_not_setid = stat.perm & SETID == 0;
         self.new_node(stat, State { number: id, upper, known_not_setid, ..State::default() })
     }

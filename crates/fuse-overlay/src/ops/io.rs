@@ -95,6 +95,7 @@ impl Overlay {
         if self.options.volatile || self.is_read_only() || !node.is_upper() {
             return Ok(());
         }
+        node.edit_upper(|file| file.expendable = false);
         if node.state().upper.as_ref().is_some_and(|file| file.pending) {
             self.settle(node, Need::Data)?;
         }

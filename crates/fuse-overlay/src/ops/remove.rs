@@ -79,7 +79,7 @@ impl Overlay {
         }
         let dir = self.upper_dir(parent)?;
         let slot = Slot { dir: &dir, name };
-        let parting = self.prepare_parting(node)?;
+        let (parting, debt) = (self.prepare_parting(node)?, self.debt_of(node));
         let hide = parting.is_none() || self.lower_has(parent, name)?;
         let in_one_step = upper.abilities.whiteout_devices && upper.abilities.exchange;
         if hide && !in_one_step && parting.is_some() && node.stack().is_some() {
@@ -100,6 +100,7 @@ impl Overlay {
         }
         self.parted(node, gone);
         self.entries_changed(parent);
+        self.pass_debt(debt.as_ref(), parent);
         Ok(())
     }
 

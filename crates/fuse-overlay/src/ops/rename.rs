@@ -103,7 +103,7 @@ impl Overlay {
 
         self.copy_up(to.parent, Need::Attributes)?;
         self.prepare_move(&source, from, to)?;
-        let mut protection = None;
+        let (mut protection, mut debt) = (None, None);
         match &target {
             Some(target) if exchange => {
                 self.prepare_move(target, to, from)?;
@@ -111,7 +111,8 @@ impl Overlay {
             }
             Some(target) => {
                 self.prepare_to_lose_name(target, to.parent, to.name)?;
-                protection = self.protect_replacement(&source, target)?;
+                debt = self.debt_of(target);
+                protection = self.protect_replacement(&source, target, debt.as_ref())?;
             }
             None => {}
         }
@@ -119,7 +120,9 @@ impl Overlay {
             self.rename_prepared(from, to, &source, target.as_ref(), mode, protection.as_ref());
         if let Some(protection) = protection {
             self.end_protection(&source, protection, moved == Ok(true));
+            self.pass_debt(debt.as_ref(), &source);
         }
+        self.pass_debt(debt.as_ref(), to.parent);
         moved
     }
 

@@ -6,7 +6,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use writeback::FileId;
+use writeback::{Debt, FileId};
 
 use crate::format::{Pending, Risk, time_key};
 use crate::node::Node;
@@ -38,6 +38,11 @@ fn overlap(ranges: &[Range<u64>], extents: &[(Range<u64>, Extent)]) -> u64 {
     ranges.iter().map(shared_with).sum()
 }
 
+fn delayed_bytes(extents: &[(Range<u64>, Extent)]) -> u64 {
+    let delayed = extents.iter().filter(|(_, state)| *state == Extent::Delayed);
+    delayed.map(|(range, _)| range.end - range.start).sum()
+}
+
 impl Overlay {
     /// Makes sure that the node's data reaches the disk before its next name does.
     pub(super) fn secure_whole(&self, node: &Node) -> Result<()> {
@@ -56,6 +61,7 @@ impl Overlay {
         &self,
         source: &Arc<Node>,
         target: &Arc<Node>,
+        debt: Option<&Debt>,
     ) -> Result<Option<Protection>> {
         let upper = self.writable()?;
         if !source.is_file() {
@@ -69,8 +75,12 @@ impl Overlay {
         let possible = upper.abilities.exchange && upper.abilities.markers.is_some();
         // Where order is moot, a record gets around ext4's flush, and covers a kill between steps.
         let guardable = alone && plain && possible && upper.ordering() != Ordering::Fsync;
+        // A write that goes past us would not release the file from its record first.
+        let watched = source.state().has_writers_past_us && upper.ordering() != Ordering::Moot;
         if stat.size > SMALL
             && guardable
+            && !watched
+            && !debt.is_some_and(Debt::is_overdue)
             && let Some(protection) = self.guard(source, &file, &stat, target, &old)?
         {
             return Ok(Some(protection));
@@ -88,16 +98,20 @@ impl Overlay {
         old: &Stat,
     ) -> Result<Option<Protection>> {
         let (upper, id) = (self.writable()?, source.upper_id()?);
-        let Some(data_bytes) = self.data_to_expect(id, file, stat.size)? else { return Ok(None) };
+        let expendable = source.state().upper.as_ref().is_some_and(|file| file.expendable);
+        let Some(data_bytes) = self.data_to_expect(id, file, stat.size, expendable)? else {
+            return Ok(None);
+        };
         let risk = Risk::Replacement { data_bytes };
         let unfinished = target.upper_id().ok().filter(|_| target.state().is_unsettled());
         let inherited = unfinished.and_then(|replaced| upper.records.take_over(replaced, id));
         if inherited.is_none() && target.is_upper() {
-            // What a rollback brings back must be whole.
-            self.copy_up(target, super::Need::Name)?;
-            if old.size <= SMALL {
-                self.secure_whole(target)?;
+            // What a rollback brings back must be whole. Of the two, the lesser work is done.
+            if old.size > stat.size && self.unwritten_bytes(target)? > stat.size {
+                return Ok(None);
             }
+            self.copy_up(target, super::Need::Name)?;
+            self.secure_whole(target)?;
         }
         let protection = Protection {
             inherited: inherited.is_some(),
@@ -114,16 +128,31 @@ impl Overlay {
         Ok(Some(protection))
     }
 
+    /// As far as the filesystem tells.
+    fn unwritten_bytes(&self, node: &Node) -> Result<u64> {
+        if self.writable()?.ordering() == Ordering::Moot {
+            return Ok(0);
+        }
+        Ok(delayed_bytes(&self.upper_file(node, Access::Read)?.extents().unwrap_or_default()))
+    }
+
     /// How many bytes of data the file has on the disk once it is whole there. `None` if no record
     /// is needed, or none is possible.
-    fn data_to_expect(&self, id: FileId, file: &Handle, size: u64) -> Result<Option<u64>> {
+    fn data_to_expect(
+        &self,
+        id: FileId,
+        file: &Handle,
+        size: u64,
+        expendable: bool,
+    ) -> Result<Option<u64>> {
         if self.writable()?.ordering() == Ordering::Moot {
             return data_bytes(file, size).map(Some);
         }
         let Ok(extents) = file.extents() else { return Ok(None) };
         let (delayed, placed): (Vec<_>, Vec<_>) =
             extents.into_iter().partition(|(_, state)| *state == Extent::Delayed);
-        if delayed.is_empty() {
+        // A rollback takes the whole file away, as it must not do with a log that is being rotated.
+        if delayed_bytes(&delayed) <= SMALL || !placed.is_empty() && !expendable {
             return Ok(None);
         }
         // Recovery can tell data that is missing, but not data that is outdated.

@@ -7,13 +7,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use writeback::{Barrier, Drained, FileId, Source, WriteError};
+use writeback::{Barrier, Debt, Drained, FileId, Source, WriteError};
 
 use super::Overlay;
 use crate::node::Node;
 use crate::sync::Mutex;
 use crate::sys::{self, Access, Errno, Filesystem, Handle, Result, ResultExt, TIME_NOW};
-use crate::upper::{Ordering, Predecessors, Session};
+use crate::upper::{Ordering, Predecessors, Session, Upper};
 
 /// No inode has this number.
 const SESSION_ID: FileId = 0;
@@ -29,8 +29,8 @@ pub struct Inheritance {
     /// Held while they are being entered in the tracker.
     adopting: Mutex<()>,
     unadopted: AtomicBool,
-    /// A daemon died, so nobody else is going to see to them.
-    orphaned: bool,
+    /// A daemon died or has lost sight of them, so nobody else is going to see to them.
+    orphaned: AtomicBool,
 }
 
 impl Inheritance {
@@ -38,7 +38,7 @@ impl Inheritance {
         Self {
             adopting: Mutex::new(()),
             unadopted: predecessors.since.is_some().into(),
-            orphaned: !predecessors.dead.is_empty(),
+            orphaned: (!predecessors.dead.is_empty()).into(),
         }
     }
 }
@@ -111,7 +111,9 @@ impl Overlay {
 
     /// For a file that is written past us until `Writeback::unwatch`.
     pub fn watch(&self, node: &Arc<Node>) -> Option<FileId> {
-        node.state().passed_through = true;
+        let mut state = node.state();
+        (state.passed_through, state.has_writers_past_us) = (true, true);
+        drop(state);
         self.tracked(node).inspect(|&id| self.writeback.watch(id, self.source(node)))
     }
 
@@ -121,7 +123,11 @@ impl Overlay {
         if node.is_dir() || node.is_file() {
             return self.writeback.changed(id, || self.source(node));
         }
-        // Other types cannot be opened for an fsync. One of a later change commits theirs too.
+        self.track_special_files(upper);
+    }
+
+    /// They cannot be opened for an fsync. One of a later change commits theirs too.
+    fn track_special_files(&self, upper: &Upper) {
         upper.session.dir.set_times(TIME_NOW, TIME_NOW).or_log("touch the workdir");
         self.writeback.changed(SESSION_ID, || Arc::new(SessionSource(upper.session.clone())));
     }
@@ -130,6 +136,18 @@ impl Overlay {
     pub fn track_moved(&self, node: &Arc<Node>) {
         if self.inheritance.unadopted.load(Relaxed) {
             self.track_unseen_data(node);
+            self.inheritance.orphaned.fetch_or(node.is_dir(), Relaxed);
+        }
+    }
+
+    /// To be taken before `node` loses a name, and passed on once that change is tracked.
+    pub fn debt_of(&self, node: &Node) -> Option<Debt> {
+        self.writeback.debt(self.tracked(node)?)
+    }
+
+    pub fn pass_debt(&self, debt: Option<&Debt>, heir: &Node) {
+        if let Some((debt, heir)) = debt.zip(self.tracked(heir)) {
+            debt.pass_to(heir);
         }
     }
 
@@ -149,6 +167,7 @@ impl Overlay {
         if upper.layer.filesystem == Filesystem::Memory {
             return Ok(());
         }
+        self.track_special_files(upper);
         let adopt = |node: &Arc<Node>| {
             let id = node.upper_id()?;
             match self.getattr(node)?.ctime.tv_sec >= upper.session.since {
@@ -199,6 +218,7 @@ impl Overlay {
         }
         self.adopt_inheritance(None)?;
         self.suspect_passed_through();
+        self.table.nodes().iter().for_each(|node| node.edit_upper(|file| file.expendable = false));
         Ok(self.writeback.barrier())
     }
 
@@ -216,7 +236,7 @@ impl Overlay {
             self.caches.fds.remove(node.upper_key());
             self.caches.fds.remove(node.lower_key());
         }
-        let adopted = !self.inheritance.orphaned
+        let adopted = !self.inheritance.orphaned.load(Relaxed)
             || self.options.volatile
             || self.adopt_inheritance(deadline).or_log("take over a backlog").is_some();
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));

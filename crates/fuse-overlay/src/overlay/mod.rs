@@ -53,6 +53,8 @@ pub struct Overlay {
     /// The numbers of copied-up files that cannot carry a note.
     pub unstored_numbers: DashMap<FileId, u64>,
     pub copy_ups: AtomicU64,
+    /// Bytes that copy-ups have left unwritten, and that no caller has been held back for.
+    pub unthrottled_bytes: AtomicU64,
     /// Told of each node that a copy-up gives another inode number.
     pub on_renumbering: OnceLock<Listener>,
     upper_layer: Option<Arc<Layer>>,

@@ -332,6 +332,7 @@ impl Overlay {
             index,
             unstored_numbers: DashMap::with_shard_amount(2),
             copy_ups: 0.into(),
+            unthrottled_bytes: 0.into(),
             on_renumbering: Default::default(),
             upper_layer,
             upper,

@@ -116,6 +116,13 @@ impl Overlay {
         }
         match &names[..] {
             [file] if file.is_unchanged() => self.judge_replacement(session, file, data_bytes),
+            // A mapping may have changed it without our knowledge. The old file may be all there is.
+            [file] if file.stat.size < pending.size => {
+                let old = Kind::Replaced.name(pending.record);
+                let displaced = session.state_dir.ensure_dir(OsStr::new(DISPLACED_DIR))?;
+                let kept = session.dir.link(&old, &displaced, &old);
+                kept.unless(&[Errno::EXIST, Errno::PERM]).map(drop)
+            }
             _ => Ok(()),
         }
     }

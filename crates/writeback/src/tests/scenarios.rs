@@ -241,3 +241,33 @@ fn a_barrier_ends_only_after_the_turn_is_given_back() {
     rig.finish();
     assert_eq!(was_done.recv(), Ok(crate::Progress { done: false, bytes_left: 0, inodes_left: 0 }));
 }
+
+#[test]
+fn a_barrier_waits_for_the_heir_of_a_discarded_file() {
+    let mut rig = Rig::new("flush_age=1h");
+    rig.write(1, 0..MIB);
+    let barrier = rig.writeback.barrier();
+    let debt = rig.writeback.debt(1).unwrap();
+    assert!(debt.is_overdue());
+    rig.delete(1);
+    assert!(!barrier.wait(Duration::ZERO).unwrap().done);
+    rig.write(2, 0..MIB);
+    debt.pass_to(2);
+    drop(debt);
+    assert!(!barrier.wait(Duration::ZERO).unwrap().done);
+    rig.run_for(10 * SECOND);
+    assert!(barrier.wait(Duration::ZERO).unwrap().done && is_durable(&rig, 2));
+}
+
+#[test]
+fn a_file_that_is_replaced_again_and_again_still_ages() {
+    let mut rig = Rig::new("");
+    rig.write(0, 0..MIB);
+    for id in 1..=4 {
+        rig.run_for(SECOND);
+        rig.write(id, 0..MIB);
+        rig.writeback.debt(id - 1).inspect(|debt| debt.pass_to(id));
+        rig.delete(id - 1);
+    }
+    assert!(rig.world().bytes_written() >= MIB);
+}

@@ -1,0 +1,52 @@
+//! What is owed for a file that is about to be deleted or replaced.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::FileId;
+use crate::engine::{Engine, remove_one};
+use crate::tracker::Mark;
+
+/// How long past `flush_age` one heir after another may be discarded unwritten.
+const GRACE: Duration = Duration::from_secs(30);
+
+/// The age of a file's changes, and their place before any barrier.
+///
+/// Discarding the file settles nothing until its removal is durable too. Barriers wait while this lives.
+pub struct Debt {
+    engine: Arc<Engine>,
+    since: Mark,
+}
+
+impl Debt {
+    pub(crate) fn of(engine: &Arc<Engine>, id: FileId) -> Option<Debt> {
+        let mut state = engine.state.lock();
+        let since = state.tracker.get(state.tracker.key(id)?)?.oldest;
+        state.releasing.push(since.generation);
+        Some(Debt { engine: Arc::clone(engine), since })
+    }
+
+    /// Whether an heir that can be discarded in turn would keep a barrier, or durability itself, waiting for ever.
+    pub fn is_overdue(&self) -> bool {
+        let state = self.engine.state.lock();
+        let due = self.since.time.saturating_add(state.budget.flush_age).saturating_add(GRACE);
+        state.tracker.is_awaited(self.since) || due < self.engine.device.now()
+    }
+
+    /// Makes the changes entered so far for `heir`, the directory or the replacement, as old as the debt.
+    pub fn pass_to(&self, heir: FileId) {
+        let mut state = self.engine.state.lock();
+        if state.tracker.inherit(heir, self.since) {
+            let due = self.since.time + state.budget.flush_age;
+            self.engine.wake_if_due(state, Some(due));
+        }
+    }
+}
+
+impl Drop for Debt {
+    fn drop(&mut self) {
+        let mut state = self.engine.state.lock();
+        remove_one(&mut state.releasing, self.since.generation);
+        self.engine.wake_barriers(&state);
+    }
+}
