@@ -312,3 +312,32 @@ fn overridden_owners_decide_access() {
         assert_eq!(["home/file", "home/dir"].map(mode), ["755", "2755"]);
     });
 }
+
+#[test]
+fn a_copy_keeps_the_acl_entries_that_its_namespace_can_name() {
+    Sandbox::new().user(User::Root).run(|f| {
+        let lower = f.lower(&["dir/file="]);
+        let entries = [("dir", DEFAULT_ACL), ("dir/file", ACCESS_ACL)];
+        for (path, name) in entries {
+            set_xattr(lower.join(path), name, acl("u::7,u:0:5,u:1234:7,g::5,m::7,o::0"));
+        }
+        let (options, merged) = (f.option_string(), f.mountpoint.display());
+        sh(&format!(
+            "unshare -Urm sh -ec 'tricklefs -o {options} {merged}; echo >>{merged}/dir/file; umount {merged}'"
+        ));
+        for (path, name) in entries {
+            assert_eq!(xattr(f.upper.join(path), name), acl("u::7,u:0:5,g::5,m::7,o::0"));
+        }
+    });
+}
+
+#[test]
+fn an_acl_under_an_override_follows_the_mode() {
+    Sandbox::new().option("xattr_permissions=2").run(|f| {
+        f.lower(&["file="]);
+        f.mount();
+        set_xattr("file", ACCESS_ACL, acl("u::6,u:0:6,g::4,m::6,o::0"));
+        set_mode("file", 0o440);
+        assert_eq!(xattr("file", ACCESS_ACL), acl("u::4,u:0:6,g::4,m::4,o::0"));
+    });
+}

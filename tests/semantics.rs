@@ -88,6 +88,54 @@ fn a_directory_too_deep_for_a_redirect_is_on_another_device() {
 }
 
 #[test]
+fn a_directory_without_room_for_a_redirect_is_on_another_device() {
+    Sandbox::new().user(User::Root).storage(Storage::Ext4).run(|f| {
+        let path = vec!["n".repeat(200); 3].join("/");
+        set_xattr(f.lower(&[&format!("{path}/leaf=")]).join(&path), "user.bulk", [0; 900]);
+        f.mount();
+        for number in 0.. {
+            if try_set_xattr(&path, &format!("user.{number}"), [0; 200]).is_err() {
+                break;
+            }
+        }
+        fails(Errno::XDEV, fs::rename(&path, "surfaced"));
+    });
+}
+
+#[test]
+fn lowers_inside_one_another_share_their_numbers() {
+    Sandbox::new().run(|f| {
+        let outer = f.lower(&["inner/file="]);
+        f.lowers.insert(0, outer.join("inner"));
+        f.mount();
+        assert_eq!(stat("file").ino(), stat("inner/file").ino());
+    });
+}
+
+#[test]
+fn without_privilege_special_files_have_no_markers() {
+    Sandbox::new().user(User::SingleId).option("index=on").run(|f| {
+        let lower = f.lower(&["first->target"]);
+        link(lower.join("first"), lower.join("second"));
+        f.mount();
+        fails(Errno::INVAL, std::os::unix::fs::symlink("target", ".wh.name"));
+        set_times("first", (1000, 0));
+        assert_ne!(mtime("second"), (1000, 0));
+    });
+}
+
+#[test]
+fn an_ordinary_user_cannot_copy_up_what_it_cannot_read() {
+    Sandbox::new().user(User::Ordinary).run(|f| {
+        let lower = f.lower(&["file=secret"]);
+        f.mount();
+        f.allow_lower_changes();
+        set_mode(lower.join("file"), 0o200);
+        fails(Errno::ACCESS, try_append("file", "more"));
+    });
+}
+
+#[test]
 fn inode_flags_and_reflinks_are_not_offered() {
     Sandbox::new().user(User::Root).storage(Storage::Xfs).run(|f| {
         f.lower(&["source=data"]);

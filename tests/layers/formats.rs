@@ -279,3 +279,35 @@ fn a_renamed_or_touched_symlink_may_change_its_number_without_privilege() {
         assert_ne!(stat("moved").ino(), stat("touched").ino());
     });
 }
+
+#[test]
+fn an_opaque_root_hides_the_layers_below() {
+    for by_file in [true, false] {
+        Sandbox::new().run(|f| {
+            f.lower(&["hidden=", "dir/hidden="]);
+            let middle = f.lower(&["dir/shown="]);
+            f.lower(&["top="]);
+            match by_file {
+                true => write(middle.join(".wh..wh..opq"), ""),
+                false => set_xattr(&middle, "user.fuseoverlayfs.opaque", "y"),
+            }
+            f.mount();
+            assert_missing("hidden");
+            f.expect_tree(&["dir/shown=", "top="]);
+        });
+    }
+}
+
+#[test]
+fn a_malformed_note_on_a_whiteout_file_spares_its_directory() {
+    Sandbox::new().run(|f| {
+        f.lower(&["d/deleted=", "d/kept="]);
+        set_xattr(
+            f.lower(&["d/.wh.deleted="]).join("d/.wh.deleted"),
+            "user.overlay.tricklefs",
+            [9],
+        );
+        f.mount();
+        f.expect_tree(&["d/kept="]);
+    });
+}

@@ -103,3 +103,36 @@ fn the_kernels_index_keeps_links_joined() {
         assert_eq!((stat("two").ino(), stat("two").nlink()), (stat("one").ino(), 2));
     });
 }
+
+#[test]
+fn the_kernels_indexed_metadata_copy_is_read_by_every_name() {
+    on_ext4().option("index=on,metacopy=on").run(|f| {
+        let lower = f.lower(&["changed=data", "d/"]);
+        ["renamed", "d/other"]
+            .into_iter()
+            .for_each(|name| link(lower.join("changed"), lower.join(name)));
+        f.program = Program::Kernel;
+        f.mount();
+        set_mode("changed", 0o600);
+        f.unmount();
+        f.program = Program::Tricklefs;
+        f.mount();
+        assert_eq!([read("d/other"), mode("d/other")], ["data", "600"]);
+        rename("renamed", "new");
+        f.expect_tree(&["changed=data", "d/other=data", "new=data"]);
+    });
+}
+
+#[test]
+fn links_part_in_their_numbers_too_once_the_index_is_off() {
+    on_ext4().option("index=on").run(|f| {
+        let lower = f.lower(&["changed=1"]);
+        link(lower.join("changed"), lower.join("other"));
+        f.mount();
+        append("changed", "2");
+        f.options.clear();
+        f.remount();
+        assert_eq!([read("changed"), read("other")], ["12", "1"]);
+        assert_ne!(stat("changed").ino(), stat("other").ino());
+    });
+}

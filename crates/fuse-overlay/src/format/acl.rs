@@ -32,6 +32,14 @@ pub fn mode_without(acl: &[u8], perm: u32) -> u32 {
     perm & (!0o070 | permission(acl, GROUP).unwrap_or(0) << 3)
 }
 
+/// Gives the owner's entry the owner's bits of the mode `perm`.
+pub fn set_owner_bits(acl: &mut [u8], perm: u32) {
+    let entries = acl.get_mut(HEADER..).unwrap_or_default().as_chunks_mut::<8>().0;
+    for entry in entries.iter_mut().filter(|entry| entry.starts_with(&OWNER.to_le_bytes())) {
+        entry[2] = (perm >> 6 & 7) as u8;
+    }
+}
+
 /// Drops the entries whose id this user namespace cannot name, which the kernel would refuse.
 pub fn map_acl(acl: &[u8], uid: impl Fn(u32) -> u32, gid: impl Fn(u32) -> u32) -> Vec<u8> {
     let mut mapped = acl.get(..HEADER).unwrap_or(acl).to_vec();

@@ -9,6 +9,7 @@ use crate::sys::NAME_MAX;
 
 const WHITEOUT_PREFIX: &[u8] = b".wh.";
 pub const OPAQUE_FILE: &str = ".wh..wh..opq";
+pub const FOREIGN_OPAQUE: &str = "user.fuseoverlayfs.opaque";
 pub const ACCESS_ACL: &str = "system.posix_acl_access";
 pub const DEFAULT_ACL: &str = "system.posix_acl_default";
 pub const CAPABILITY: &str = "security.capability";
@@ -90,7 +91,7 @@ impl Marker {
     pub fn of(name: &OsStr) -> Option<(Namespace, Self)> {
         use Marker::*;
         let (space, suffix) = match name.as_bytes() {
-            b"user.fuseoverlayfs.opaque" => return Some((Namespace::User, Opaque)),
+            _ if name == FOREIGN_OPAQUE => return Some((Namespace::User, Opaque)),
             b"user.fuseoverlayfs.origin" => return Some((Namespace::User, Origin)),
             other => Namespace::split(other)?,
         };

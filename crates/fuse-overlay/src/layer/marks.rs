@@ -15,6 +15,7 @@ pub struct Marks {
     pub origin: Option<Vec<u8>>,
     /// For an indexed file: what to add to its link count.
     pub extra_links: i32,
+    pub was_indexed: bool,
     pub note: Note,
 }
 
@@ -41,7 +42,10 @@ impl Layer {
                     return Err(refuse(Malformed("it has user.overlay.metacopy; add userxattr")));
                 }
                 Marker::Origin => marks.origin = Some(value),
-                Marker::Nlink => marks.extra_links = index::parse_extra_links(&value).unwrap_or(0),
+                Marker::Nlink => {
+                    marks.was_indexed = true;
+                    marks.extra_links = index::parse_extra_links(&value).unwrap_or(0);
+                }
                 // Ours wins where an upper was written both with privilege and without.
                 Marker::Note
                     if space == self.reading.namespace || marks.note == Note::default() =>

@@ -50,6 +50,8 @@ pub struct Layer {
     pub filesystem: Filesystem,
     pub owner_override: Option<OwnerOverride>,
     pub stand_in: Option<StandIn>,
+    /// Its root is opaque. Kernel overlay ignores its own marker there, and so do we.
+    pub hides_all_below: bool,
     device: u64,
     role: Role,
     reading: Arc<Reading>,
@@ -60,8 +62,9 @@ impl Layer {
     pub fn new(path: PathBuf, root: Handle, role: Role, reading: Arc<Reading>) -> Result<Self> {
         let on_root = reading.xattrs.list(root.place())?;
         let marked = |mode: &OwnerOverride| on_root.iter().any(|name| name == mode.xattr());
-        Ok(Self {
+        let mut layer = Self {
             path,
+            hides_all_below: false,
             filesystem: root.filesystem()?,
             owner_override: OwnerOverride::ALL.into_iter().find(marked),
             stand_in: None,
@@ -70,7 +73,15 @@ impl Layer {
             role,
             reading,
             grants: grant::Grants::default(),
-        })
+        };
+        let marker = OsStr::new(names::FOREIGN_OPAQUE);
+        layer.hides_all_below = role == Role::Lower
+            && (layer.has_opaque_file(&layer.root)?
+                || on_root.iter().any(|name| name == marker)
+                    && layer
+                        .stored_xattr(layer.root.place(), marker)?
+                        .is_some_and(|value| value == b"y"));
+        Ok(layer)
     }
 
     /// With the owner, mode and type that the layer means, which may not be those on the disk.

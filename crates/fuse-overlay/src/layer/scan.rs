@@ -3,6 +3,7 @@
 use std::ffi::{OsStr, OsString};
 
 use super::{Layer, Role};
+use crate::format::Note;
 use crate::format::names::{self, Marker};
 use crate::sys::{Errno, FileType, Filesystem, Handle, RawEntry, Result, ResultExt, Stat};
 
@@ -79,7 +80,17 @@ impl Layer {
 
     fn is_ordinary(&self, dir: &Handle, name: &OsStr) -> Result<bool> {
         // Engines make whiteout files of mode 0, but those have no xattr to be denied.
-        Ok(self.marks(dir.entry(name))?.note.ordinary)
+        let place = dir.entry(name);
+        for xattr in self.stored_xattr_names(place)? {
+            // A malformed marker must not fail the whole directory.
+            if matches!(Marker::of(&xattr), Some((_, Marker::Note)))
+                && let Some(value) = self.stored_xattr(place, &xattr)?
+                && Note::parse(&value).is_ok_and(|note| note.ordinary)
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// Whether the `.wh.` name `file` exists and is a marker.

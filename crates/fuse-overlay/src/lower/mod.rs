@@ -44,6 +44,9 @@ impl Lowers {
         let root = |(depth, layer)| LowerDir::root(layer, depth, caches.clone());
         let mut roots: Vec<_> = layers.into_iter().enumerate().map(root).collect();
         let data_roots = roots.split_off(roots.len() - data_only);
+        if let Some(last) = roots.iter().position(|root| root.layer().hides_all_below) {
+            roots.truncate(last + 1);
+        }
         Arc::new(Self { roots, data_roots, caches: caches.clone() })
     }
 

@@ -156,6 +156,14 @@ impl Overlay {
                 let path = stack.redirect().unwrap_or(from.name.as_encoded_bytes());
                 upper.set_marker(&dir, Marker::Redirect, path).map_err(|errno| match errno {
                     Errno::TOOBIG | Errno::RANGE | Errno::OPNOTSUPP => Errno::XDEV,
+                    // The directory's other xattrs leave no room, and `mv` can still copy it.
+                    Errno::NOSPC
+                        if dir
+                            .statvfs()
+                            .is_ok_and(|disk| disk.f_bavail > 0 && disk.f_ffree > 0) =>
+                    {
+                        Errno::XDEV
+                    }
                     other => other,
                 })?;
             }

@@ -21,7 +21,16 @@ impl Overlay {
 
     pub fn get_xattr(&self, node: &Arc<Node>, name: &OsStr) -> Result<Vec<u8>> {
         self.check_supported(name)?;
-        let stored = self.with_place(node, |layer, place| layer.xattr(place, name))?;
+        let stored = self.with_place(node, |layer, place| {
+            let mut value = layer.xattr(place, name)?;
+            // Under an override, the stored ACL keeps the daemon's own access.
+            if let Some(acl) =
+                value.as_mut().filter(|_| name == ACCESS_ACL && layer.owner_override.is_some())
+            {
+                acl::set_owner_bits(acl, layer.stat(place)?.perm);
+            }
+            Ok(value)
+        })?;
         Ok(self.ids.shown_xattr(name, stored.ok_or(Errno::NODATA)?))
     }
 

@@ -225,7 +225,7 @@ impl Overlay {
     /// Finishes the backlog once nothing is mounted any more.
     pub fn drain(&self, limit: Option<Duration>) -> std::result::Result<Drained, WriteError> {
         let deadline = limit.and_then(|limit| Instant::now().checked_add(limit));
-        drop(self.serving.lock().take());
+        self.stop_serving();
         if self.writeback.stats().dirty_bytes > 0 {
             std::thread::sleep(limit.map_or(REPRIEVE, |limit| REPRIEVE.min(limit / 4)));
         }

@@ -101,6 +101,10 @@ impl Overlay {
         self.warnings.clone()
     }
 
+    pub fn stop_serving(&self) {
+        drop(self.serving.lock().take());
+    }
+
     pub fn shares_upper(&self) -> bool {
         self.serving.lock().as_ref().is_some_and(|lock| lock.share_lock() == Ok(false))
     }

@@ -95,7 +95,7 @@ impl Overlay {
                 Probe::Found(stat) => {
                     let state = match stat.is_dir() {
                         true => self.upper_dir_state(dir, stack.as_ref(), name, &stat)?,
-                        false => self.upper_file_state(dir, stack.as_ref(), name, &stat)?,
+                        false => self.upper_file_state(dir, stack.as_ref(), name, &stat, None)?,
                     };
                     return Ok(Some(Found { state, stat }));
                 }
@@ -120,7 +120,7 @@ impl Overlay {
             let origin = Index::origin(lower.layer(), &file.open(Access::Path)?, number)?;
             let name = Index::entry_name(&origin);
             if let Some(stat) = index.find(self.upper_layer()?, &name)? {
-                let state = self.upper_file_state(&index.dir, None, &name, &stat)?;
+                let state = self.upper_file_state(&index.dir, None, &name, &stat, Some(file))?;
                 return Ok(Found { state, stat });
             }
             state.indexed = true;
@@ -161,19 +161,24 @@ impl Overlay {
         })
     }
 
+    /// `original` is the lower file by which an index entry was found.
     fn upper_file_state(
         &self,
         parent: &Handle,
         stack: Option<&Arc<Stack>>,
         name: &Name,
         stat: &Stat,
+        original: Option<&LowerFile>,
     ) -> Result<State> {
         let (layer, place) = (self.upper_layer()?, parent.entry(name));
         let marks = layer.marks(place)?;
         let id = self.numbering.number(stat);
-        let stored = marks.note.origin.and_then(|origin| self.numbering.unseal(origin, stat));
-        let stored = stored.or_else(|| self.unstored_numbers.get(&id).map(|number| *number));
         let anchor = self.index_entry(&marks, stat)?.map(Anchor::Indexed).map(Box::new);
+        // Without its index it has parted from the lower names, which keep the number.
+        let has_parted = anchor.is_none() && marks.was_indexed && marks.extra_links >= 0;
+        let stored = marks.note.origin.filter(|_| !has_parted);
+        let stored = stored.and_then(|origin| self.numbering.unseal(origin, stat));
+        let stored = stored.or_else(|| self.unstored_numbers.get(&id).map(|number| *number));
         let inferred = match stored {
             None if anchor.is_none() => self.infer_number(stack, name, stat, &marks),
             _ => None,
@@ -181,7 +186,8 @@ impl Overlay {
         let metacopy = marks.metacopy && stat.is_file();
         let lost = Malformed("it holds only metadata, and no lower layer has its data");
         let data = metacopy.then(|| {
-            self.metacopy_data(stack, name, &marks)?.ok_or_else(|| layer.refuse(place, lost))
+            let data = self.metacopy_data(stack, name, &marks)?.or_else(|| original.cloned());
+            data.ok_or_else(|| layer.refuse(place, lost))
         });
         Ok(State {
             number: stored.or(inferred).unwrap_or(id),

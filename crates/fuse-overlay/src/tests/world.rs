@@ -266,6 +266,8 @@ impl World {
             (Ok(()), Ok(()), _) | (Err(_), _, Some(Fault::Kill(_))) => {}
             (Err(errno), Err(allowed), _) if allowed.contains(errno) => {}
             (Err(errno), _, Some(Fault::Error(_, injected))) if *errno == injected => {}
+            (Err(&Errno::XDEV), _, Some(Fault::Error(call, Errno::NOSPC)))
+                if matches!(op, Op::Rename(_)) && self.calls[call] == "setxattr" => {}
             (Err(&Errno::NAMETOOLONG), ..)
                 if names_long && !done.setup.has(Feature::WhiteoutDevices) => {}
             (seen, ..) => {
@@ -435,6 +437,7 @@ impl World {
         receiver.recv().unwrap_err();
         let session: &Handle = &self.core.writable().unwrap().session.dir;
         rustix::fs::flock(session, rustix::fs::FlockOperation::Unlock).unwrap();
+        self.core.stop_serving();
         let nodes = self.take_nodes();
         self.corpses.push((self.core.clone(), nodes));
         self.open();
