@@ -12,15 +12,20 @@ use crate::harness::*;
 /// More than the daemon has threads for requests.
 const CROWD: usize = 20;
 
-/// Runs `bystander` while `CROWD` calls of `slow` wait for the stopped disk. If they held it up, it would hang.
-fn while_stalled(disk: &Fixture, slow: impl Fn(usize) + Sync, bystander: impl FnOnce()) {
+/// Runs `bystander` while `crowd` calls of `slow` wait for the stopped disk. If they held it up, it would hang.
+fn while_stalled(
+    disk: &Fixture,
+    crowd: usize,
+    slow: impl Fn(usize) + Sync,
+    bystander: impl FnOnce(),
+) {
     disk.signal_daemon(Signal::STOP);
     eventually("the disk has stopped", || {
         read(format!("/proc/{}/stat", disk.daemon())).contains(") T ")
     });
     thread::scope(|scope| {
         let slow = &slow;
-        let waiting: Vec<_> = (0..CROWD).map(|n| scope.spawn(move || slow(n))).collect();
+        let waiting: Vec<_> = (0..crowd).map(|n| scope.spawn(move || slow(n))).collect();
         thread::sleep(Duration::from_millis(300));
         bystander();
         let stalled = waiting.iter().all(|thread| !thread.is_finished());
@@ -52,7 +57,7 @@ fn slow_copy_ups_hold_up_nothing(slow: fn(&str)) {
             rename("other/dir", "other/moved");
             assert_eq!(tree("other"), ["moved/new=4", "read=2", "written=3+"]);
         };
-        while_stalled(&disk, |n| slow(&format!("{n}/big")), bystander);
+        while_stalled(&disk, CROWD, |n| slow(&format!("{n}/big")), bystander);
         assert!((0..CROWD).all(|n| stat(f.upper.join(format!("{n}/big"))).len() >= MIB));
     });
 }
@@ -78,9 +83,32 @@ fn a_slow_fsync_holds_up_no_other_file() {
         assert!(stat("lower").is_dir());
         while_stalled(
             &disk,
+            CROWD,
             |n| files[n].sync_all().unwrap(),
             || assert_eq!(tree("lower"), ["a=1", "sub/b=2"]),
         );
+    });
+}
+
+/// A run of quick requests first leaves one thread to serve them all.
+#[test]
+fn a_slow_read_brings_the_resting_threads_back() {
+    Sandbox::new().timeout(30).run(|f| {
+        let mut disk = f.sibling("disk");
+        disk.lower(&["slow=1"]);
+        disk.mount();
+        f.lowers.push(disk.mountpoint.clone());
+        f.lower(&["quick=2"]);
+        f.mount();
+        let (slow, log) =
+            (open("slow", OFlags::RDONLY), open("log", OFlags::WRONLY | OFlags::CREATE));
+        let uncached = open(disk.mountpoint.join("slow"), OFlags::RDONLY);
+        rustix::fs::fadvise(uncached, 0, None, Advice::DontNeed).unwrap();
+        let write_then_read = |_| {
+            (0..200).for_each(|_| assert_eq!(rustix::io::write(&log, b"x"), Ok(1)));
+            assert_eq!(read_uncached(&slow, 0, 1), "1");
+        };
+        while_stalled(&disk, 1, write_then_read, || assert_eq!(read("quick"), "2"));
     });
 }
 

@@ -9,10 +9,16 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use super::crew::Crew;
+
 /// How long a look at the machine's load is believed.
 const LOAD_VALID_FOR: Duration = Duration::from_millis(2);
 /// After polling in vain this often in a row, only one reply in 2^this is followed by a poll.
 const MOST_MISSES: u32 = 7;
+/// One program leaves no queue but for a RELEASE or FORGET. This many waiting in a row means more.
+const BACKLOG: u32 = 4;
+/// All threads then work for at least this long.
+const TEAMWORK: Duration = Duration::from_millis(5);
 
 /// Decides when polling pays: while it finds requests, and takes a processor from nobody.
 #[derive(Default)]
@@ -42,6 +48,8 @@ struct Poller {
     patience: Patience,
     has_spare_processor: bool,
     load_read_at: Instant,
+    found_waiting: u32,
+    needs_all_until: Instant,
 }
 
 /// The fourth field of /proc/loadavg starts with the number of threads that want to run.
@@ -50,7 +58,7 @@ fn runnable_threads(loadavg: &[u8]) -> Option<u32> {
 }
 
 impl Poller {
-    fn may_poll(&mut self, now: Instant) -> bool {
+    fn has_spare_processor(&mut self, now: Instant) -> bool {
         if now > self.load_read_at + LOAD_VALID_FOR {
             let mut text = [0; 128];
             let runnable =
@@ -59,19 +67,19 @@ impl Poller {
             self.has_spare_processor = runnable.is_some_and(|count| count <= self.processors);
             self.load_read_at = now;
         }
-        self.has_spare_processor && self.patience.wants_to_poll()
+        self.has_spare_processor
     }
 
     fn poll_until(&mut self, deadline: Instant) {
         let mut device = [PollFd::new(&self.device, PollFlags::IN)];
-        let found_request = loop {
-            if poll(&mut device, Some(&Timespec::default())) != Ok(0) {
-                break true;
-            }
-            if Instant::now() >= deadline {
-                break false;
-            }
-        };
+        let mut has_request = || poll(&mut device, Some(&Timespec::default())) != Ok(0);
+        let mut found_request = has_request();
+        self.found_waiting = if found_request { self.found_waiting.saturating_add(1) } else { 0 };
+        while !found_request && Instant::now() < deadline {
+            // The program that we have just woken may be waiting for this very processor.
+            std::thread::yield_now();
+            found_request = has_request();
+        }
         self.patience.record(found_request);
     }
 }
@@ -80,10 +88,11 @@ pub struct Lingering {
     /// Locked by the one thread that polls.
     poller: Option<Mutex<Poller>>,
     longest: Duration,
+    crew: Crew,
 }
 
 impl Lingering {
-    pub fn new(device: &OwnedFd, longest: Duration, processors: u32) -> Self {
+    pub fn new(device: &OwnedFd, longest: Duration, processors: u32, threads: usize) -> Self {
         let poller = || {
             Some(Mutex::new(Poller {
                 device: device.try_clone().ok()?,
@@ -92,14 +101,37 @@ impl Lingering {
                 patience: Patience::default(),
                 has_spare_processor: false,
                 load_read_at: Instant::now(),
+                found_waiting: 0,
+                needs_all_until: Instant::now(),
             }))
         };
-        Self { poller: (processors > 1 && !longest.is_zero()).then(poller).flatten(), longest }
+        let poller = (processors > 1 && !longest.is_zero()).then(poller).flatten();
+        Self { poller, longest, crew: Crew::new(threads) }
     }
 
     /// To be made first in a handler, so that it is dropped after the reply.
     pub fn afterwards(&self) -> Linger<'_> {
+        self.crew.take_up_request();
         Linger(self)
+    }
+
+    fn linger(&self) {
+        let Some(mut poller) = self.poller.as_ref().and_then(Mutex::try_lock) else { return };
+        let now = Instant::now();
+        if !poller.has_spare_processor(now) {
+            return self.crew.recall_all();
+        }
+        if now > poller.needs_all_until && self.crew.has_reader() {
+            drop(poller);
+            return self.crew.rest();
+        }
+        if poller.patience.wants_to_poll() {
+            poller.poll_until(now + self.longest);
+        }
+        if poller.found_waiting >= BACKLOG {
+            (poller.found_waiting, poller.needs_all_until) = (0, now + TEAMWORK);
+            self.crew.recall_all();
+        }
     }
 }
 
@@ -107,11 +139,8 @@ pub struct Linger<'a>(&'a Lingering);
 
 impl Drop for Linger<'_> {
     fn drop(&mut self) {
-        let Some(mut poller) = self.0.poller.as_ref().and_then(Mutex::try_lock) else { return };
-        let now = Instant::now();
-        if poller.may_poll(now) {
-            poller.poll_until(now + self.0.longest);
-        }
+        self.0.linger();
+        self.0.crew.return_to_reading();
     }
 }
 

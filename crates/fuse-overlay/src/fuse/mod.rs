@@ -4,6 +4,7 @@ mod adapter;
 mod cache;
 mod convert;
 mod counters;
+mod crew;
 mod data;
 mod expire;
 mod linger;
@@ -60,8 +61,10 @@ impl Server {
         let mut config = Config::default();
         let processors = rustix::thread::sched_getaffinity(None).map_or(1, |cpus| cpus.count());
         let threads = (processors as usize).clamp(FEWEST_THREADS, MOST_THREADS);
-        config.n_threads = Some(overlay.options.threads.unwrap_or(threads));
-        let lingering = linger::Lingering::new(&device, overlay.options.busy_poll, processors);
+        let threads = overlay.options.threads.unwrap_or(threads);
+        config.n_threads = Some(threads);
+        let lingering =
+            linger::Lingering::new(&device, overlay.options.busy_poll, processors, threads);
         let shared = Arc::new(Shared {
             overlay,
             counters: Default::default(),
