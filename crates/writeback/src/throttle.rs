@@ -15,6 +15,8 @@ const ENTRY_COST: f64 = 0.0005;
 /// Shorter delays add up until they are worth a sleep.
 const SHORTEST_DELAY: Duration = Duration::from_millis(1);
 const LONGEST_DELAY: Duration = Duration::from_secs(10);
+/// The most, in seconds, that a write waits on the suspicion of a stall.
+const STALL_DELAY: f64 = 0.05;
 /// The span, in seconds, over which rates are averaged.
 const MEMORY: f64 = 1.0;
 
@@ -60,9 +62,11 @@ impl Throttle {
         // Small files and fsyncs make a disk look slow. Too high a guess is safe, because the brake rises steeply.
         let speed = self.speed().unwrap_or(ASSUMED_SPEED).max(ASSUMED_SPEED / 10.0);
         let speed = budget.flush_rate.map_or(speed, |cap| speed.min(cap as f64));
-        let for_bytes = budget.max_dirty.map_or(0.0, |limit| brake(tracker.bytes(), limit))
-            * bytes as f64
-            / speed;
+        let fullness = budget.max_dirty.map_or(0.0, |limit| brake(tracker.bytes(), limit));
+        let at_full_speed = bytes as f64 / speed;
+        // Past the limit the disk has probably stalled, and its last speed says little.
+        let for_stall = (fullness.powi(4) * at_full_speed).min(STALL_DELAY);
+        let for_bytes = (fullness * at_full_speed).max(for_stall);
         let crowding = brake(tracker.files() as u64, MAX_FILES as u64);
         let scattering = brake(tracker.ranges() as u64, MAX_RANGES as u64);
         let entry_cost =

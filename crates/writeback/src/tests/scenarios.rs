@@ -271,3 +271,17 @@ fn a_file_that_is_replaced_again_and_again_still_ages() {
     }
     assert!(rig.world().bytes_written() >= MIB);
 }
+
+#[test]
+fn a_disk_that_stalls_lets_little_past_max_dirty() {
+    let rig = Rig::new("max_dirty=64M");
+    let now = rig.disk.now();
+    rig.writeback.engine.state.lock().throttle.measured(1500 * MIB, SECOND, now);
+    // The clock stands still, so each delay includes those before it.
+    let mut written = 0;
+    while rig.writeback.throttle(MIB) < SECOND / 2 {
+        rig.write(1, written..written + MIB);
+        written += MIB;
+    }
+    assert!((64 * MIB..82 * MIB).contains(&written), "{} MiB", written / MIB);
+}
