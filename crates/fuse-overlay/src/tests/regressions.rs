@@ -130,3 +130,10 @@ fn a_passing_error_does_not_change_a_symlinks_number() {
     ];
     sweep(&Plan { setup, lowers, ..Plan::default() }, &steps);
 }
+
+#[test]
+fn a_directory_that_gets_an_opaque_file_keeps_its_mtime() {
+    let setup = Setup { disabled: vec![Feature::UpperXattrs], ..Setup::default() };
+    let steps = [Op::MKDIR.at("new"), Op::SetMtime(5).at("new"), Op::RENAME.between("new", "b")];
+    sweep(&sample(setup), &steps);
+}

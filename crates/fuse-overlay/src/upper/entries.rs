@@ -190,7 +190,8 @@ impl Upper {
         }
         let before = dir.stat()?;
         self.make_marker_file(dir, OsStr::new(names::OPAQUE_FILE))?;
-        dir.set_times(before.atime, before.mtime)
+        let restore = || dir.set_times(before.atime, before.mtime);
+        restore().or_else(|_| restore())
     }
 
     /// Makes the directory at `slot` opaque by nothing that is inside it.
