@@ -28,6 +28,10 @@ pub fn hidden_by(name: &OsStr) -> Option<&OsStr> {
     name.as_bytes().strip_prefix(WHITEOUT_PREFIX).map(OsStr::from_bytes)
 }
 
+pub fn is_acl(name: &OsStr) -> bool {
+    name == ACCESS_ACL || name == DEFAULT_ACL
+}
+
 pub fn looks_like_whiteout(name: &OsStr) -> bool {
     hidden_by(name).is_some()
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use fuser::{FileHandle, FopenFlags, INodeNo, ReplyCreate, ReplyData, ReplyOpen, ReplyWrite};
+use fuser::{FileHandle, FopenFlags, ReplyCreate, ReplyData, ReplyOpen, ReplyWrite};
 
 use super::convert::{GENERATION, errno};
 use super::{Shared, opens};
@@ -91,10 +91,7 @@ impl Shared {
         let (dropping, dropped) = std::sync::mpsc::channel::<()>();
         let (expiring, replying) = (self.clone(), self.clone());
         self.notifying.run(move || {
-            let expire = |to: &fuser::Notifier| to.inval_inode(INodeNo(id), offset, length as i64);
-            if let Some(Err(error)) = expiring.notifier.get().map(expire) {
-                log::debug!("cannot expire the pages of node {id}: {error}");
-            }
+            expiring.expire(id, offset, length as i64);
             drop(dropping);
         });
         self.pool.run(move || {

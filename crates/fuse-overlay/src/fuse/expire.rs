@@ -32,14 +32,14 @@ impl Shared {
 
     /// Safe inside a handler, because it touches no page.
     pub fn expire_attributes(&self, id: u64) {
-        self.expire(id, -1);
+        self.expire(id, -1, 0);
     }
 
     /// Drops a file's pages, once the dirty ones are here, or a directory's listing.
     pub fn expire_pages(self: &Arc<Self>, id: u64, then: impl FnOnce(&Arc<Self>) + Send + 'static) {
         let shared = self.clone();
         self.notifying.run(move || {
-            shared.expire(id, 0);
+            shared.expire(id, 0, 0);
             then(&shared);
         });
     }
@@ -62,8 +62,9 @@ impl Shared {
         self.expire_listings(node.parent().iter().map(|dir| dir.id).collect(), || ());
     }
 
-    fn expire(&self, id: u64, offset: i64) {
-        let sent = self.notifier.get().map(|to| to.inval_inode(INodeNo(id), offset, 0));
+    /// A negative `offset` spares all pages, and a `length` of 0 means to the end.
+    pub fn expire(&self, id: u64, offset: i64, length: i64) {
+        let sent = self.notifier.get().map(|to| to.inval_inode(INodeNo(id), offset, length));
         if let Some(Err(error)) = sent {
             log::debug!("cannot expire node {id}: {error}");
         }

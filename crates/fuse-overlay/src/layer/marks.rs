@@ -65,17 +65,25 @@ impl Layer {
         wanted: Marker,
         accepts: fn(&[u8]) -> bool,
     ) -> Result<bool> {
-        let read = || {
-            for name in self.stored_xattr_names(place)? {
-                if Marker::of(&name).is_some_and(|(_, marker)| marker == wanted)
-                    && self.stored_xattr(place, &name)?.is_some_and(|value| accepts(&value))
-                {
-                    return Ok(true);
-                }
+        let found = self.find_marker(place, wanted, accepts);
+        Ok(found.unless(&[Errno::ACCESS, Errno::PERM, Errno::NOENT])?.unwrap_or(false))
+    }
+
+    /// Like [`Self::has_marker`], but fails where it may not read.
+    pub(super) fn find_marker(
+        &self,
+        place: Place<'_>,
+        wanted: Marker,
+        accepts: fn(&[u8]) -> bool,
+    ) -> Result<bool> {
+        for name in self.stored_xattr_names(place)? {
+            if Marker::of(&name).is_some_and(|(_, marker)| marker == wanted)
+                && self.stored_xattr(place, &name)?.is_some_and(|value| accepts(&value))
+            {
+                return Ok(true);
             }
-            Ok(false)
-        };
-        Ok(read().unless(&[Errno::ACCESS, Errno::PERM, Errno::NOENT])?.unwrap_or(false))
+        }
+        Ok(false)
     }
 
     /// The marks of the directory `dir`, which is `name` in `parent`, with `opaque` set for each

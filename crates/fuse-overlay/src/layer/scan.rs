@@ -80,17 +80,9 @@ impl Layer {
 
     fn is_ordinary(&self, dir: &Handle, name: &OsStr) -> Result<bool> {
         // Engines make whiteout files of mode 0, but those have no xattr to be denied.
-        let place = dir.entry(name);
-        for xattr in self.stored_xattr_names(place)? {
-            // A malformed marker must not fail the whole directory.
-            if matches!(Marker::of(&xattr), Some((_, Marker::Note)))
-                && let Some(value) = self.stored_xattr(place, &xattr)?
-                && Note::parse(&value).is_ok_and(|note| note.ordinary)
-            {
-                return Ok(true);
-            }
-        }
-        Ok(false)
+        // A malformed note must not fail the whole directory.
+        let says_so = |value: &[u8]| Note::parse(value).is_ok_and(|note| note.ordinary);
+        self.find_marker(dir.entry(name), Marker::Note, says_so)
     }
 
     /// Whether the `.wh.` name `file` exists and is a marker.

@@ -140,8 +140,8 @@ impl Overlay {
                 continue;
             };
             // One id that this namespace cannot name must not cost the whole ACL.
-            let is_acl = name == ACCESS_ACL || name == names::DEFAULT_ACL;
-            let value = if is_acl { acl::map_acl(&value, |id| id, |id| id) } else { value };
+            let value =
+                if names::is_acl(&name) { acl::map_acl(&value, |id| id, |id| id) } else { value };
             let set = match upper.abilities.markers {
                 Some(_) => upper.set_xattr(copy, &stored, &value, XattrFlags::empty()),
                 None => Err(Errno::OPNOTSUPP),

@@ -81,8 +81,7 @@ impl Overlay {
         let _times = node.directory()?.times.lock();
         let before = dir.stat()?;
         let changed = change();
-        let restore = || dir.set_times(before.atime, before.mtime);
-        restore().or_else(|_| restore()).or_log("restore a directory's times");
+        dir.restore_times(&before).or_log("restore a directory's times");
         changed
     }
 }

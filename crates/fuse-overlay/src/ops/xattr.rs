@@ -7,15 +7,14 @@ use std::sync::Arc;
 use super::attr::SETGID;
 use super::{Caller, Need};
 use crate::format::acl;
-use crate::format::names::{self, ACCESS_ACL, DEFAULT_ACL};
+use crate::format::names::{self, ACCESS_ACL};
 use crate::node::Node;
 use crate::overlay::Overlay;
 use crate::sys::{Errno, Result, XattrFlags};
 
 impl Overlay {
     fn check_supported(&self, name: &OsStr) -> Result<()> {
-        let is_acl = name == ACCESS_ACL || name == DEFAULT_ACL;
-        let supported = self.options.xattrs && (self.options.acl || !is_acl);
+        let supported = self.options.xattrs && (self.options.acl || !names::is_acl(name));
         if supported { Ok(()) } else { Err(Errno::OPNOTSUPP) }
     }
 
@@ -92,12 +91,11 @@ impl Overlay {
     }
 
     pub fn remove_xattr(&self, node: &Arc<Node>, name: &OsStr) -> Result<()> {
-        let is_acl = name == ACCESS_ACL || name == DEFAULT_ACL;
         self.writable()?;
         self.check_supported(name)?;
         if !self.has_xattr(node, name)? {
             // Removing an ACL that is not there succeeds.
-            return if is_acl { Ok(()) } else { Err(Errno::NODATA) };
+            return if names::is_acl(name) { Ok(()) } else { Err(Errno::NODATA) };
         }
         let stored = self.changeable(name)?;
         self.copy_up(node, Need::Attributes)?;

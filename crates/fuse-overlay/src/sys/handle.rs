@@ -171,6 +171,12 @@ impl Handle {
         })
     }
 
+    /// Undoes what a hidden change did to the times. A passing error must not leave it showing.
+    pub fn restore_times(&self, before: &Stat) -> Result<()> {
+        let restore = || self.set_times(before.atime, before.mtime);
+        restore().or_else(|_| restore())
+    }
+
     pub fn statvfs(&self) -> Result<StatVfs> {
         call("fstatfs", || fs::fstatvfs(self))
     }

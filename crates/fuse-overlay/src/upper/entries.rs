@@ -190,8 +190,7 @@ impl Upper {
         }
         let before = dir.stat()?;
         self.make_marker_file(dir, OsStr::new(names::OPAQUE_FILE))?;
-        let restore = || dir.set_times(before.atime, before.mtime);
-        restore().or_else(|_| restore())
+        dir.restore_times(&before)
     }
 
     /// Makes the directory at `slot` opaque by nothing that is inside it.
