@@ -37,7 +37,7 @@ impl DirtySince {
     pub fn pass_to(&self, heir: FileId) {
         let mut state = self.engine.state.lock();
         if state.tracker.inherit(heir, self.since) {
-            let due = self.since.time + state.budget.flush_age;
+            let due = crate::policy::due(self.since.time, &state.budget);
             self.engine.wake_if_due(state, Some(due));
         }
     }

@@ -87,7 +87,7 @@ impl Engine {
         let mut state = self.state.lock();
         let now = self.device.now();
         state.tracker.enter(id, &change, &source, now);
-        let due = now + state.budget.flush_age;
+        let due = policy::due(now, &state.budget);
         self.wake_if_due(state, Some(due));
     }
 

@@ -146,7 +146,7 @@ impl Writeback {
         let Some(source) = state.watches.remove(id) else { return };
         let now = self.engine.device.now();
         state.tracker.enter(id, &Change::Unknown, &source, now);
-        let due = now + state.budget.flush_age;
+        let due = policy::due(now, &state.budget);
         self.engine.wake_if_due(state, Some(due));
     }
 

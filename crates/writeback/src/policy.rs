@@ -19,6 +19,8 @@ const OPERATIONS_PER_JOB: u64 = 128;
 const JOBS_PER_SECOND: u64 = 10;
 /// How long written files wait for company, so that one journal commit serves many.
 const FSYNC_DELAY: Duration = Duration::from_secs(1);
+/// How long past `flush_age` a file may wait for others to ripen.
+const LONGEST_BATCH: Duration = Duration::from_millis(250);
 
 /// An amount of disk work.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -79,6 +81,14 @@ pub(crate) fn under_pressure(tracker: &Tracker, budget: &Budget) -> bool {
         || tracker.ranges() > MAX_RANGES / 2
 }
 
+/// When a change has rested enough. The time is rounded up so that files ripen in batches: one by
+/// one, each would cost a journal commit.
+pub(crate) fn due(changed_at: Duration, budget: &Budget) -> Duration {
+    let (due, batch) = (changed_at + budget.flush_age, (budget.flush_age / 10).min(LONGEST_BATCH));
+    let rounded = due.as_nanos().checked_next_multiple_of(batch.as_nanos());
+    rounded.map_or(due, Duration::from_nanos_u128)
+}
+
 /// When the oldest resting file is due to be written.
 pub(crate) fn ripens_at(tracker: &Tracker, budget: &Budget) -> Option<Duration> {
     let (_, entry) = tracker.queue(Phase::Resting).next()?;
@@ -89,7 +99,7 @@ pub(crate) fn ripens_at(tracker: &Tracker, budget: &Budget) -> Option<Duration> 
     Some(if tracker.is_urgent(entry) || is_needed {
         Duration::ZERO
     } else {
-        entry.oldest.time + budget.flush_age
+        due(entry.oldest.time, budget)
     })
 }
 

@@ -143,6 +143,20 @@ fn a_small_write_does_not_wait_behind_large_ones() {
 }
 
 #[test]
+fn files_that_ripen_one_by_one_are_synced_together() {
+    let mut rig = Rig::new("");
+    for id in 0..400 {
+        rig.write(id, 0..PAGE);
+        rig.run_for(SECOND / 200);
+    }
+    rig.run_for(3 * SECOND + SECOND / 3);
+    assert!((0..400).all(|id| is_durable(&rig, id)));
+    let synced: Vec<_> = rig.world().accesses.iter().map(|access| access.is_fsync).collect();
+    let batches = synced.chunk_by(|a, b| a == b).filter(|run| run[0]).count();
+    assert!(batches <= 10, "{batches} batches");
+}
+
+#[test]
 fn the_number_of_entries_is_bounded() {
     let mut rig = Rig::new("flush_age=1h");
     for id in 0..MAX_FILES as u64 * 3 / 2 {
