@@ -120,6 +120,40 @@ fn little_is_read_ahead_in_vain() {
     });
 }
 
+/// Walks 100 directories of 6 files, and one of 100 that comes first. Reads those of the files that
+/// `choose` picks, and returns the number of READs and of other files that are then in the cache.
+fn cost_of_reading_a_tree(f: &mut Fixture, choose: fn(usize) -> bool) -> (u64, u64) {
+    let large = (0..100).map(|n| format!("t/a/{n:02}"));
+    let small = (0..600).map(|n| format!("t/b/{}/{}/{}", n / 60, n / 6 % 10, n % 6));
+    let paths: Vec<_> = large.chain(small).collect();
+    populate(f.lower(&[]), &paths.iter().map(|it| format!("{it}={it}")).collect::<Vec<_>>());
+    f.mount();
+    sh("find t >/dev/null");
+    let reads_of = |paths: &[(usize, &String)]| {
+        let requests =
+            f.requests_during(|| paths.iter().for_each(|it| assert_eq!(&read(it.1), it.1)));
+        requests.get("read").copied().unwrap_or(0)
+    };
+    let (chosen, mut others): (Vec<_>, Vec<_>) =
+        paths.iter().enumerate().partition(|&(n, _)| n < 100 || choose(n));
+    let reads = reads_of(&chosen);
+    // Going backwards soon makes the daemon guess nothing more.
+    others.reverse();
+    (reads, others.len() as u64 - reads_of(&others))
+}
+
+#[test]
+fn reading_ahead_follows_a_walk_into_the_next_directories() {
+    Sandbox::new().run(|f| {
+        let (reads, _) = cost_of_reading_a_tree(f, |_| true);
+        assert!(reads < 40, "{reads} reads");
+    });
+    Sandbox::new().run(|f| {
+        let (_, unused) = cost_of_reading_a_tree(f, |n| (n - 100) / 6 % 5 == 0);
+        assert!(unused <= 20, "{unused} files");
+    });
+}
+
 /// Mounts, and lets the kernel find out which requests the daemon does without.
 fn mount_warm(f: &mut Fixture) {
     f.mount();

@@ -1,18 +1,26 @@
 //! Notices a program that reads the files of listed directories in turn, and guesses the next ones.
 //!
 //! The kernel does not say whether a guess was used. But if all were, the next READ is for the file
-//! after them. Only that makes the guesses more, so wrong ones stay few beside the files read.
+//! after them. Only that makes the guesses more, so wrong ones stay few beside the files read. The
+//! same goes for guessing on into the directories that a walk would enter next.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+use foldhash::HashMap;
 
 use crate::listing;
-use crate::node::Node;
+use crate::node::{Node, Table};
 
 const MOST_GUESSES: usize = 64;
+const MOST_CROSSINGS: usize = 32;
 /// A program sends no READ for an empty file, and may leave out a few others.
 const MOST_SKIPPED: usize = 3;
+/// One READ makes us look into no more, however many of them have no files.
+const MOST_VISITS: usize = 48;
 /// A walk returns to the directories above the one that it is in.
-const MOST_DIRECTORIES: usize = 12;
+const MOST_DIRECTORIES: usize = 2 * MOST_VISITS;
 
 /// The order of the listing, as for `find` and `tar`, and that of the names, as for `git` and `*`.
 const ORDERS: usize = 2;
@@ -20,10 +28,11 @@ const ORDERS: usize = 2;
 struct Scan {
     dir: u64,
     files: [Vec<u64>; ORDERS],
+    subdirs: [Vec<u64>; ORDERS],
+    /// Of each file among the files, and of each subdirectory among those.
     positions: HashMap<u64, [usize; ORDERS]>,
-    /// The position of the file that was read last, and that of the first one not yet guessed.
-    last_read: [usize; ORDERS],
-    next: [usize; ORDERS],
+    /// The positions that were guessed since the last READ. The next guess is at its end.
+    guessed: [Range<usize>; ORDERS],
 }
 
 #[derive(Default)]
@@ -31,64 +40,144 @@ pub struct Scans {
     /// The latest comes first.
     recent: VecDeque<Scan>,
     order: usize,
+    /// How many files one READ may be followed by, and in how many other directories.
     guesses: usize,
+    crossings: usize,
+    /// The directory in which the guesses ended, if that is another than they began in.
+    expected: Option<u64>,
+}
+
+/// The nodes to read ahead. Those that are not taken from it are offered again.
+pub struct Guesses<'a> {
+    scans: &'a mut Scans,
+    table: &'a Table,
+    /// Its scan is the latest.
+    dir: Arc<Node>,
+    files_left: usize,
+    crossings_left: usize,
+    visits_left: usize,
 }
 
 impl Scan {
     fn of(dir: &Node) -> Option<Self> {
         let directory = dir.directory().ok().filter(|directory| directory.take_scan())?;
         let mut children = directory.children();
-        children.retain(|(_, node)| node.is_file());
+        let (files, subdirs, positions, guessed) = Default::default();
+        let mut scan = Self { dir: dir.id, files, subdirs, positions, guessed };
         children.sort_by_cached_key(|(name, _)| listing::hash(name));
-        let listed: Vec<_> = children.iter().map(|(_, node)| node.id).collect();
+        children.iter().for_each(|(_, node)| scan.push(0, node));
         children.sort_unstable_by(|(a, _), (b, _)| a.cmp(b));
-        let files = [listed, children.iter().map(|(_, node)| node.id).collect()];
-        let mut positions = HashMap::<_, [usize; ORDERS]>::with_capacity(children.len());
-        for (order, ids) in files.iter().enumerate() {
-            for (position, &id) in ids.iter().enumerate() {
-                positions.entry(id).or_default()[order] = position;
-            }
-        }
-        Some(Self { dir: dir.id, files, positions, last_read: [0; ORDERS], next: [0; ORDERS] })
+        children.iter().for_each(|(_, node)| scan.push(1, node));
+        Some(scan)
+    }
+
+    fn push(&mut self, order: usize, node: &Node) {
+        let ids = match node {
+            _ if node.is_file() => &mut self.files[order],
+            _ if node.is_dir() => &mut self.subdirs[order],
+            _ => return,
+        };
+        self.positions.entry(node.id).or_default()[order] = ids.len();
+        ids.push(node.id);
+    }
+
+    fn next_file(&self, order: usize) -> Option<u64> {
+        self.files[order].get(self.guessed[order].end).copied()
     }
 }
 
 impl Scans {
-    /// Counts the first READ of `file`, and returns the nodes to read ahead. Those that the caller
-    /// does not take from the iterator are offered again.
-    pub fn first_read(&mut self, file: &Node) -> Option<impl Iterator<Item = u64>> {
-        let dir = file.parent()?;
+    /// Makes the scan of `dir` the latest. One that lacks the entry `child` is made anew.
+    fn visit(&mut self, dir: &Node, child: Option<&Node>) -> Option<&mut Scan> {
         let known = self.recent.iter().position(|scan| scan.dir == dir.id);
         let known = known.and_then(|index| self.recent.remove(index));
-        let known = known.filter(|scan| scan.positions.contains_key(&file.id));
-        let is_new = known.is_none();
-        self.recent.push_front(known.or_else(|| Scan::of(&dir))?);
+        let known = known.filter(|scan| child.is_none_or(|it| scan.positions.contains_key(&it.id)));
+        self.recent.push_front(known.or_else(|| Scan::of(dir))?);
         self.recent.truncate(MOST_DIRECTORIES);
-        let scan = self.recent.front_mut()?;
-        let at = *scan.positions.get(&file.id)?;
+        self.recent.front_mut()
+    }
 
+    /// Counts the first READ of `file`.
+    pub fn first_read<'a>(&'a mut self, table: &'a Table, file: &Node) -> Option<Guesses<'a>> {
+        let (dir, order) = (file.parent()?, self.order);
+        let scan = self.visit(&dir, Some(file))?;
+        let at = *scan.positions.get(&file.id)?;
         // A file that was too large to be stored says nothing.
-        if (scan.last_read[self.order] + 1..scan.next[self.order]).contains(&at[self.order]) {
+        if scan.guessed[order].contains(&at[order]) {
             return None;
         }
+        let is_new = scan.guessed[order].end == 0;
         let follows = |&order: &usize| {
-            at[order].checked_sub(scan.next[order]).is_some_and(|gap| gap <= MOST_SKIPPED)
+            at[order].checked_sub(scan.guessed[order].end).is_some_and(|gap| gap <= MOST_SKIPPED)
         };
-        match [self.order, (self.order + 1) % ORDERS].into_iter().find(follows) {
+        let followed = [order, (order + 1) % ORDERS].into_iter().find(follows);
+        scan.guessed = at.map(|position| position + 1..position + 1);
+
+        match self.expected.take() {
+            Some(expected) if expected == dir.id && followed == Some(order) => {
+                self.crossings = (2 * self.crossings + 1).min(MOST_CROSSINGS);
+            }
+            Some(_) => self.crossings /= 4,
+            None => {}
+        }
+        match followed {
             // In a small directory any file is among the first.
-            Some(order) if is_new && order == self.order => {}
-            Some(order) if order == self.order => {
+            Some(followed) if is_new && followed == order => {}
+            Some(followed) if followed == order => {
                 self.guesses = (2 * self.guesses + 1).min(MOST_GUESSES);
             }
-            Some(order) if !is_new => (self.order, self.guesses) = (order, 0),
+            Some(followed) if !is_new => (self.order, self.guesses) = (followed, 0),
             _ => self.guesses /= 8,
         }
-        (scan.last_read, scan.next) = (at, at.map(|position| position + 1));
-        let (files, next) = (&scan.files[self.order], &mut scan.next[self.order]);
         // The first hit may be chance.
-        Some(files[*next..].iter().take(self.guesses & !1).map(move |&id| {
-            *next += 1;
-            id
-        }))
+        let (files_left, crossings_left) = (self.guesses & !1, self.crossings & !1);
+        let visits_left = if files_left == 0 { 0 } else { MOST_VISITS };
+        Some(Guesses { scans: self, table, dir, files_left, crossings_left, visits_left })
+    }
+}
+
+impl Guesses<'_> {
+    fn visit(&mut self, dir: &Node, child: Option<&Node>) -> Option<&mut Scan> {
+        self.visits_left = self.visits_left.checked_sub(1)?;
+        self.scans.visit(dir, child)
+    }
+
+    /// Goes to the directory that a walk enters after the present one, if all on the way are listed.
+    fn cross(&mut self) -> Option<()> {
+        let order = self.scans.order;
+        let mut next = self.scans.recent.front()?.subdirs[order].first().copied();
+        let mut left = self.dir.clone();
+        while next.is_none() {
+            let parent = left.parent()?;
+            let scan = self.visit(&parent, Some(&left))?;
+            next = scan.subdirs[order].get(scan.positions.get(&left.id)?[order] + 1).copied();
+            left = parent;
+        }
+        let dir = self.table.get(next?).ok()?;
+        self.visit(&dir, None)?;
+        self.dir = dir;
+        Some(())
+    }
+}
+
+impl Iterator for Guesses<'_> {
+    type Item = Arc<Node>;
+
+    fn next(&mut self) -> Option<Arc<Node>> {
+        let (order, began_in) = (self.scans.order, self.dir.id);
+        while self.scans.recent.front()?.next_file(order).is_none() {
+            self.scans.expected = None;
+            self.cross()?;
+        }
+        if self.dir.id != began_in {
+            self.scans.expected = Some(self.dir.id);
+            self.crossings_left = self.crossings_left.checked_sub(1)?;
+        }
+        self.files_left = self.files_left.checked_sub(1)?;
+        let scan = self.scans.recent.front_mut()?;
+        let id = scan.next_file(order)?;
+        scan.guessed[order].end += 1;
+        // A file that the kernel has forgotten means that memory is short.
+        self.table.get(id).ok()
     }
 }

@@ -112,10 +112,9 @@ impl Shared {
     pub fn read_ahead_of(&self, node: &Arc<Node>) {
         let ahead = &self.read_ahead;
         let Some(mut scans) = ahead.scans.try_lock() else { return };
-        let Some(guesses) = scans.first_read(node) else { return };
+        let Some(guesses) = scans.first_read(&self.overlay.tree.table, node) else { return };
         let mut stored = 0;
-        for id in guesses {
-            let Ok(next) = self.overlay.tree.table.get(id) else { continue };
+        for next in guesses {
             match self.store(&next) {
                 Some(length) if stored + length < LARGEST_BATCH => stored += length,
                 _ => break,
@@ -151,8 +150,7 @@ impl Shared {
             return Ok(Some(0));
         }
         let entered = tree.enter();
-        let file = tree.data_for_one_read(node)?;
-        let size = file.stat()?.size;
+        let (file, size) = tree.data_for_one_read(node)?;
         if size == 0 || size > LARGEST_FILE as u64 {
             return Ok(Some(0));
         }

@@ -50,6 +50,14 @@ impl LowerFile {
         if is_stale { Err(Errno::STALE) } else { Ok(()) }
     }
 
+    /// Its attributes now, [confirmed](Self::confirm).
+    pub fn stat(&self) -> Result<Stat> {
+        self.with_place(|place| {
+            let now = self.dir().layer().stat(place)?;
+            self.confirm(place, &now).map(|()| now)
+        })
+    }
+
     pub fn dir(&self) -> &LowerDir {
         &self.stack.dirs[usize::from(self.position)]
     }
@@ -87,6 +95,10 @@ impl LowerFile {
 
     /// Opens a regular file's data, which for a metadata-only copy is further down.
     pub fn open_data(&self) -> Result<Handle> {
+        Ok(self.open_data_with_size()?.0)
+    }
+
+    pub fn open_data_with_size(&self) -> Result<(Handle, u64)> {
         let mut effort = Effort::default();
         let mut file = self.clone();
         loop {
@@ -100,7 +112,7 @@ impl LowerFile {
             }
             let marks = layer.marks(handle.place())?;
             if !marks.metacopy {
-                return Ok(handle);
+                return Ok((handle, now.size));
             }
             let below = file.data_below(marks.redirect, &mut effort)?;
             let lost = Malformed("it holds only metadata, and no layer below has its data");

@@ -166,14 +166,17 @@ impl Tree {
         if node.is_dir() { self.upper_dir(node) } else { self.open_upper(node, Access::Path) }
     }
 
-    /// Like [`Self::data`], but takes no place in the cache of descriptors.
-    pub fn data_for_one_read(&self, node: &Node) -> Result<Arc<Handle>> {
+    /// Like [`Self::data`], but with the size, and takes no place in the cache of descriptors.
+    pub fn data_for_one_read(&self, node: &Node) -> Result<(Arc<Handle>, u64)> {
         let lower = node.state().lower_file().cloned();
-        match (lower, self.caches.fds.get(node.lower_key())) {
-            (None, _) => self.open_upper(node, Access::Read),
-            (Some(_), Some(handle)) => Ok(handle),
-            (Some(lower), None) => lower.open_data().map(Arc::new),
-        }
+        let handle = match (lower, self.caches.fds.get(node.lower_key())) {
+            (None, _) => self.open_upper(node, Access::Read)?,
+            (Some(_), Some(handle)) => handle,
+            (Some(lower), None) => {
+                return lower.open_data_with_size().map(|(handle, size)| (Arc::new(handle), size));
+            }
+        };
+        handle.stat().map(|stat| (handle, stat.size))
     }
 
     /// A regular file's data, wherever it is now.

@@ -263,17 +263,17 @@ impl Tree {
 
     /// ESTALE for a lower file whose permissions have changed. The kernel then looks it up again.
     pub fn getattr(&self, node: &Arc<Node>) -> Result<Stat> {
-        let stored = self.with_place(node, |layer, place| {
-            let _times = node.directory().ok().map(|directory| directory.lock_times());
-            layer.stat(place)
-        })?;
         let lower = {
             let state = node.state();
             state.lower_file().filter(|_| state.upper_id().is_none()).cloned()
         };
-        if let Some(file) = lower {
-            file.with_place(|place| file.confirm(place, &stored))?;
-        }
+        let stored = match lower {
+            Some(file) => file.stat()?,
+            None => self.with_place(node, |layer, place| {
+                let _times = node.directory().ok().map(|directory| directory.lock_times());
+                layer.stat(place)
+            })?,
+        };
         self.shown(node, stored)
     }
 
