@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use foldhash::fast::RandomState;
 use lru::LruCache;
 use parking_lot::Mutex;
 
@@ -21,8 +22,14 @@ impl Key {
 }
 
 struct Shard<T> {
-    entries: LruCache<Key, (Arc<T>, usize)>,
+    entries: LruCache<Key, (Arc<T>, usize), RandomState>,
     weight: usize,
+}
+
+impl<T> Shard<T> {
+    fn new() -> Self {
+        Self { entries: LruCache::unbounded_with_hasher(RandomState::default()), weight: 0 }
+    }
 }
 
 /// Evicts the least recently used, and drops what it evicts outside its locks.
@@ -33,7 +40,7 @@ pub struct Cache<T> {
 
 impl<T> Cache<T> {
     pub fn new(capacity: usize, shards: usize) -> Self {
-        let shard = |_| Mutex::new(Shard { entries: LruCache::unbounded(), weight: 0 });
+        let shard = |_| Mutex::new(Shard::new());
         Self { shards: (0..shards).map(shard).collect(), shard_capacity: capacity / shards }
     }
 
@@ -84,8 +91,7 @@ impl<T> Cache<T> {
 
     pub fn clear(&self) {
         for shard in &self.shards {
-            let empty = Shard { entries: LruCache::unbounded(), weight: 0 };
-            let old = std::mem::replace(&mut *shard.lock(), empty);
+            let old = std::mem::replace(&mut *shard.lock(), Shard::new());
             drop(old);
         }
     }

@@ -4,10 +4,12 @@
 //! clean, and only of the changes entered before that fsync began. The ranges serve pacing alone, so a wrong range can
 //! cost time but never data.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
+
+use foldhash::HashMap;
 
 use crate::ranges::Ranges;
 use crate::{FileId, Source};

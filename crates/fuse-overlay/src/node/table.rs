@@ -19,6 +19,13 @@ const FIRST_SPARE_ID: u64 = 1 << 63;
 const SLOW_TO_FREE: u64 = 4 << 20;
 const FORGETS_BETWEEN_TRIMS: u64 = 512;
 
+/// No program chooses these keys, so a quick hash will do.
+type ById<T> = DashMap<u64, T, foldhash::fast::RandomState>;
+
+fn by_id<T>(shards: usize) -> ById<T> {
+    DashMap::with_hasher_and_shard_amount(Default::default(), shards)
+}
+
 enum Slot {
     Known {
         node: Arc<Node>,
@@ -38,11 +45,11 @@ impl Slot {
 }
 
 pub struct Table {
-    slots: DashMap<u64, Slot>,
+    slots: ById<Slot>,
     /// Files that another name may lead to, by the number of their upper or lower inode.
-    shared: DashMap<u64, Weak<Node>>,
+    shared: ById<Weak<Node>>,
     /// FORGETs to come for entries that were listed without being looked up.
-    pub(super) expected_forgets: DashMap<u64, u64>,
+    pub(super) expected_forgets: ById<u64>,
     /// For a mount that another process may take over.
     pub(super) saved: OnceLock<Arc<Saved>>,
     /// It is locked before a shard.
@@ -57,9 +64,9 @@ pub struct Table {
 impl Table {
     pub fn new(caches: Arc<Caches>, writeback: Writeback) -> Arc<Self> {
         Arc::new(Self {
-            slots: DashMap::with_shard_amount(16),
-            shared: DashMap::with_shard_amount(4),
-            expected_forgets: DashMap::with_shard_amount(4),
+            slots: by_id(16),
+            shared: by_id(4),
+            expected_forgets: by_id(4),
             saved: OnceLock::new(),
             dormant: Default::default(),
             has_dormant: false.into(),

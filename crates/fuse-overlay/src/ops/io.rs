@@ -72,6 +72,7 @@ impl Overlay {
     pub fn write_accepted(&self, node: &Arc<Node>, offset: u64, data: &[u8]) -> Result<usize> {
         let writer = Writer::owner_of(&self.tree, node);
         let mut done = 0;
+        // After a short write, the next one tells the error.
         while done < data.len() {
             let written = self.write(node, offset + done as u64, &data[done..], writer);
             done += written.inspect_err(|&errno| self.durability.data_lost(node, errno))?;

@@ -79,7 +79,11 @@ impl Handle {
     /// Gives the file that `self` is open on another name.
     pub fn link_self(&self, new_dir: &Self, new_name: &OsStr) -> Result<()> {
         let follow = AtFlags::SYMLINK_FOLLOW;
-        call("linkat", || fs::linkat(fs::CWD, self.proc_path(), new_dir, new_name, follow))
+        call("linkat", || match fs::linkat(self, "", new_dir, new_name, AtFlags::EMPTY_PATH) {
+            // Only the slower way is open to everyone.
+            Err(Errno::NOENT) => fs::linkat(fs::CWD, self.proc_path(), new_dir, new_name, follow),
+            linked => linked,
+        })
     }
 
     pub fn rename(
