@@ -1,36 +1,15 @@
 //! The mounts of this namespace. Reading them takes time in proportion to their number.
 
 use std::collections::HashSet;
-use std::fmt::Display;
 use std::fs;
 use std::io::{self, BufRead, BufReader};
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-#[derive(Debug, PartialEq, Eq, Hash)]
-pub struct Entry {
-    pub path: PathBuf,
-    /// The filesystem's `st_dev`.
-    pub device: u64,
-    /// Such as `ext4` or `fuse.tricklefs`.
-    pub kind: String,
-    /// Who made a FUSE mount, as an id of the user namespace in which that happened.
-    pub owner: Option<u32>,
-}
-
-impl Entry {
-    pub fn is_overlay(&self) -> bool {
-        self.kind == "fuse.tricklefs"
-    }
-}
+pub use host::{MountEntry as Entry, mount_table as of_process};
 
 pub fn read() -> io::Result<Vec<Entry>> {
     of_process("self")
-}
-
-pub fn of_process(pid: impl Display) -> io::Result<Vec<Entry>> {
-    let table = fs::read(format!("/proc/{pid}/mountinfo"))?;
-    Ok(table.split(|&byte| byte == b'\n').filter_map(parse).collect())
 }
 
 /// Without /proc there is no table, and only daemons that answer can be found.
@@ -69,29 +48,4 @@ pub fn kind_at(path: &Path) -> io::Result<String> {
     let holders = read()?.into_iter().filter(|entry| path.starts_with(&entry.path));
     let innermost = holders.max_by_key(|entry| entry.path.as_os_str().len());
     Ok(innermost.map_or_else(|| "an unknown filesystem".into(), |entry| entry.kind))
-}
-
-fn parse(line: &[u8]) -> Option<Entry> {
-    let mut fields = line.split(|&byte| byte == b' ');
-    let (major, minor) = str::from_utf8(fields.nth(2)?).ok()?.split_once(':')?;
-    let path = host::unescape_mount_path(fields.nth(1)?);
-    let mut fields = fields.skip_while(|&field| field != b"-");
-    let (kind, options) = (fields.nth(1)?, String::from_utf8_lossy(fields.nth(1)?));
-    let owner = options.split(',').find_map(|it| it.strip_prefix("user_id=")?.parse().ok());
-    Some(Entry {
-        path,
-        device: rustix::fs::makedev(major.parse().ok()?, minor.parse().ok()?),
-        kind: String::from_utf8_lossy(kind).into_owned(),
-        owner,
-    })
-}
-
-#[test]
-fn a_line_with_escapes_and_optional_fields() {
-    let line =
-        br"81 25 0:300 / /a\040b\134c rw shared:1 master:2 - fuse.tricklefs src rw,user_id=7";
-    let device = rustix::fs::makedev(0, 300);
-    let expected =
-        Entry { path: r"/a b\c".into(), device, kind: "fuse.tricklefs".into(), owner: Some(7) };
-    assert_eq!(parse(line), Some(expected));
 }

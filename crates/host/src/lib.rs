@@ -9,5 +9,5 @@ mod sys;
 pub use file::data_ranges;
 pub use ids::{maps_every_uid, maps_id, outer_uid};
 pub use kernel::{Version, kernel_release, kernel_version, parse_version};
-pub use mount_table::unescape_mount_path;
+pub use mount_table::{MountEntry, mount_table};
 pub use sys::{Unwritten, cached_bytes, unwritten};

@@ -89,7 +89,7 @@ pub(super) fn diagnose(
 ) -> Vec<SilentMount> {
     let start = |&mount: &&Entry| {
         let is_its =
-            |socket: &Socket| socket.device == mount.device && mount.owner == Some(socket.owner);
+            |socket: &Socket| socket.device == mount.device && mount.owner() == Some(socket.owner);
         let by_socket = sockets.iter().find(|(socket, _)| is_its(socket)).map(|&(_, state)| state);
         (by_socket, (by_socket != Some(Silence::Unresponsive)).then(|| probe(mount)))
     };
@@ -105,12 +105,12 @@ pub(super) fn diagnose(
             // It is covered, or closed to us.
             Some(_) => by_socket.unwrap_or(Silence::Unreachable),
         };
-        let Entry { path, device, owner, .. } = mount;
+        let (owner, Entry { path, device, .. }) = (mount.owner(), mount);
         SilentMount {
             state,
             mountpoint: path.clone(),
             device: *device,
-            uid: *owner,
+            uid: owner,
             mount_namespace,
         }
     };

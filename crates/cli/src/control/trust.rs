@@ -44,7 +44,9 @@ pub fn as_user<T>(uid: u32, action: impl FnOnce() -> T) -> rustix::io::Result<T>
 /// Whether a daemon of `uid` may speak for a mount of our namespace.
 pub fn may_serve(uid: u32, mount: &Entry) -> bool {
     // In a user's mount namespace the table has the ids of that user's namespace.
-    is_us(uid) || mount.owner == Some(uid) || sys::mount_namespace_owner().is_ok_and(|it| it == uid)
+    is_us(uid)
+        || mount.owner() == Some(uid)
+        || sys::mount_namespace_owner().is_ok_and(|it| it == uid)
 }
 
 /// Whether `uid` decides what `path` means in any case, by owning a directory on the way.

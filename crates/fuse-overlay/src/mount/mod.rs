@@ -124,15 +124,18 @@ impl Mount {
         let overlay = Overlay::start(options, path, saved)?;
         let (server, device, mountpoint) = start(&overlay).inspect_err(|_| overlay.abandon())?;
         overlay.begin_baseline();
-        Ok(Self {
-            overlay,
-            server,
-            device,
-            mountpoint,
-            layout,
-            drained: false.into(),
-            lowers_are_closed: false.into(),
-        })
+        Ok(Self::of(overlay, server, device, mountpoint, layout))
+    }
+
+    fn of(
+        overlay: Arc<Overlay>,
+        server: Server,
+        device: Device,
+        mountpoint: Option<Mountpoint>,
+        layout: Layout,
+    ) -> Self {
+        let (drained, lowers_are_closed) = Default::default();
+        Self { overlay, server, device, mountpoint, layout, drained, lowers_are_closed }
     }
 
     /// What the user should know about this mount, such as a feature that is not permitted.

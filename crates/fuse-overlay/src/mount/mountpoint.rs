@@ -3,9 +3,10 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use host::MountEntry;
 use nix::errno::Errno;
 use nix::mount::{MntFlags, umount2};
-use rustix::fs::{AtFlags, CWD, Statx, StatxAttributes, StatxFlags, major, makedev, minor, statx};
+use rustix::fs::{AtFlags, CWD, Statx, StatxAttributes, StatxFlags, makedev, statx};
 
 use super::fusermount;
 use crate::error::{Error, Result};
@@ -56,16 +57,10 @@ impl Mountpoint {
     /// Where the filesystem is now, if the mount or a directory above it has been moved.
     pub(super) fn follow(&self) -> Self {
         let device_number = self.device_number;
-        let device = format!("{}:{}", major(device_number), minor(device_number));
-        let table = self.confirm().err().and_then(|_| std::fs::read("/proc/self/mountinfo").ok());
-        let moved =
-            table.iter().flat_map(|table| table.split(|&byte| byte == b'\n')).find_map(|line| {
-                let fields: Vec<_> = line.split(|&byte| byte == b' ').collect();
-                let [_, _, number, b"/", path, ..] = fields[..] else { return None };
-                (number == device.as_bytes())
-                    .then(|| Self { path: host::unescape_mount_path(path), device_number })
-            });
-        moved.unwrap_or_else(|| self.clone())
+        let table = self.confirm().err().and_then(|_| host::mount_table("self").ok());
+        let is_it = |entry: &MountEntry| entry.device == device_number && entry.root == *"/";
+        let moved = table.into_iter().flatten().find(is_it);
+        moved.map_or_else(|| self.clone(), |entry| Self { path: entry.path, device_number })
     }
 
     fn confirm(&self) -> Result<()> {

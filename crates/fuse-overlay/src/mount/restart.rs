@@ -105,18 +105,7 @@ impl Mount {
         }
         let here = PathBuf::from(fact(Fact::CurrentDir)?.text());
         let layout = Layout::new(options, mountpoint.as_ref().map(Mountpoint::path), &here);
-        Ok((
-            Self {
-                overlay,
-                server,
-                device,
-                mountpoint,
-                layout,
-                drained: false.into(),
-                lowers_are_closed: false.into(),
-            },
-            socket,
-        ))
+        Ok((Self::of(overlay, server, device, mountpoint, layout), socket))
     }
 
     fn saved(&self) -> Option<&Arc<Saved>> {

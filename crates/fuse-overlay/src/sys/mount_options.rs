@@ -25,9 +25,6 @@ pub fn of_journalled_ext4(device: u64) -> Option<Vec<String>> {
 
 /// The options that the mount table shows for a filesystem, if it is mounted in this namespace.
 pub fn in_mount_table(device: u64) -> Option<Vec<String>> {
-    let table = fs::read("/proc/self/mountinfo").ok()?;
-    let (table, wanted) =
-        (String::from_utf8_lossy(&table), format!("{}:{}", major(device), minor(device)));
-    let line = table.lines().find(|line| line.split(' ').nth(2) == Some(&wanted))?;
-    Some(line.rsplit(' ').next()?.split(',').map(Into::into).collect())
+    let mut table = host::mount_table("self").ok()?.into_iter();
+    table.find(|entry| entry.device == device).map(|entry| entry.options)
 }
