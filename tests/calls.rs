@@ -229,3 +229,55 @@ fn a_draining_daemon_leaves_the_lowers_filesystem_free() {
         assert_eq!(list(f.work.join("tricklefs.1")), [""; 0]);
     });
 }
+
+/// The mount's root directory within its filesystem, and all that the table says of its options.
+fn table_entry(f: &Fixture) -> (String, String) {
+    let table = read("/proc/self/mountinfo");
+    let line = table.lines().find(|line| line.contains(&format!(" {} ", f.mountpoint.display())));
+    let fields: Vec<_> = line.unwrap().split(' ').collect();
+    (fields[3].into(), fields[5..].join(" "))
+}
+
+#[test]
+fn the_mount_is_a_directory_of_its_filesystem() {
+    let all = "ro,nosuid,dev,noexec,nosymfollow,sync,strictatime,nodiratime,max_read=65536";
+    for options in ["rw", "relatime", all] {
+        Sandbox::new().user(User::Root).option(options).run(|f| {
+            f.lower(&["merged/file=1"]);
+            f.mount();
+            let (root, shown) = table_entry(f);
+            assert_eq!(root, if kernel_is_at_least(6, 15) { "/merged" } else { "/" });
+            // This has the kernel drop the name `merged`, and must not hit the one above.
+            succeed(tricklefs().arg("refresh").arg(&f.mountpoint).arg("merged"));
+            assert_eq!((table_entry(f).0, stat(".").ino()), (root, 1));
+            assert_eq!(read("merged/file"), "1");
+            f.option("disable=bind_root");
+            f.remount();
+            assert_eq!(table_entry(f), ("/".into(), shown));
+        });
+    }
+    Sandbox::new().user(User::Root).option("fsname=image").run(|f| {
+        f.lower(&[]);
+        f.mount();
+        assert_eq!(table_entry(f).0, "/");
+    });
+}
+
+#[test]
+fn mounting_works_where_the_new_mount_calls_are_refused() {
+    for call in ["fsopen", "fsmount", "open_tree", "move_mount"] {
+        Sandbox::new().user(User::Root).run(|f| {
+            let lower = f.lower(&["file=1"]);
+            let mut strace = Command::new(require_tool("strace"));
+            strace.args(["-Dfo/dev/null", &format!("-einject={call}:error=EACCES")]);
+            strace.arg(tricklefs().get_program()).args(["mount", "--lower"]).arg(lower);
+            let mounted = strace.arg(&f.mountpoint).stdout(Stdio::null()).stderr(Stdio::null());
+            assert!(mounted.status().unwrap().success());
+            assert_eq!(
+                (table_entry(f).0, read(f.mountpoint.join("file"))),
+                ("/".into(), "1".into())
+            );
+            unmount(&f.mountpoint);
+        });
+    }
+}

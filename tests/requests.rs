@@ -48,6 +48,18 @@ fn a_warm_open_stat_read_and_close_costs_no_request() {
 }
 
 #[test]
+fn a_warm_read_costs_another_user_no_request_either() {
+    Sandbox::new().user(User::Root).option("no_open=on").run(|f| {
+        f.lower(&["file=content"]);
+        f.mount();
+        let reads = || as_user(TESTER, &[], || (0..50).for_each(|_| open_stat_read_close("file")));
+        reads();
+        // The command that counts has the kernel fetch the root's attributes, and so its ACL, anew.
+        assert_at_most(f.requests_during(reads), &[("getxattr", 1)]);
+    });
+}
+
+#[test]
 fn warm_misses_symlinks_and_listings_cost_no_request() {
     Sandbox::new().run(|f| {
         f.lower(&["d/file=", "link->d/file"]);

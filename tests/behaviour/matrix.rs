@@ -41,7 +41,7 @@ matrix! {
     with_no_caching: AnyRoot, Tmpfs, ["timeout=0", "volatile"];
 
     // Fallbacks that touch different code share a row, which keeps the suite quick.
-    with_opens: AnyRoot, Tmpfs, ["disable=no_open:xattr_at"];
+    with_opens: AnyRoot, Tmpfs, ["disable=no_open:xattr_at:bind_root"];
     with_directory_opens: AnyRoot, Tmpfs, ["disable=no_opendir:direct_create"];
     without_readdirplus: AnyRoot, Tmpfs, ["disable=readdirplus:rename_whiteout:killpriv_v2"];
     without_copy_offload: Root, Xfs, ["disable=reflink:copy_file_range:cache_symlinks:ordered_journal"];

@@ -13,7 +13,7 @@ use super::convert::{self, NO_GENERATION, caller};
 use super::counters::Op;
 use super::data::{Write, need_of_open};
 use super::serve::{Call, Route};
-use super::{Shared, negotiate, opens};
+use super::{Root, Shared, negotiate, opens};
 use crate::format::names::CAPABILITY;
 use crate::ops::{self, Location, Need, NewEntry, RenameMode, SetAttr};
 use crate::options::Feature;
@@ -91,6 +91,9 @@ impl Filesystem for Adapter {
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         self.0.serve(Op::Lookup, request, parent, reply, |server, call| {
+            if server.root.is_above(parent) {
+                return server.look_up_above_root(call, name);
+            }
             match server.overlay.tree.lookup(&call.node, name).transpose() {
                 Some(outcome) => server.reply_entry(call, outcome),
                 // Unlike ENOENT, node 0 is cached.
@@ -242,7 +245,7 @@ impl Filesystem for Adapter {
     ) {
         self.0.serve(Op::Rename, request, parent, reply, |server, mut call| {
             let overlay = &server.overlay;
-            let new_parent = or_fail!(call, overlay.tree.node(new_parent.0));
+            let new_parent = or_fail!(call, overlay.tree.node(Root::node_id(new_parent)));
             let mode = match flags.bits() {
                 0 => RenameMode::Replace,
                 libc::RENAME_NOREPLACE => RenameMode::NoReplace,
@@ -271,7 +274,7 @@ impl Filesystem for Adapter {
 
     fn link(&self, request: &Request, id: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         self.0.serve(Op::Link, request, id, reply, |server, call| {
-            let (parent, name) = (or_fail!(call, server.overlay.tree.node(parent.0)), name.to_owned());
+            let (parent, name) = (or_fail!(call, server.overlay.tree.node(Root::node_id(parent))), name.to_owned());
             let route = Route::by(server.overlay.copy_up_may_stall(&call.node, Need::Name));
             server.run(route, move |server| {
                 let linked = server.change(|it| it.link(&call.node, &parent, &name));

@@ -87,14 +87,16 @@ impl Server {
     }
 
     pub fn expire(&self, stale: Vec<Stale>) -> io::Result<()> {
-        let notifier = self.notifier()?;
+        let (notifier, root) = (self.notifier()?, self.shared.root);
         // It may have read its data before the change.
         self.shared.read_ahead.wait_for_store();
         stale.into_iter().try_for_each(|stale| {
             unless_unknown(match stale {
-                Stale::Entry { parent, name } => notifier.inval_entry(INodeNo(parent), &name),
-                Stale::Attributes(id) => notifier.inval_inode(INodeNo(id), -1, 0),
-                Stale::Content(id) => notifier.inval_inode(INodeNo(id), 0, 0),
+                Stale::Entry { parent, name } => {
+                    notifier.inval_entry(root.kernel_id(parent), &name)
+                }
+                Stale::Attributes(id) => notifier.inval_inode(root.kernel_id(id), -1, 0),
+                Stale::Content(id) => notifier.inval_inode(root.kernel_id(id), 0, 0),
             })
         })
     }

@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use fuser::INodeNo;
-
 use super::Shared;
 use crate::node::{Link, Node};
 
@@ -50,7 +48,10 @@ impl Shared {
         let shared = self.clone();
         self.notifying.run(move || {
             for Link { parent, name } in &names {
-                let sent = shared.notifier.get().map(|to| to.inval_entry(INodeNo(parent.id), name));
+                let sent = shared
+                    .notifier
+                    .get()
+                    .map(|to| to.inval_entry(shared.root.kernel_id(parent.id), name));
                 if let Some(Err(error)) = sent {
                     log::debug!("cannot expire {name:?}: {error}");
                 }
@@ -67,7 +68,8 @@ impl Shared {
 
     /// A negative `offset` spares all pages, and a `length` of 0 means to the end.
     pub fn expire(&self, id: u64, offset: i64, length: i64) {
-        let sent = self.notifier.get().map(|to| to.inval_inode(INodeNo(id), offset, length));
+        let sent =
+            self.notifier.get().map(|to| to.inval_inode(self.root.kernel_id(id), offset, length));
         if let Some(Err(error)) = sent {
             log::debug!("cannot expire node {id}: {error}");
         }

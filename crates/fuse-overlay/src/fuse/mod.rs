@@ -20,6 +20,7 @@ mod read_ahead;
 mod readdir;
 mod readers;
 mod resend;
+mod root;
 mod serve;
 mod session;
 mod stop;
@@ -27,19 +28,20 @@ mod stop;
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 
 use fuser::{InitFlags, Notifier, Session, SessionACL};
 pub use resend::Death;
+pub use root::Root;
 use session::Handshake;
 
 pub use self::negotiate::CAP_ENDS_PASSTHROUGH;
 use crate::options::{Access, Feature};
 use crate::overlay::Overlay;
 use crate::saved::{Fact, Words};
-use crate::sys::{self, Handle, ResultExt};
+use crate::sys::{self, ResultExt};
 
 /// More are started when these are stuck.
 const FEWEST_THREADS: usize = 2;
@@ -52,6 +54,7 @@ const SPARE_SPACE: u64 = 32 << 20;
 /// What the request handlers and the server's handle both use.
 struct Shared {
     overlay: Arc<Overlay>,
+    root: Root,
     counters: counters::Counters,
     pool: pool::Pool,
     /// For notifications that wait for other requests, which may need a thread of `pool`.
@@ -79,27 +82,21 @@ pub struct Server {
 }
 
 impl Server {
-    /// `device` must be mounted, at `mountpoint` if that is known.
+    /// `device` must have its filesystem. `mounted` is where that is or will be, and its `st_dev`.
     pub fn start(
         overlay: Arc<Overlay>,
         device: OwnedFd,
-        mountpoint: Option<&Path>,
+        mounted: Option<(PathBuf, u64)>,
+        root: Root,
     ) -> io::Result<Self> {
-        // Neither call makes a request, so both are safe while no thread answers.
-        let mounted = mountpoint.and_then(|path| {
-            let device = Handle::locate(path).ok()?.place().stat_cached().ok()?.dev;
-            Some((std::path::absolute(path).ok()?, device))
-        });
         if let Some((_, device)) = mounted {
             overlay.mounted_as(device);
         }
-        let server = Self::launch(overlay, device, mounted, None)?;
+        let server = Self::launch(overlay, device, mounted, root, None)?;
         if let Some(saved) = server.shared.overlay.tree.table.saved() {
             let Handshake { major, minor, offered } = server.shared.terms().handshake;
-            saved.set_fact(
-                Fact::Handshake,
-                Words::new().words(&[major.into(), minor.into(), offered]),
-            );
+            let words = [major.into(), minor.into(), offered, (root == Root::Subdirectory).into()];
+            saved.set_fact(Fact::Handshake, Words::new().words(&words));
         }
         Ok(server)
     }
@@ -115,17 +112,19 @@ impl Server {
         let mut it = saved.ok_or(io::ErrorKind::InvalidData)?;
         let handshake =
             Handshake { major: it.word() as u32, minor: it.word() as u32, offered: it.word() };
+        let root = if it.word() == 0 { Root::Top } else { Root::Subdirectory };
         // Before any thread reads, or the requests that it had would come twice.
         if can_resend(&overlay, handshake) {
             resend::resend(device.as_fd())?;
         }
-        Self::launch(overlay, device, mounted, Some((handshake, death)))
+        Self::launch(overlay, device, mounted, root, Some((handshake, death)))
     }
 
     fn launch(
         overlay: Arc<Overlay>,
         device: OwnedFd,
         mounted: Option<(PathBuf, u64)>,
+        root: Root,
         resumed: Option<(Handshake, Death)>,
     ) -> io::Result<Self> {
         sys::fix_allocator_thresholds();
@@ -139,6 +138,7 @@ impl Server {
             journal: resend::Journal::new(overlay.tree.table.saved().cloned(), death),
             gate: Default::default(),
             overlay,
+            root,
             counters: Default::default(),
             pool: Default::default(),
             notifying: Default::default(),
@@ -180,6 +180,10 @@ impl Server {
             signal.get_or_init(|| ());
         })?;
         Ok(Self { shared, ended, mounted, flushing: Default::default() })
+    }
+
+    pub fn root(&self) -> Root {
+        self.shared.root
     }
 
     pub fn warnings(&self) -> Vec<String> {

@@ -9,10 +9,10 @@ use fuser::{
     Request,
 };
 
-use super::Shared;
 use super::convert::errno;
 use super::counters::Op;
 use super::resend::Attempt;
+use super::{Root, Shared};
 use crate::node::Node;
 use crate::ops;
 use crate::sync::RwLockReadGuard;
@@ -220,7 +220,7 @@ impl Shared {
             let attempt = self.journal.begin(request).inspect_err(|_| {
                 log::error!("failing a {} request, because its servers die of it", op.name());
             });
-            match attempt.and_then(|attempt| Ok((attempt, tree.node(id.0)?))) {
+            match attempt.and_then(|attempt| Ok((attempt, tree.node(Root::node_id(id))?))) {
                 Ok((attempt, node)) => {
                     handler(serving, Call { op, _timer, node, reply, attempt, kept: None })
                 }

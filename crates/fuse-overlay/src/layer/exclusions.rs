@@ -2,13 +2,15 @@
 
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::sys::{Errno, Handle, Result, Stat};
 
 #[derive(Default)]
 pub struct Exclusions {
-    own_device: OnceLock<u64>,
+    /// 0, which no filesystem has, until it is known.
+    own_device: AtomicU64,
     mountpoint: Option<Covered>,
     hidden: Vec<(u64, u64)>,
 }
@@ -33,7 +35,7 @@ impl Covered {
 impl Exclusions {
     /// `hidden` are the directories that no lower layer may show.
     pub fn new(mountpoint: Option<Covered>, hidden: Vec<(u64, u64)>) -> Self {
-        Self { own_device: OnceLock::new(), mountpoint, hidden }
+        Self { own_device: 0.into(), mountpoint, hidden }
     }
 
     pub fn covered(&self) -> Option<&Covered> {
@@ -41,11 +43,11 @@ impl Exclusions {
     }
 
     pub fn mounted_as(&self, device: u64) {
-        self.own_device.get_or_init(|| device);
+        self.own_device.store(device, Relaxed);
     }
 
     pub fn is_own_mount(&self, stat: &Stat) -> bool {
-        self.own_device.get() == Some(&stat.dev)
+        self.own_device.load(Relaxed) == stat.dev
     }
 
     pub fn mountpoint(&self) -> Option<&Handle> {

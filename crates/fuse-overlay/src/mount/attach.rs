@@ -13,7 +13,7 @@ use rustix::process::{getegid, geteuid};
 
 use super::fusermount;
 use crate::error::{Error, Result};
-use crate::options::{Access, MountFlags};
+use crate::options::MountFlags;
 use crate::sys::process;
 
 const DEVICE: &str = "/dev/fuse";
@@ -66,20 +66,11 @@ impl Device {
 
     /// Mounts, and returns the device to serve: fusermount3 opens one of its own.
     pub fn attach(mut self, path: &Path, flags: &MountFlags, read_only: bool) -> Result<Self> {
-        let (uid, gid) = (geteuid(), getegid());
+        let (uid, source) = (geteuid(), flags.source());
         let mut bits = flags.bits(uid.is_root());
         bits.set(MsFlags::MS_RDONLY, read_only);
-        let mut settings = self.settings(flags, uid.is_root());
-        settings.insert(0, "default_permissions".into());
-
-        let data = format!(
-            "fd={},rootmode=40000,user_id={},group_id={},{}",
-            self.fd.as_raw_fd(),
-            uid.as_raw(),
-            gid.as_raw(),
-            settings.join(",")
-        );
-        let source = flags.source.as_os_str();
+        let settings = self.settings(flags);
+        let data = [self.identity().as_slice(), &settings].concat().join(",");
         match mount(Some(source), path, Some("fuse.tricklefs"), bits, Some(data.as_str())) {
             Ok(()) => {}
             Err(Errno::EPERM | Errno::EACCES) if !uid.is_root() => {
@@ -90,16 +81,20 @@ impl Device {
         Ok(self)
     }
 
+    /// The options that fusermount3 would fill in by itself.
+    pub fn identity(&self) -> [String; 4] {
+        [
+            format!("fd={}", self.fd.as_raw_fd()),
+            "rootmode=40000".into(),
+            format!("user_id={}", geteuid().as_raw()),
+            format!("group_id={}", getegid().as_raw()),
+        ]
+    }
+
     /// The options that mount(2) and fusermount3 spell alike.
-    fn settings(&mut self, flags: &MountFlags, as_root: bool) -> Vec<String> {
-        let mut settings = Vec::new();
-        // The kernel lets in the owner or everyone. Between those, the server sorts out the callers.
-        let others = match flags.access {
-            None => as_root,
-            Some(Access::OwnerAndRoot) => !as_root,
-            Some(Access::Everyone) => true,
-        };
-        settings.extend(others.then(|| "allow_other".to_owned()));
+    pub fn settings(&mut self, flags: &MountFlags) -> Vec<String> {
+        let mut settings = vec!["default_permissions".to_owned()];
+        settings.extend(flags.allows_others(geteuid().is_root()).then(|| "allow_other".into()));
         settings.extend(flags.max_read.map(|size| format!("max_read={size}")));
         match flags.contexts.first().and_then(|_| why_no_context()) {
             Some(why) => {

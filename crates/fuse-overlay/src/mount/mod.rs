@@ -1,6 +1,7 @@
 //! The handle on a mounted overlay.
 
 mod attach;
+mod bind;
 mod cap;
 mod fusermount;
 mod mountpoint;
@@ -20,7 +21,7 @@ use parking_lot::{RwLock, RwLockReadGuard};
 use writeback::{Barrier, Budget};
 
 use crate::error::{Error, Result};
-use crate::fuse::Server;
+use crate::fuse::{Root, Server};
 use crate::options::Options;
 use crate::overlay::Overlay;
 use crate::saved::Saved;
@@ -69,12 +70,26 @@ impl Mount {
     fn attach(options: &Options, mountpoint: &Path, saved: Option<&Arc<Saved>>) -> Result<Self> {
         options.check()?;
         let path = mountpoint::prepare(mountpoint)?;
-        let device = Device::open()?;
+        let mut device = Device::open()?;
         Self::with_overlay(options, Some(&path), saved, |overlay| {
-            let device = device.attach(&path, &options.mount, overlay.tree.is_read_only())?;
-            // Until the server runs, any look at the mountpoint may wait for ever.
-            let served = serve(overlay, &device, Some(&path))
-                .and_then(|server| Ok((server, device, Some(Mountpoint::at(path.clone())?))));
+            let mut bound = None;
+            if bind::is_wanted(options) {
+                match bind::attach(overlay, &mut device, &path) {
+                    Ok(server) => bound = Some(server),
+                    Err(error) => {
+                        log::info!("using mount(2), so paths cost other users a request: {error}");
+                        device = Device::open()?;
+                    }
+                }
+            }
+            if bound.is_none() {
+                device = device.attach(&path, &options.mount, overlay.tree.is_read_only())?;
+            }
+            // Until the server runs, any other look at the mountpoint may wait for ever.
+            let served = Mountpoint::at(path.clone()).and_then(|at| {
+                let server = bound.map_or_else(|| serve(overlay, &device, Some(&at)), Ok)?;
+                Ok((server, device, Some(at)))
+            });
             if served.is_err()
                 && let Err(error) = mountpoint::detach(&path)
             {
@@ -241,7 +256,7 @@ impl Mount {
         self.leave(Mountpoint::detach)
     }
 
-    fn leave(&self, unmount: fn(&Mountpoint) -> Result<()>) -> Result<()> {
+    fn leave(&self, unmount: impl FnOnce(&Mountpoint) -> Result<()>) -> Result<()> {
         let Some(mountpoint) = self.own_mountpoint()? else { return Ok(()) };
         // On older kernels an unmount drops the pages of a closed mapping that are still queued.
         if let Err(error) = self.flush_cache() {
@@ -300,7 +315,7 @@ impl Mount {
 impl Drop for Mount {
     fn drop(&mut self) {
         if self.mountpoint.is_some()
-            && let Err(error) = self.leave(|mountpoint| mountpoint.follow().detach())
+            && let Err(error) = self.leave(|at| at.follow(self.server.root()).detach())
         {
             log::warn!("{error}");
         }
@@ -321,8 +336,10 @@ impl Drop for Mount {
     }
 }
 
-fn serve(overlay: &Arc<Overlay>, device: &Device, path: Option<&Path>) -> Result<Server> {
-    let started = device.duplicate().and_then(|fd| Server::start(overlay.clone(), fd, path));
+fn serve(overlay: &Arc<Overlay>, device: &Device, at: Option<&Mountpoint>) -> Result<Server> {
+    let mounted = at.map(|at| (at.path().to_owned(), at.device_number()));
+    let started =
+        device.duplicate().and_then(|fd| Server::start(overlay.clone(), fd, mounted, Root::Top));
     started.map_err(|error| Error::io("cannot start serving the mount", error))
 }
 

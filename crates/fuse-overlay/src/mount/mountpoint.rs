@@ -10,6 +10,7 @@ use rustix::fs::{AtFlags, CWD, Statx, StatxAttributes, StatxFlags, makedev, stat
 
 use super::fusermount;
 use crate::error::{Error, Result};
+use crate::fuse::Root;
 
 /// A directory, and the filesystem that was mounted there when it was looked at.
 #[derive(Clone, Debug)]
@@ -55,10 +56,12 @@ impl Mountpoint {
     }
 
     /// Where the filesystem is now, if the mount or a directory above it has been moved.
-    pub(super) fn follow(&self) -> Self {
+    pub(super) fn follow(&self, root: Root) -> Self {
         let device_number = self.device_number;
         let table = self.confirm().err().and_then(|_| host::mount_table("self").ok());
-        let is_it = |entry: &MountEntry| entry.device == device_number && entry.root == *"/";
+        // Any other mount of it is a user's own, of a directory within.
+        let shown = Path::new("/").join(if root == Root::Subdirectory { Root::NAME } else { "" });
+        let is_it = |entry: &MountEntry| entry.device == device_number && entry.root == shown;
         let moved = table.into_iter().flatten().find(is_it);
         moved.map_or_else(|| self.clone(), |entry| Self { path: entry.path, device_number })
     }

@@ -1,12 +1,13 @@
 //! The options that go to the kernel with the mount, rather than to the overlay.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 
 use nix::mount::MsFlags;
 
 #[derive(Clone, Debug)]
 pub(crate) struct MountFlags {
-    pub source: OsString,
+    /// `None` unless the user has named one.
+    pub source: Option<OsString>,
     /// Switched on by name.
     set: MsFlags,
     /// Switched off by name, which overrides a default.
@@ -28,7 +29,7 @@ pub(crate) enum Access {
 impl Default for MountFlags {
     fn default() -> Self {
         Self {
-            source: "tricklefs".into(),
+            source: None,
             set: MsFlags::empty(),
             cleared: MsFlags::empty(),
             access: None,
@@ -46,6 +47,19 @@ impl MountFlags {
     pub(super) fn switch(&mut self, flags: MsFlags, on: bool) {
         self.set.set(flags, on);
         self.cleared.set(flags, !on);
+    }
+
+    pub fn source(&self) -> &OsStr {
+        self.source.as_deref().unwrap_or(OsStr::new("tricklefs"))
+    }
+
+    /// Whether the kernel has to let in others than the owner. The server may sort them out further.
+    pub fn allows_others(&self, as_root: bool) -> bool {
+        match self.access {
+            None => as_root,
+            Some(Access::OwnerAndRoot) => !as_root,
+            Some(Access::Everyone) => true,
+        }
     }
 
     pub fn asks_for_atime(&self) -> bool {

@@ -172,7 +172,7 @@ impl Options {
     /// Sets the name that the mount table shows as the mount's source, as `fsname=` does.
     #[must_use]
     pub fn source(mut self, name: impl Into<OsString>) -> Self {
-        self.mount.source = name.into();
+        self.mount.source = Some(name.into());
         self
     }
 
@@ -284,6 +284,8 @@ pub enum Feature {
     Idmap,
     /// Having the kernel send the requests of a dead server again.
     Resend,
+    /// Mounting a directory of a filesystem that is attached nowhere.
+    BindRoot,
     XattrAt,
     Cachestat,
     Reflink,
@@ -313,6 +315,7 @@ impl Feature {
         ("statx", Self::Statx),
         ("idmap", Self::Idmap),
         ("resend", Self::Resend),
+        ("bind_root", Self::BindRoot),
         ("xattr_at", Self::XattrAt),
         ("cachestat", Self::Cachestat),
         ("reflink", Self::Reflink),

@@ -19,7 +19,7 @@ pub struct Recipe {
     hidden: Vec<OsString>,
     upper: Option<OsString>,
     work: Option<OsString>,
-    source: OsString,
+    source: Option<OsString>,
     whiteout_files: bool,
 }
 

@@ -394,7 +394,7 @@ const MOUNT_FLAGS: &[OptionSpec] = &[
         Action::Value(|options, value| match value.0 {
             [] => Err("the name is empty".into()),
             _ => {
-                options.mount.source = value.unescaped();
+                options.mount.source = Some(value.unescaped());
                 Ok(())
             }
         }),

@@ -92,7 +92,7 @@ fn each_option_reaches_its_field() {
         ("disable=no_open:killpriv_v2", |it| it.disabled == [Feature::NoOpen, Feature::KillprivV2]),
         ("log_file=a", |it| it.log_file() == Some(Path::new("a"))),
         ("allow_root", |it| it.mount.access == Some(Access::OwnerAndRoot)),
-        ("fsname=image", |it| it.mount.source == "image"),
+        ("fsname=image", |it| it.mount.source() == "image"),
     ];
     for (text, holds) in cases {
         assert!(holds(&parsed(text)) && !holds(&Options::new()), "{text}");

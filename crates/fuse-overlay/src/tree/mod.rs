@@ -12,7 +12,7 @@ mod restore;
 mod walk;
 
 use std::ffi::OsStr;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 pub use name_change::Step;
 pub use readdir::DirEntry;
@@ -55,7 +55,7 @@ pub struct Tree {
     pub numbering: Numbering,
     pub ids: Ids,
     options: Arc<Options>,
-    on_renumbering: OnceLock<Listener>,
+    on_renumbering: parking_lot::RwLock<Option<Listener>>,
     pause: RwLock<()>,
     /// Held for work that follows a restart. It is taken before the pause lock.
     catching_up: parking_lot::Mutex<()>,

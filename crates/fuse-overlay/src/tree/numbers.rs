@@ -15,7 +15,7 @@ impl Tree {
 
     /// Has `listener` told of each node that a copy-up gives another inode number.
     pub fn on_renumbering(&self, listener: impl Fn(&Node) + Send + Sync + 'static) {
-        self.on_renumbering.get_or_init(|| Box::new(listener));
+        *self.on_renumbering.write() = Some(Box::new(listener));
     }
 
     /// Points `node` at its copy. The caller holds the node's copy-up lock.
@@ -25,7 +25,7 @@ impl Tree {
         let needless = state.copied_up(file, content, number);
         drop(state);
         drop(needless);
-        if let Some(listener) = self.on_renumbering.get().filter(|_| renumbered) {
+        if renumbered && let Some(listener) = &*self.on_renumbering.read() {
             listener(node);
         }
     }
