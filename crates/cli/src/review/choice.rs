@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use fuse_overlay::Selection;
-use globset::{GlobBuilder, GlobSetBuilder};
 use serde::{Deserialize, Serialize};
 
 use crate::exit;
@@ -21,6 +20,26 @@ pub struct Choice {
     pub here: Option<OsString>,
 }
 
+struct Globs(Vec<String>);
+
+impl Globs {
+    fn new(patterns: &[String]) -> Result<Self> {
+        let malformed = |error| exit::usage(format!("an --exclude is malformed: {error}"));
+        patterns.iter().try_for_each(fast_glob::validate).map_err(malformed)?;
+        Ok(Self(patterns.to_vec()))
+    }
+
+    fn is_match(&self, path: &Path) -> bool {
+        self.0.iter().any(|glob| fast_glob::glob_match(glob, path.as_os_str().as_encoded_bytes()))
+    }
+}
+
+/// A glob that matches only `text`.
+pub fn escape_glob(text: &str) -> String {
+    let escaped = |it: char| r"\*?[]{},!".contains(it).then_some('\\').into_iter().chain([it]);
+    text.chars().flat_map(escaped).collect()
+}
+
 impl Choice {
     pub fn is_everything(&self) -> bool {
         self.paths.is_empty() && self.excluded.is_empty()
@@ -31,14 +50,7 @@ impl Choice {
         if self.excluded.is_empty() {
             return Ok(selection);
         }
-        let mut globs = GlobSetBuilder::new();
-        for pattern in &self.excluded {
-            let glob = GlobBuilder::new(pattern).literal_separator(true).build();
-            globs.add(glob.map_err(|error| {
-                exit::usage(format!("an --exclude is malformed: {}", error.kind()))
-            })?);
-        }
-        let globs = globs.build().map_err(exit::usage)?;
+        let globs = Globs::new(&self.excluded)?;
         // `--exclude tmp` does not mean the /tmp in which the whole project lies.
         let above = self.paths.iter().flat_map(|path| Path::new(path).ancestors().skip(1));
         let around = self.here.iter().flat_map(|here| Path::new(here).ancestors());
@@ -56,4 +68,26 @@ impl Choice {
             !spared.contains(path) && (globs.is_match(path) || is_beside && !named.contains(path))
         }))
     }
+}
+
+#[test]
+fn globs_match_whole_paths_of_any_bytes() {
+    use std::os::unix::ffi::OsStrExt;
+    let odd = r"/a[1]{b,c}\!*?";
+    let below_odd = (format!("{}/*", escape_glob(odd)), format!("{odd}/x"));
+    for (glob, path, matches) in [
+        ("**/*.log", &b"/.log"[..], true),
+        ("**/*.{log,tmp}", b"/a/\xff\n/b.tmp", true),
+        ("**/tmp", b"/a/xtmp", false),
+        ("**/**/tmp", b"/tmp", true),
+        ("**/!x", b"/y", false),
+        ("/a/*", b"/a/b/c", false),
+        ("/a/**/[!b]", b"/a/b/b/c", true),
+        (&below_odd.0, below_odd.1.as_bytes(), true),
+        (&below_odd.0, b"/a1b!yz/x", false),
+    ] {
+        let path = Path::new(std::ffi::OsStr::from_bytes(path));
+        assert_eq!(Globs::new(&[glob.into()]).unwrap().is_match(path), matches, "{glob} {path:?}");
+    }
+    assert!(Globs::new(&["**/[a".into()]).is_err());
 }

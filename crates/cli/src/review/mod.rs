@@ -13,7 +13,7 @@ use fuse_overlay::{FileVersion, Selected};
 use imara_diff::{Algorithm, Diff, InternedInput};
 use serde::{Deserialize, Serialize};
 
-pub use self::choice::Choice;
+pub use self::choice::{Choice, escape_glob};
 
 /// A larger file counts as binary, so that it need not fit into memory.
 const LARGEST_TEXT: u64 = 32 << 20;

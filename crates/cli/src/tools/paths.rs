@@ -72,7 +72,7 @@ impl Roots {
         let dir = dir
             .to_str()
             .context("--exclude takes no slash in a directory whose path is not UTF-8")?;
-        Ok(format!("{}/{rest}", globset::escape(dir.trim_end_matches('/'))))
+        Ok(format!("{}/{rest}", crate::review::escape_glob(dir.trim_end_matches('/'))))
     }
 
     pub fn choice(&self, paths: &[PathBuf], excluded: &[String]) -> Result<Choice> {
