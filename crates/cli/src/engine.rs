@@ -5,17 +5,17 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Result;
+use clap::{CommandFactory, FromArgMatches, Parser};
 
 use crate::{daemon, mount_options, remount};
 
 /// Mount an overlay, with the command line of fuse-overlayfs
-#[derive(clap::Parser)]
+#[derive(Parser)]
 #[command(
     name = "tricklefs",
     version,
     args_override_self = true,
-    override_usage = "tricklefs [-f] [-d] -o OPTIONS [SOURCE] MOUNTPOINT",
-    after_help = format!("{EXAMPLES}\n{}", mount_options::help())
+    override_usage = "tricklefs [-f] [-d] -o OPTIONS [SOURCE] MOUNTPOINT"
 )]
 pub struct Args {
     /// Mount options, separated by commas
@@ -42,6 +42,20 @@ const EXAMPLES: &str = "\
 Examples:
   tricklefs -o lowerdir=app:base,upperdir=upper,workdir=work merged
   mount -t fuse.tricklefs overlay /merged -o lowerdir=/app:/base";
+
+impl Args {
+    /// Laying out the options' help would take a noticeable part of each mount's time.
+    pub fn from_arguments(arguments: &[OsString]) -> Self {
+        Self::try_parse_from(arguments).unwrap_or_else(|_| {
+            let matches = Self::with_help().get_matches_from(arguments);
+            Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
+        })
+    }
+
+    fn with_help() -> clap::Command {
+        Self::command().after_help(format!("{EXAMPLES}\n{}", mount_options::help()))
+    }
+}
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let Args { options: mut lists, foreground, debug, single_threaded, first, second } = args;

@@ -127,7 +127,7 @@ fn dispatch() -> Result<ExitCode> {
     }
     let commands = || Cli::command().get_subcommands().map(|it| it.get_name().into()).collect();
     if engine::recognises(&arguments, commands) {
-        engine::run(engine::Args::parse_from(arguments))
+        engine::run(engine::Args::from_arguments(&arguments))
     } else {
         Cli::parse_from(arguments).command.run()
     }

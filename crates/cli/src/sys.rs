@@ -347,3 +347,12 @@ impl<T: Default + Sync> Watch<T> {
         futex::wake(&self.answered, futex::Flags::empty(), 1).unwrap_or_default();
     }
 }
+
+/// Mostly one thread serves at a time. A heap for each would cost every mount time and memory.
+pub fn use_one_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: mallopt takes no pointers and does its own locking.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+    }
+}

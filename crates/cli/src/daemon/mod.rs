@@ -155,6 +155,7 @@ pub fn take_over(settings: &Settings, estate: Estate) -> Result<()> {
     if !logging::is_to_stderr() {
         log_panics();
     }
+    sys::use_one_heap();
     let resume = || anyhow::Ok((Service::new()?, Mount::resume(&settings.options, estate)?));
     let (service, (mount, socket)) = resume().inspect_err(|error| {
         log::error!("cannot take the mount over, and that ends it: {}", exit::describe(error));
@@ -178,6 +179,7 @@ fn prepare_process() -> io::Result<()> {
     // Past RLIMIT_FSIZE a write should fail, not take the whole mount with it.
     sys::ignore_signal(Signal::SIGXFSZ)?;
     sys::raise_descriptor_limit();
+    sys::use_one_heap();
     Ok(())
 }
 
