@@ -164,6 +164,26 @@ fn reading_ahead_follows_a_walk_into_the_next_directories() {
         let (_, unused) = cost_of_reading_a_tree(f, |n| (n - 100) / 6 % 5 == 0);
         assert!(unused <= 20, "{unused} files");
     });
+    Sandbox::new().run(|f| {
+        let (_, unused) = cost_of_reading_a_tree(f, |n| (n - 100) % 6 == 0);
+        assert!(unused <= 200, "{unused} files");
+    });
+}
+
+#[test]
+fn a_huge_directory_is_not_sorted_on_a_guess() {
+    for (size, reads) in [(20, None), (2000, Some(&1))] {
+        Sandbox::new().run(|f| {
+            let walked: Vec<_> = (0..200).map(|n| format!("t/a{}/{n:03}", n / 50)).collect();
+            let next = (0..size).map(|n| format!("t/b/{n:04}"));
+            let entries: Vec<_> = walked.iter().cloned().chain(next).map(|it| it + "=x").collect();
+            populate(f.lower(&[]), &entries);
+            f.mount();
+            sh("find t >/dev/null");
+            f.requests_during(|| walked.iter().for_each(|path| drop(read(path))));
+            assert_eq!(f.requests_during(|| drop(read("t/b/0000"))).get("read"), reads);
+        });
+    }
 }
 
 /// Mounts, and lets the kernel find out which requests the daemon does without.

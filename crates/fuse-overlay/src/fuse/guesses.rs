@@ -17,10 +17,14 @@ const MOST_GUESSES: usize = 64;
 const MOST_CROSSINGS: usize = 32;
 /// A program sends no READ for an empty file, and may leave out a few others.
 const MOST_SKIPPED: usize = 3;
-/// One READ makes us look into no more, however many of them have no files.
+/// One READ makes us look into no more directories, however many of them have no files.
 const MOST_VISITS: usize = 48;
+/// Sorting this many entries counts as one more.
+const ENTRIES_PER_VISIT: usize = 32;
 /// A walk returns to the directories above the one that it is in.
 const MOST_DIRECTORIES: usize = 2 * MOST_VISITS;
+/// A scan that is too large to be made on a guess is kept only among this many latest.
+const MOST_LARGE: usize = 8;
 
 /// The order of the listing, as for `find` and `tar`, and that of the names, as for `git` and `*`.
 const ORDERS: usize = 2;
@@ -43,6 +47,8 @@ pub struct Scans {
     /// How many files one READ may be followed by, and in how many other directories.
     guesses: usize,
     crossings: usize,
+    /// How many files were guessed after the last READ.
+    unconfirmed: usize,
     /// The directory in which the guesses ended, if that is another than they began in.
     expected: Option<u64>,
 }
@@ -81,6 +87,10 @@ impl Scan {
         ids.push(node.id);
     }
 
+    fn has(&self, dir: &Node, child: Option<&Node>) -> bool {
+        self.dir == dir.id && child.is_none_or(|child| self.positions.contains_key(&child.id))
+    }
+
     fn next_file(&self, order: usize) -> Option<u64> {
         self.files[order].get(self.guessed[order].end).copied()
     }
@@ -91,9 +101,13 @@ impl Scans {
     fn visit(&mut self, dir: &Node, child: Option<&Node>) -> Option<&mut Scan> {
         let known = self.recent.iter().position(|scan| scan.dir == dir.id);
         let known = known.and_then(|index| self.recent.remove(index));
-        let known = known.filter(|scan| child.is_none_or(|it| scan.positions.contains_key(&it.id)));
+        let known = known.filter(|scan| scan.has(dir, child));
         self.recent.push_front(known.or_else(|| Scan::of(dir))?);
         self.recent.truncate(MOST_DIRECTORIES);
+        let is_large = |scan: &Scan| scan.positions.len() > MOST_VISITS * ENTRIES_PER_VISIT;
+        if self.recent.get(MOST_LARGE).is_some_and(is_large) {
+            self.recent.remove(MOST_LARGE);
+        }
         self.recent.front_mut()
     }
 
@@ -120,9 +134,13 @@ impl Scans {
             Some(_) => self.crossings /= 4,
             None => {}
         }
+        let unconfirmed = std::mem::take(&mut self.unconfirmed);
         match followed {
-            // In a small directory any file is among the first.
-            Some(followed) if is_new && followed == order => {}
+            // A program that reads only the first file of each directory comes here too. So the
+            // guesses get fewer, until they end within a directory, where they can be confirmed.
+            Some(followed) if is_new && followed == order => {
+                self.guesses = self.guesses.saturating_sub(unconfirmed / 2);
+            }
             Some(followed) if followed == order => {
                 self.guesses = (2 * self.guesses + 1).min(MOST_GUESSES);
             }
@@ -138,7 +156,9 @@ impl Scans {
 
 impl Guesses<'_> {
     fn visit(&mut self, dir: &Node, child: Option<&Node>) -> Option<&mut Scan> {
-        self.visits_left = self.visits_left.checked_sub(1)?;
+        let is_known = self.scans.recent.iter().any(|scan| scan.has(dir, child));
+        let to_sort = if is_known { 0 } else { dir.directory().ok()?.child_count() };
+        self.visits_left = self.visits_left.checked_sub(1 + to_sort / ENTRIES_PER_VISIT)?;
         self.scans.visit(dir, child)
     }
 
@@ -177,6 +197,7 @@ impl Iterator for Guesses<'_> {
         let scan = self.scans.recent.front_mut()?;
         let id = scan.next_file(order)?;
         scan.guessed[order].end += 1;
+        self.scans.unconfirmed += 1;
         // A file that the kernel has forgotten means that memory is short.
         self.table.get(id).ok()
     }

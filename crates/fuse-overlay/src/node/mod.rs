@@ -95,6 +95,10 @@ impl Directory {
         self.children.lock().get(name)?.upgrade()
     }
 
+    pub fn child_count(&self) -> usize {
+        self.children.lock().len()
+    }
+
     pub fn children(&self) -> Vec<(Name, Arc<Node>)> {
         let children = self.children.lock();
         children.iter().filter_map(|(name, node)| Some((name.clone(), node.upgrade()?))).collect()
