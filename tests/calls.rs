@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use rustix::fs::{IFlags, OFlags};
+use rustix::fs::{AtFlags, CWD, IFlags, OFlags, StatxFlags, statx};
 
 use crate::harness::*;
 
@@ -260,6 +260,17 @@ fn the_mount_is_a_directory_of_its_filesystem() {
         f.lower(&[]);
         f.mount();
         assert_eq!(table_entry(f).0, "/");
+    });
+}
+
+#[test]
+fn a_new_mounts_root_has_its_inode_number_in_the_cache() {
+    Sandbox::new().user(User::Root).run(|f| {
+        let lower = f.lower(&[]);
+        succeed(tricklefs().args(["mount", "--lower"]).arg(lower).arg(&f.mountpoint));
+        let cached = statx(CWD, &f.mountpoint, AtFlags::STATX_DONT_SYNC, StatxFlags::INO);
+        assert_eq!(cached.unwrap().stx_ino, 1);
+        unmount(&f.mountpoint);
     });
 }
 

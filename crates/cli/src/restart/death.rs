@@ -14,9 +14,10 @@ const POLL: Duration = Duration::from_micros(250);
 /// How long to wait for threads of which /proc tells nothing.
 const PATIENCE: Duration = Duration::from_secs(2);
 /// The calls in which a thread may wait for the mount or long for the disk, and changes no file.
-const HARMLESS: [libc::c_long; 9] = [
+const HARMLESS: [libc::c_long; 10] = [
     libc::SYS_writev,
     libc::SYS_open_tree,
+    libc::SYS_statx,
     libc::SYS_openat2,
     libc::SYS_close,
     libc::SYS_fsync,

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use nix::mount::MsFlags;
-use rustix::fs::CWD;
+use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 use rustix::mount::{
     FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, fsconfig_create,
     fsconfig_set_flag, fsconfig_set_string, fsmount, fsopen, move_mount, open_tree,
@@ -59,6 +59,8 @@ pub(super) fn attach(
     let bound = sys::on_own_mount(top.as_ref(), number, |top| {
         let clone = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
         let tree = open_tree(top, Root::NAME, clone)?;
+        // This fetches the true inode number, for those who only ask what is cached.
+        statx(&tree, "", AtFlags::EMPTY_PATH, StatxFlags::INO)?;
         move_mount(tree, "", CWD, path, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)
     });
     // Without a mount the filesystem ends with `detached`, and its server with it.
