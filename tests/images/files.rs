@@ -95,6 +95,26 @@ fn upper_layers_delete_replace_and_lean_on_lower_ones() {
 }
 
 #[test]
+fn a_hard_link_may_name_a_symlink_or_a_pipe_of_an_earlier_layer() {
+    for user in [User::Root, User::OrdinaryWithoutSubordinateIds] {
+        sandbox(user, |_| {
+            let base = Tar::default().link(Symlink, "symlink", "/away").add(
+                Fifo,
+                "pipe",
+                (1, 2, 0o640),
+                b"",
+            );
+            let top = Tar::default().link(Link, "a", "symlink").link(Link, "b", "pipe");
+            mounted(&[base, top], || {
+                assert_eq!(std::fs::read_link("m/a").unwrap().as_os_str(), "/away");
+                assert_eq!((owner("m/a"), owner("m/b")), ((3, 4), (1, 2)));
+                assert_eq!(stat("m/b").mode(), stat("m/pipe").mode());
+            });
+        });
+    }
+}
+
+#[test]
 fn holes_stay_holes_in_each_of_tars_formats() {
     sandbox(User::AnyRoot, |_| {
         sh("mkdir -p root/var m; for at in 1 2 3 4 5 6; do echo $at | dd of=root/var/sparse bs=1M seek=$at 2>/dev/null; done

@@ -19,6 +19,9 @@ fn the_image_says_what_runs_where_and_with_which_environment() {
         assert_eq!(printed("run --image image"), "default a=b /srv/new /root\n");
         assert_eq!(printed("run --image image -- given"), "given a=b /srv/new /root\n");
         assert_eq!(printed("run --image image --entrypoint echo -- x"), "x\n");
+        let config = json!({ "Entrypoint": [""], "Cmd": ["echo", "alone"] });
+        Layout::of("reset", &[Tar::busybox()], config);
+        assert_eq!(printed("run --image reset"), "alone\n");
         Layout::of("bare", &[Tar::busybox()], json!({}));
         let (status, stderr) = outcome(&mut command("run --image bare"));
         assert!(status == 2 && stderr.contains("no command"), "{stderr}");
@@ -69,6 +72,7 @@ fn a_keep_directory_remembers_its_image_and_never_changes_it() {
         Layout::of("image", &[Tar::busybox()], json!({ "Cmd": ["cat", "/note"] }));
         succeed(&mut shell("--image image --keep box", "echo kept > /note"));
         rename("image", "aside");
+        write("box/image", format!("\u{feff}{}\r\n", read("box/image")));
         assert_eq!(succeed(&mut command("run --keep box")), "kept\n");
         assert_eq!(succeed(&mut command("diff box")), "A /note\n");
         let (status, stderr) = outcome(&mut command("apply --force box"));

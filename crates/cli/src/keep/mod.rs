@@ -142,7 +142,7 @@ impl Keep {
 
     /// The image that its runs were on, if any.
     pub fn image(&self) -> Result<Option<Image>> {
-        let parsed = self.read(IMAGE)?.map(|text| Image::from_json(&text)).transpose();
+        let parsed = self.read(IMAGE)?.map(|text| Image::from_json(without_bom(&text))).transpose();
         parsed.with_context(|| format!("cannot use {}", self.name.join(IMAGE).display()))
     }
 
@@ -220,6 +220,10 @@ impl Keep {
             Err(error) => error.kind() != ErrorKind::NotFound,
         }
     }
+}
+
+fn without_bom(text: &[u8]) -> &[u8] {
+    text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text)
 }
 
 fn anothers(dir: &Path, owner: u32) -> String {

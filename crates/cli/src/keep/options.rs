@@ -9,8 +9,6 @@ use fuse_overlay::Options;
 
 use crate::output;
 
-const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
-
 /// The mount options of a keep directory.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Recorded {
@@ -27,7 +25,7 @@ impl Recorded {
         ensure!(!text.contains(&0), "it has NUL bytes, as UTF-16 does; save it as UTF-8");
         let (mut layers, mut others) = (Options::new(), Vec::new());
         let mut comments = Vec::new();
-        for item in items(text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(text)) {
+        for item in items(super::without_bom(text)) {
             let names_layer = ["lowerdir", "upperdir", "workdir"]
                 .iter()
                 .any(|it| item.starts_with(it.as_bytes()));

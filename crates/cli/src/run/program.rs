@@ -35,6 +35,8 @@ impl Program {
             (Some(program), _) => {
                 (Vec::from_iter((!program.is_empty()).then(|| program.clone())), Vec::new())
             }
+            // That is how a Dockerfile takes an entrypoint away.
+            (None, Some(image)) if image.entrypoint == [""] => (Vec::new(), owned(&image.command)),
             (None, Some(image)) => (owned(&image.entrypoint), owned(&image.command)),
             (None, None) => Default::default(),
         };

@@ -128,7 +128,7 @@ impl TargetArgs {
         let image = keep.image()?.as_ref().map(images::reload).transpose()?;
         ensure!(
             image.is_some() || !recorded.lowers.is_empty(),
-            "{}/options has no lowerdir=",
+            "{} names no layers: its file `image` is missing, and `options` has no lowerdir=",
             dir.display()
         );
         let mut options = recorded.lowers.iter().fold(Options::new(), Options::lower);

@@ -200,6 +200,16 @@ pub fn copy(from: &File, to: &File, owners: Owners) -> Result<()> {
     Ok(set_mtime(to, mtime_of(&stat))?)
 }
 
+/// Gives the real symlink, device or pipe `name` the owner, mode and mtime in `stat`.
+pub fn copy_special(stat: &fs::Stat, dir: &File, name: &[u8]) -> Result<()> {
+    let (uid, gid) = (Uid::from_raw(stat.st_uid), Gid::from_raw(stat.st_gid));
+    fs::chownat(dir, name, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)?;
+    if !fs::FileType::from_raw_mode(stat.st_mode).is_symlink() {
+        fs::chmodat(dir, name, Mode::from_raw_mode(stat.st_mode), AtFlags::empty())?;
+    }
+    Ok(fs::utimensat(dir, name, &times(mtime_of(stat)), AtFlags::SYMLINK_NOFOLLOW)?)
+}
+
 /// The user, group and mode that are recorded for a directory of a [`Owners::Recorded`] layer.
 pub fn recorded_owner(dir: &Path) -> Option<(u32, u32, u32)> {
     let mut record = [0; 64];

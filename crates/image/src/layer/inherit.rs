@@ -11,7 +11,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use rustix::fs::{AtFlags, Mode, OFlags, Timespec, fstat, linkat, openat};
+use rustix::fs::{
+    AtFlags, FileType, Mode, OFlags, Timespec, fstat, linkat, lstat, mknodat, openat, symlinkat,
+};
 
 use super::attributes::{self, Owners, mtime_of, set_mtime};
 use super::tree::{IMPLIED, Tree, split};
@@ -57,7 +59,7 @@ impl Merged {
         let descend = |dir: Self, name: &&[u8]| dir.directory(OsStr::from_bytes(name));
         let dir = parent.iter().fold(Self(self.0.clone()), descend);
         let (path, kind) = dir.entries(OsStr::from_bytes(name)).into_iter().next()?;
-        kind.is_file().then_some(path)
+        (!kind.is_dir()).then_some(path)
     }
 }
 
@@ -107,15 +109,28 @@ pub fn links(tree: &mut Tree, links: &[(Vec<u8>, Vec<u8>)], below: &[PathBuf]) -
                     "the entry {link:?} is a hard link to {target:?}, which is no file of the image"
                 )
             })?;
-            let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-            let mut copy =
-                File::from(openat(tree.enter(parent)?, name, flags, Mode::RUSR | Mode::WUSR)?);
-            let mut original = File::open(original)?;
-            io::copy(&mut original, &mut copy)?;
-            attributes::copy(&original, &copy, tree.owners)?;
+            let owners = tree.owners;
+            copy_file(&original, tree.enter(parent)?, name, owners)?;
             copies.insert(target_path, path.clone());
         }
         copies.insert(path.clone(), path.clone());
     }
     Ok(())
+}
+
+fn copy_file(original: &Path, dir: &File, name: &[u8], owners: Owners) -> Result<()> {
+    let stat = lstat(original)?;
+    let (kind, mode) = (FileType::from_raw_mode(stat.st_mode), Mode::from_raw_mode(stat.st_mode));
+    match kind {
+        FileType::RegularFile => {
+            let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+            let mut copy = File::from(openat(dir, name, flags, Mode::RUSR | Mode::WUSR)?);
+            let mut original = File::open(original)?;
+            io::copy(&mut original, &mut copy)?;
+            return attributes::copy(&original, &copy, owners);
+        }
+        FileType::Symlink => symlinkat(fs::read_link(original)?, dir, name)?,
+        _ => mknodat(dir, name, kind, mode, stat.st_rdev)?,
+    }
+    attributes::copy_special(&stat, dir, name)
 }
