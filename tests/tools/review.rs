@@ -37,6 +37,21 @@ fn git_applies_the_patch_in_both_directions() {
 }
 
 #[test]
+fn a_name_that_git_refuses_does_not_spoil_the_patch() {
+    Sandbox::new().run(|f| {
+        require_tool("git");
+        f.lower(&[]);
+        f.mount();
+        sh("echo x | tee plain GIT~1 '.git. ' .git:x; ln -s plain .gitmodules");
+        let patch = live(f, &["diff", "--patch"]).output().unwrap().stdout;
+        std::env::set_current_dir(&f.root).unwrap();
+        write("patch", patch);
+        sh("mkdir copy; cd copy; git apply ../patch");
+        assert_eq!(tree("copy"), ["plain=x\n"]);
+    });
+}
+
+#[test]
 fn the_table_counts_lines_and_colour_lets_no_file_steer_the_terminal() {
     Sandbox::new().run(|f| {
         f.lower(&["text=1\n2\n", "gone/file=1\n", "touched=1"]);

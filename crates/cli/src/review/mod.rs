@@ -7,6 +7,7 @@ mod stat;
 
 use std::ffi::OsString;
 use std::io::{self, BufWriter, Write};
+use std::path::Path;
 
 use anyhow::Result;
 use fuse_overlay::{FileVersion, Selected};
@@ -51,14 +52,25 @@ impl Review {
     ) -> Result<()> {
         let visited = changes.compare(|path, old, new| {
             let name = path.strip_prefix(&self.base).or(path.strip_prefix("/")).unwrap_or(path);
-            // `git apply` refuses a whole patch that has one of these.
-            if name.iter().any(|part| part.eq_ignore_ascii_case(".git")) {
+            if git_refuses(name, old.into_iter().chain(new)) {
                 return Ok(());
             }
             visit(name.as_os_str().as_encoded_bytes(), old, new)
         });
         visited.map_err(crate::exit::keeping_closed_pipe)
     }
+}
+
+/// `git apply` refuses a whole patch that has a name which could mean `.git` on any system, or a
+/// symlink for `.gitmodules`.
+fn git_refuses<'a>(name: &Path, mut versions: impl Iterator<Item = &'a FileVersion>) -> bool {
+    let name = name.to_string_lossy().to_ascii_lowercase();
+    let has = |wanted: [&str; 2]| {
+        let parts = name.split(['/', '\\']).filter_map(|part| part.split(':').next());
+        parts.map(|part| part.trim_end_matches(['.', ' '])).any(|part| wanted.contains(&part))
+    };
+    let is_symlink = |file: &FileVersion| file.mode & libc::S_IFMT == libc::S_IFLNK;
+    has([".git", "git~1"]) || has([".gitmodules", "gitmod~1"]) && versions.any(is_symlink)
 }
 
 /// How the contents of two versions of a file compare. One that is missing counts as empty.
