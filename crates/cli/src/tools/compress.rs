@@ -19,7 +19,7 @@ pub enum Compression {
 
 impl Compression {
     pub fn for_name(path: &Path) -> Self {
-        match path.extension().and_then(|extension| extension.to_str()) {
+        match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
             Some("gz" | "tgz") => Self::Gzip,
             Some("zst" | "zstd" | "tzst") => Self::Zstd,
             _ => Self::None,
