@@ -154,3 +154,60 @@ fn what_the_upper_has_seen_is_no_conflict() {
         assert_eq!(tree(&lower), ["cached=12\n", "early=12\n", "edited=3\n4\n"]);
     });
 }
+
+#[test]
+fn a_directorys_new_mode_is_a_conflict_unless_the_upper_has_seen_it() {
+    Sandbox::new().run(|f| {
+        let lower = f.lower(&["missed/f=1", "seen/f=1", "ours/f=1", "ours/g=1"]);
+        let close = |dir| succeed(Command::new("chmod").arg("700").arg(lower.join(dir)));
+        f.mount();
+        sh("echo 2 | tee missed/f ours/f ours/g; chmod 750 ours");
+        f.unmount();
+        f.allow_lower_changes();
+        await_next_tick(f);
+        close("missed");
+        close("seen");
+        f.mount();
+        sh("chmod 711 seen");
+        f.unmount();
+        refuses(&mut unmounted(f, &["apply"]), "conflict: /missed");
+        assert_eq!(read(lower.join("missed/f")), "1");
+        succeed(&mut unmounted(f, &["apply", "/seen", "/ours", "--exclude", "g"]));
+        f.mount();
+        sh("chmod 755 ours");
+        f.unmount();
+        succeed(&mut unmounted(f, &["apply", "/ours"]));
+        let modes = sh(&format!("cd {}; stat -c %a missed seen ours", lower.display()));
+        assert_eq!(modes, "700\n711\n755\n");
+    });
+}
+
+#[test]
+fn apply_warns_where_it_does_other_than_the_user_may_think() {
+    Sandbox::new().user(User::Ordinary).run(|f| {
+        populate(&f.root, &["first/", "second/gone/x.tmp=", "second/gone/y="]);
+        std::env::set_current_dir(&f.root).unwrap();
+        sh("tricklefs run --overlay first --keep box -- touch first/a
+            tricklefs run --overlay second --keep box -- sh -c 'cd second; touch b b.log; rm -r gone'");
+        let warnings = sh("tricklefs apply box --exclude '*.log' --exclude '*.tmp' --exclude '*.lgo' 2>&1 >/dev/null");
+        let warnings: Vec<_> = warnings.lines().filter(|it| it.contains("warning")).collect();
+        assert_eq!(warnings.len(), 2, "{warnings:?}");
+        assert!(warnings[0].contains("stay pending") && warnings[0].contains("/first"));
+        assert!(warnings[1].contains("\"*.lgo\" matches no change"));
+        assert_eq!(tree("second"), ["b=", "gone/x.tmp="]);
+    });
+}
+
+#[test]
+fn apply_warns_of_a_group_that_it_cannot_keep() {
+    Sandbox::new().user(User::Root).run(|f| {
+        std::env::set_current_dir(&f.root).unwrap();
+        populate(".", &["project/own=1", "project/shared=1"]);
+        sh(&format!("chown -R {TESTER}:{TESTER} .; chgrp 4242 project/shared"));
+        let tester = |words: &str| outcome(User::Ordinary.command(BINARY).args(words.split(' ')));
+        assert_eq!(tester("run --keep box -- truncate -s0 project/own project/shared").0, 0);
+        assert_eq!(tester("apply box project/own"), (0, String::new()));
+        let (status, stderr) = tester("apply box project");
+        assert!(status == 0 && stderr.contains("shared\" gets your own group"), "{stderr}");
+    });
+}

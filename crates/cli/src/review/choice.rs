@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use fuse_overlay::Selection;
+use fuse_overlay::{Change, Selection};
 use serde::{Deserialize, Serialize};
 
 use crate::exit;
@@ -18,6 +18,9 @@ pub struct Choice {
     pub excluded: Vec<String>,
     /// The user's working directory, if that is in the tree.
     pub here: Option<OsString>,
+    /// The directories of `run --overlay`.
+    #[serde(default)]
+    pub overlaid: Vec<OsString>,
 }
 
 struct Globs(Vec<String>);
@@ -26,12 +29,23 @@ impl Globs {
     fn new(patterns: &[String]) -> Result<Self> {
         let malformed = |error| exit::usage(format!("an --exclude is malformed: {error}"));
         patterns.iter().try_for_each(fast_glob::validate).map_err(malformed)?;
-        Ok(Self(patterns.to_vec()))
+        Ok(Self(patterns.iter().map(|it| without_needless_escapes(it)).collect()))
     }
 
     fn is_match(&self, path: &Path) -> bool {
         self.0.iter().any(|glob| fast_glob::glob_match(glob, path.as_os_str().as_encoded_bytes()))
     }
+}
+
+/// To fast-glob `\t` is a tab. To a shell and to git it is a `t`.
+fn without_needless_escapes(glob: &str) -> String {
+    let (mut plain, mut chars) = (String::new(), glob.chars());
+    while let Some(first) = chars.next() {
+        let escaped = (first == '\\').then(|| chars.next()).flatten();
+        plain.extend(Some(first).filter(|_| !escaped.is_some_and(|it| it.is_ascii_alphabetic())));
+        plain.extend(escaped);
+    }
+    plain
 }
 
 /// A glob that matches only `text`.
@@ -45,6 +59,12 @@ impl Choice {
         self.paths.is_empty() && self.excluded.is_empty()
     }
 
+    /// Whether the excluded glob at `index` matches the path of one of `changes`.
+    pub fn excludes_any(&self, index: usize, changes: &[Change]) -> Result<bool> {
+        let glob = Globs::new(&self.excluded[index..=index])?;
+        Ok(changes.iter().any(|change| glob.is_match(&change.path)))
+    }
+
     pub fn to_selection(&self) -> Result<Selection> {
         let selection = self.paths.iter().fold(Selection::default(), Selection::path);
         if self.excluded.is_empty() {
@@ -52,7 +72,8 @@ impl Choice {
         }
         let globs = Globs::new(&self.excluded)?;
         // `--exclude tmp` does not mean the /tmp in which the whole project lies.
-        let above = self.paths.iter().flat_map(|path| Path::new(path).ancestors().skip(1));
+        let tops = self.paths.iter().chain(&self.overlaid);
+        let above = tops.flat_map(|path| Path::new(path).ancestors().skip(1));
         let around = self.here.iter().flat_map(|here| Path::new(here).ancestors());
         let spared: HashSet<PathBuf> = above.chain(around).map(Into::into).collect();
         let named: HashSet<PathBuf> = self.paths.iter().map(Into::into).collect();
@@ -81,6 +102,7 @@ fn globs_match_whole_paths_of_any_bytes() {
         ("**/tmp", b"/a/xtmp", false),
         ("**/**/tmp", b"/tmp", true),
         ("**/!x", b"/y", false),
+        (r"**/\top\\t", br"/top\t", true),
         ("/a/*", b"/a/b/c", false),
         ("/a/**/[!b]", b"/a/b/b/c", true),
         (&below_odd.0, below_odd.1.as_bytes(), true),

@@ -1,11 +1,11 @@
 //! `tricklefs apply`
 
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use fuse_overlay::{Applied, SharedLower};
+use fuse_overlay::{Applied, ChangeKind, SharedLower};
 
 use super::{Intent, Target, TargetArgs, diff, escape};
 use crate::output::{self, BAD, count};
@@ -47,10 +47,12 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         "the topmost lower is an image's layer, which must keep its digest; \
          `tricklefs export` makes a new layer of the changes"
     );
-    let mut choice = args.part.choice(&target.roots())?;
-    if choice.paths.is_empty() && target.lowers() == [PathBuf::from("/")] {
-        choice.paths = target.overlaid()?.into_iter().map(Into::into).collect();
+    let mut choice = args.part.choice(&target)?;
+    if choice.paths.is_empty() && !choice.overlaid.is_empty() {
+        warn_of_changes_elsewhere(&target, &choice)?;
+        choice.paths = choice.overlaid.clone();
     }
+    warn_of_idle_globs(&target, &choice, &args.part.exclude)?;
     let outcome = apply(&args, &target, &choice);
     // The failure that is about to be reported matters more than one to find the conflicts.
     if outcome.is_err()
@@ -62,6 +64,44 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         }
     }
     outcome.map(|()| ExitCode::SUCCESS)
+}
+
+/// An earlier run may have had another `--overlay`, or none.
+fn warn_of_changes_elsewhere(target: &Target, choice: &Choice) -> Result<()> {
+    let is_apart = |path: &Path| {
+        choice
+            .overlaid
+            .iter()
+            .all(|dir| !path.starts_with(dir) && !Path::new(dir).starts_with(path))
+    };
+    if let Some(change) = target.changes(choice)?.iter().find(|change| is_apart(&change.path)) {
+        let path = escape(&change.path);
+        output::warn(format!(
+            "changes outside the last run's --overlay stay pending, such as {path}; name them as PATHs"
+        ));
+    }
+    Ok(())
+}
+
+/// A slip in a glob would apply just what was meant to be left out.
+fn warn_of_idle_globs(target: &Target, choice: &Choice, typed: &[String]) -> Result<()> {
+    if typed.is_empty() {
+        return Ok(());
+    }
+    let with = |excluded: &[String]| {
+        target.changes(&Choice { excluded: excluded.to_vec(), ..choice.clone() })
+    };
+    let all = with(&[])?;
+    // What a deleted directory held is not listed, but can be excluded.
+    let has_deletions = all.iter().any(|change| change.kind == ChangeKind::Deleted);
+    for (index, glob) in typed.iter().enumerate() {
+        if !choice.excludes_any(index, &all)?
+            && (!has_deletions || with(&choice.excluded[index..=index])? == all)
+        {
+            output::warn(format!("--exclude {glob:?} matches no change"));
+        }
+    }
+    Ok(())
 }
 
 fn apply(args: &Args, target: &Target, choice: &Choice) -> Result<()> {

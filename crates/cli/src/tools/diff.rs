@@ -10,8 +10,7 @@ use fuse_overlay::{Change, ChangeKind};
 use serde_json::{Value, json};
 
 use super::colour::Colouring;
-use super::paths::Roots;
-use super::{Intent, TargetArgs, escape};
+use super::{Intent, Target, TargetArgs, escape};
 use crate::output::{self, BAD, GOOD, NOTABLE, json_with_path};
 use crate::review::{Choice, Review};
 
@@ -53,12 +52,15 @@ pub struct PartArgs {
     pub paths: Vec<PathBuf>,
     /// Leave out what matches, and all below it; without a slash, GLOB matches a name at any depth
     #[arg(long, value_name = "GLOB")]
-    exclude: Vec<String>,
+    pub exclude: Vec<String>,
 }
 
 impl PartArgs {
-    pub fn choice(&self, roots: &Roots) -> Result<Choice> {
-        let choice = roots.choice(&self.paths, &self.exclude)?;
+    pub fn choice(&self, target: &Target) -> Result<Choice> {
+        let mut choice = target.roots().choice(&self.paths, &self.exclude)?;
+        if target.lowers() == [PathBuf::from("/")] {
+            choice.overlaid = target.overlaid()?.into_iter().map(Into::into).collect();
+        }
         // A daemon would report a malformed pattern as a failure, not as a wrong command line.
         choice.to_selection().map(|_| choice)
     }
@@ -67,10 +69,9 @@ impl PartArgs {
 pub fn run(mut args: Args) -> Result<ExitCode> {
     args.target.yield_target_to(&mut args.part.paths);
     let target = args.target.open(Intent::Read)?;
-    let roots = target.roots();
-    let choice = args.part.choice(&roots)?;
+    let choice = args.part.choice(&target)?;
     if args.stat || args.patch {
-        let base = roots.patch_base(|| target.changes(&choice))?.into();
+        let base = target.roots().patch_base(|| target.changes(&choice))?.into();
         let review = Review { stat: args.stat, patch: args.patch, base };
         let has_colour =
             anstream::AutoStream::choice(&io::stdout()) != anstream::ColorChoice::Never;

@@ -153,6 +153,9 @@ impl Overlay {
         if lower.file().is_some_and(|lower| lower.is_as_looked_up(&stat)) {
             self.baseline.supersede(self.tree.writable()?, || Ok(stat));
         }
+        if stat.is_dir() {
+            self.baseline.supersede_attributes(self.tree.writable()?, &stat);
+        }
         if let Need::Truncate(size) = need {
             (stat.size, stat.mtime) = (size, timespec(SystemTime::now()));
         }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use super::Context;
 use super::attributes::{attributes, same_data};
 use super::changes::{Changed, Requests};
-use super::selection::Choices;
+use super::selection::{Choice, Choices, Take};
 use crate::error::{Error, Result};
 use crate::lower::Lower;
 use crate::sys::{self, ResultExt};
@@ -26,11 +26,14 @@ pub(super) fn conflicts(
     let missed: Vec<_> = doomed
         .filter(|it| it.before.as_ref().is_some_and(|it| record.has_missed(&it.stat)))
         .collect();
-    if missed.is_empty() {
-        return Ok(Vec::new());
-    }
-    let renamed = shown_elsewhere(choices)?;
+    let renamed = if missed.is_empty() { HashSet::new() } else { shown_elsewhere(choices)? };
     let mut paths = Vec::new();
+    for Choice { changed, .. } in choices.taken().filter(|choice| choice.take != Take::Below) {
+        let path = &changed.change.path;
+        if loses_attributes(tree, changed, record).doing("read", path)? {
+            paths.push(path.clone());
+        }
+    }
     for changed in missed {
         let path = &changed.change.path;
         let lives_on =
@@ -41,6 +44,17 @@ pub(super) fn conflicts(
     }
     paths.sort_unstable_by(|a, b| a.as_os_str().cmp(b.as_os_str()));
     Ok(paths)
+}
+
+/// Whether a lower directory that stays would lose an owner or a mode that it has got meanwhile.
+fn loses_attributes(tree: &Tree, changed: &Changed, record: &Superseded) -> sys::Result<bool> {
+    let (Some(node), Some(before)) = (&changed.node, &changed.before) else { return Ok(false) };
+    let stays = node.is_dir() && !node.is_root() && before.stat.is_dir();
+    if !stays || !record.has_missed_attributes(&before.stat) {
+        return Ok(false);
+    }
+    let (old, new) = (before.stat, tree.with_place(node, |layer, place| layer.stat(place))?);
+    Ok((old.perm, old.uid, old.gid) != (new.perm, new.uid, new.gid))
 }
 
 /// The lower entries that show in a renamed directory as they are now.

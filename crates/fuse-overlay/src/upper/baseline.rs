@@ -48,13 +48,26 @@ fn has_changed(stat: &Stat, since: i64) -> bool {
     nanoseconds(stat.ctime).saturating_add(rounding) >= since
 }
 
+/// Whether a directory may have got another owner or mode. A change of entries sets both times.
+fn has_new_attributes(dir: &Stat, since: i64) -> bool {
+    let is_older = dir.btime.is_none_or(|born| nanoseconds(born) < since);
+    is_older && has_changed(dir, since) && dir.ctime != dir.mtime
+}
+
+fn encode(fields: [u64; 5]) -> Version {
+    std::array::from_fn(|at| fields[at / 8].to_le_bytes()[at % 8])
+}
+
+fn attributes_version(dir: &Stat) -> Version {
+    encode([dir.ino, u64::MAX, dir.perm.into(), dir.uid.into(), dir.gid.into()])
+}
+
 fn version(stat: &Stat, ctime: Timespec) -> Version {
     let times = [stat.mtime, ctime].map(|time| nanoseconds(time).cast_unsigned());
-    let fields = match stat.is_dir() {
+    encode(match stat.is_dir() {
         true => [stat.ino, 0, 0, 0, 0],
         false => [stat.ino, stat.size, stat.perm.into(), times[0], times[1]],
-    };
-    std::array::from_fn(|at| fields[at / 8].to_le_bytes()[at % 8])
+    })
 }
 
 impl Baseline {
@@ -107,20 +120,33 @@ impl Baseline {
     ///
     /// A failure can only make `apply` ask for `--force`, so it fails no request.
     pub fn supersede(&self, upper: &Upper, stat: impl FnOnce() -> Result<Stat>) {
-        let Some(since) = *self.since.lock() else { return };
-        let append = || {
+        self.record(upper, |since| {
             let stat = stat()?;
             let is_linked = stat.nlink > 1 && !stat.is_dir();
-            if !is_linked && !has_changed(&stat, since) {
-                return Ok(());
-            }
-            let version = version(&stat, if is_linked { Timespec::default() } else { stat.ctime });
-            upper
-                .session
-                .get()?
-                .state_dir
-                .open_to_append(OsStr::new(LIST))?
-                .write_all_at(&version, 0)
+            let ctime = if is_linked { Timespec::default() } else { stat.ctime };
+            Ok((is_linked || has_changed(&stat, since)).then(|| version(&stat, ctime)))
+        });
+    }
+
+    /// Says that the upper has seen the owner and mode of a lower directory.
+    pub fn supersede_attributes(&self, upper: &Upper, dir: &Stat) {
+        self.record(upper, |since| {
+            Ok(has_new_attributes(dir, since).then(|| attributes_version(dir)))
+        });
+    }
+
+    /// Says that `apply` is about to change a lower directory. After an interruption, the next one
+    /// must not take that for a conflict.
+    pub fn expect_change(&self, upper: &Upper, dir: &Stat) {
+        self.record(upper, |_| Ok(Some(version(dir, dir.ctime))));
+    }
+
+    fn record(&self, upper: &Upper, version: impl FnOnce(i64) -> Result<Option<Version>>) {
+        let Some(since) = *self.since.lock() else { return };
+        let append = || {
+            let Some(version) = version(since)? else { return Ok(()) };
+            let list = upper.session.get()?.state_dir.open_to_append(OsStr::new(LIST))?;
+            list.write_all_at(&version, 0)
         };
         append().unless(&[Errno::NOENT]).or_log("record a lower file's version");
     }
@@ -145,6 +171,12 @@ impl Baseline {
 }
 
 impl Superseded {
+    /// Whether a lower directory may have an owner or mode that its copy has never seen.
+    pub fn has_missed_attributes(&self, dir: &Stat) -> bool {
+        let known = [attributes_version(dir), version(dir, dir.ctime)];
+        has_new_attributes(dir, self.since) && !known.iter().any(|it| self.versions.contains(it))
+    }
+
     /// Whether a lower entry that the upper hides is not the one that it hid.
     pub fn has_missed(&self, stat: &Stat) -> bool {
         // A directory's entries speak for themselves. Its ctime alone moves when it is moved here.

@@ -87,11 +87,7 @@ impl Fold<'_> {
 
     /// Frees a name in the lower. The upper must be covering it.
     fn vacate(&self, slot: Slot<'_>) -> Result<()> {
-        // After an interruption, the next apply must not take our own chmod for a conflict.
-        let expect_change = |dir: &Stat| {
-            let ctime = crate::sys::timespec(std::time::SystemTime::now());
-            self.baseline.supersede(self.upper, || Ok(Stat { ctime, ..*dir }));
-        };
+        let expect_change = |dir: &Stat| self.baseline.expect_change(self.upper, dir);
         prune(slot, &self.protected, &expect_change).map_err(|errno| {
             let problem =
                 format!("cannot remove {:?} from the lower layer", self.path.join(slot.name));
@@ -203,6 +199,7 @@ impl Fold<'_> {
         let lower_dir = stack.top().handle().doing("open", &path)?;
         let lower_stat = lower_dir.stat().doing("read", &path)?;
         if lower_stat.perm & 0o700 != 0o700 && take != Take::Below {
+            self.baseline.expect_change(self.upper, &lower_stat);
             // The upper's mode is the one that shows, and the lower gets that in the end.
             lower_dir.chmod(lower_stat.perm | 0o700).unless(&[Errno::PERM]).doing("open", &path)?;
         }
@@ -261,7 +258,11 @@ impl Fold<'_> {
         let Level { stack, target, stat, take, .. } = level;
         let takes_attributes = take != Take::Below && self.path.parent().is_some();
         let lower_dir = stack.top().handle().doing("open", &self.path)?;
-        if takes_attributes {
+        if takes_attributes
+            && !target.resembles(self.tree, dir, &lower_dir).doing("read", &self.path)?
+        {
+            let old = lower_dir.stat().doing("read", &self.path)?;
+            self.baseline.expect_change(self.upper, &old);
             target.imitate(self.tree, dir, &lower_dir, &self.path)?;
         }
         let (layer, must_sync) = (target.lower.layer.clone(), target.needs_fsync);
@@ -270,6 +271,10 @@ impl Fold<'_> {
             last_of_target.as_ref().map_or(Ok(()), Target::close)?;
             if takes_attributes {
                 lower_dir.set_times(stat.atime, stat.mtime).unless(&[Errno::PERM])?;
+                // Only a whole apply starts the record afresh.
+                if self.plan.is_some() {
+                    self.baseline.supersede_attributes(self.upper, &layer.stat(lower_dir.place())?);
+                }
             }
             if must_sync || last_of_target.is_some() {
                 // Its new mode may keep us from opening it.

@@ -7,10 +7,11 @@ use writeback::FileId;
 
 use super::{SharedLower, guard};
 use crate::error::{Error, Result};
+use crate::layer::StandIn;
 use crate::overlay::Overlay;
 use crate::tools::changes::{Changed, Requests};
 use crate::tools::conflicts::{conflicts, read_record, refuse};
-use crate::tools::selection::{Choices, Selection, Take};
+use crate::tools::selection::{Choice, Choices, Selection, Take};
 use crate::tools::{Change, Context, no_upper};
 use crate::tree::Tree;
 
@@ -112,6 +113,7 @@ impl Request<'_> {
         }
         let choices = Choices::make(tree, self.selection, requests)?;
         record.map_or(Ok(()), |record| refuse(&conflicts(tree, &choices, &record, requests)?))?;
+        warn_of_lost_groups(&choices);
         (!self.selection.is_everything())
             .then(|| Plan::new(tree, &choices, self, requests))
             .transpose()
@@ -122,6 +124,29 @@ impl Request<'_> {
         self.check(overlay)?;
         self.plan(overlay, Requests::Running).map(drop)
     }
+}
+
+/// A user namespace can give no file a group that it does not map, such as the caller's second.
+fn warn_of_lost_groups(choices: &Choices) {
+    let loses_group = |choice: &&Choice| {
+        let Changed { node, before, .. } = &choice.changed;
+        let file = before.as_ref().and_then(|it| it.lower.file()).filter(|_| node.is_some());
+        file.is_some_and(|file| {
+            let is_unmapped = |ids: StandIn| {
+                file.with_place(|place| place.stat()).is_ok_and(|it| it.gid == ids.unmapped.gid)
+            };
+            file.dir().layer().stand_in.is_some_and(is_unmapped)
+        })
+    };
+    let mut paths = choices.taken().filter(loses_group).map(|choice| &choice.changed.change.path);
+    let Some(first) = paths.next() else { return };
+    let files = match paths.count() {
+        0 => format!("{first:?} gets"),
+        more => format!("{first:?} and {more} more get"),
+    };
+    log::warn!(
+        "{files} your own group, as this user namespace lacks the old one; chgrp afterwards"
+    );
 }
 
 pub fn find_conflicts(overlay: &Overlay, selection: &Selection) -> Result<Vec<PathBuf>> {

@@ -100,7 +100,7 @@ impl Target {
     }
 
     /// Whether the mount would show the same attributes for the upper's `file` and for `copy`.
-    fn resembles(&self, tree: &Tree, file: &Handle, copy: &Handle) -> sys::Result<bool> {
+    pub fn resembles(&self, tree: &Tree, file: &Handle, copy: &Handle) -> sys::Result<bool> {
         let wanted = attributes(tree, tree.upper_layer()?, file.place())?;
         Ok(wanted.equal_but_for_time(&attributes(tree, &self.lower.layer, copy.place())?))
     }
