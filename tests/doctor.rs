@@ -87,11 +87,13 @@ fn the_trial_mounts_are_where_ubuntu_allows_them() {
     Sandbox::new().run(|_| {
         require_tool("strace");
         mount_tmpfs("/var/tmp", "mode=1777");
+        let entries = || [list("/tmp"), list("/var/tmp")];
+        let before = entries();
         sh("env -u TMPDIR strace -f -o /run/calls -e trace=mount,move_mount tricklefs doctor");
         let calls = read("/run/calls");
         let is_trial = |it: &&str| it.contains("fuse.tricklefs") || it.contains("move_mount(");
         let trials: Vec<_> = calls.lines().filter(is_trial).collect();
         assert!(!trials.is_empty() && trials.iter().all(|it| it.contains(" \"/tmp/")), "{calls}");
-        assert_eq!([list("/tmp"), list("/var/tmp")], [[""; 0]; 2]);
+        assert_eq!(entries(), before);
     });
 }
