@@ -55,7 +55,9 @@ fn a_warm_read_costs_another_user_no_request_either() {
         let reads = || as_user(TESTER, &[], || (0..50).for_each(|_| open_stat_read_close("file")));
         reads();
         // The command that counts has the kernel fetch the root's attributes, and so its ACL, anew.
-        assert_at_most(f.requests_during(reads), &[("getxattr", 1)]);
+        // An older kernel cannot mount the overlay one level down, and asks at each path.
+        let acl_reads = if kernel_is_at_least(6, 15) { 1 } else { 50 };
+        assert_at_most(f.requests_during(reads), &[("getxattr", acl_reads)]);
     });
 }
 
