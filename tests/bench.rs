@@ -113,6 +113,27 @@ fn density_counts_the_pages_that_each_mount_caches() {
 }
 
 #[test]
+fn the_memory_of_a_daemons_children_counts() {
+    const PROGRAM: &str = r#"#!/bin/bash
+        [ "$1" = --version ] && exec echo fuse-overlayfs 0.0
+        tricklefs "$@"
+        hold() {
+            memory=$(head -c 16M /dev/zero | tr '\0' x)
+            echo
+            while grep -q "/$1 " /proc/self/mounts; do sleep 0.1; done
+        }
+        read -r < <(hold "$3" & wait)"#;
+    Sandbox::new().run(|f| {
+        let mut command = bench(f, &["--only=fuse-overlayfs", "--fuse-overlayfs=./deep", "mounts"]);
+        write("deep", PROGRAM);
+        set_mode("deep", 0o755);
+        let report = report(&mut command);
+        let kib = figure(&report, "memory")["fuse-overlayfs 0.0"]["median"].as_f64().unwrap();
+        assert!(kib > 16384.0, "{kib} KiB");
+    });
+}
+
+#[test]
 fn a_program_that_cannot_mount_is_skipped_aloud() {
     Sandbox::new().run(|f| {
         let mut command = bench(

@@ -1,5 +1,6 @@
 //! The implementations that are compared, and mounting them.
 
+use std::collections::HashMap;
 use std::ffi::OsString;
 use std::fs;
 use std::io;
@@ -181,21 +182,27 @@ pub fn await_daemons() -> io::Result<()> {
 
 /// The memory of all running daemons in KiB, with shared pages divided among their users.
 pub fn daemon_memory() -> Result<u64> {
-    let us = fs::read_link("/proc/self")?;
     let field = |process: &Path, file: &str, name: &str| {
         let text = fs::read_to_string(process.join(file)).ok()?;
         let value = text.lines().find_map(|line| line.strip_prefix(name))?;
-        Some(value.split_whitespace().next()?.to_owned())
+        value.split_whitespace().next()?.parse::<u64>().ok()
     };
-    let mut total = 0;
+    let mut children: HashMap<u64, Vec<PathBuf>> = HashMap::new();
     for entry in fs::read_dir("/proc")? {
         let process = entry?.path();
-        // A process that has exited has a parent and no memory.
-        if field(&process, "status", "PPid:").is_some_and(|parent| us == Path::new(&parent))
-            && let Some(kib) = field(&process, "smaps_rollup", "Pss:")
-        {
-            total += kib.parse::<u64>()?;
+        if let Some(parent) = field(&process, "status", "PPid:") {
+            children.entry(parent).or_default().push(process);
         }
+    }
+    let mut children_of = |process: &Path| {
+        field(process, "status", "Pid:").and_then(|id| children.remove(&id)).unwrap_or_default()
+    };
+    // A daemon may be the child of a supervisor, so all our descendants count.
+    let (mut total, mut uncounted) = (0, children_of("/proc/self".as_ref()));
+    while let Some(process) = uncounted.pop() {
+        // A process that has exited has a parent and no memory.
+        total += field(&process, "smaps_rollup", "Pss:").unwrap_or(0);
+        uncounted.extend(children_of(&process));
     }
     ensure!(total > 0, "/proc does not show the daemons' memory");
     Ok(total)
