@@ -236,7 +236,7 @@ impl Fold<'_> {
         let (staged, new) = level.target.stage_dir().doing("create", &path)?;
         // It is only in the way of what is taken, so nothing will come back to it.
         if self.take(level, name) == Take::Below {
-            level.target.imitate(self.tree, dir, &new, &path)?;
+            level.target.imitate(self.tree, dir, &new, &path, &|_| ())?;
         }
         let hand_over = || {
             level.target.publish_dir(staged, &new, to, opaque)?;
@@ -258,12 +258,9 @@ impl Fold<'_> {
         let Level { stack, target, stat, take, .. } = level;
         let takes_attributes = take != Take::Below && self.path.parent().is_some();
         let lower_dir = stack.top().handle().doing("open", &self.path)?;
-        if takes_attributes
-            && !target.resembles(self.tree, dir, &lower_dir).doing("read", &self.path)?
-        {
-            let old = lower_dir.stat().doing("read", &self.path)?;
-            self.baseline.expect_change(self.upper, &old);
-            target.imitate(self.tree, dir, &lower_dir, &self.path)?;
+        if takes_attributes {
+            let expect_change = |old: &Stat| self.baseline.expect_change(self.upper, old);
+            target.imitate(self.tree, dir, &lower_dir, &self.path, &expect_change)?;
         }
         let (layer, must_sync) = (target.lower.layer.clone(), target.needs_fsync);
         let last_of_target = Rc::into_inner(target);

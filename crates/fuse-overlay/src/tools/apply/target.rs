@@ -9,7 +9,7 @@ use crate::error::{Error, Result};
 use crate::format::names;
 use crate::layer::{Layer, Role};
 use crate::sys::process::Owner;
-use crate::sys::{self, Access, Errno, Handle, RenameFlags, ResultExt};
+use crate::sys::{self, Access, Errno, Handle, RenameFlags, ResultExt, Stat};
 use crate::tools::attributes::{SECURITY_LABEL, attributes, same_data};
 use crate::tools::{Context, make_durable};
 use crate::tree::Tree;
@@ -100,17 +100,26 @@ impl Target {
     }
 
     /// Whether the mount would show the same attributes for the upper's `file` and for `copy`.
-    pub fn resembles(&self, tree: &Tree, file: &Handle, copy: &Handle) -> sys::Result<bool> {
+    fn resembles(&self, tree: &Tree, file: &Handle, copy: &Handle) -> sys::Result<bool> {
         let wanted = attributes(tree, tree.upper_layer()?, file.place())?;
         Ok(wanted.equal_but_for_time(&attributes(tree, &self.lower.layer, copy.place())?))
     }
 
     /// Gives the lower's directory `to` the owner, mode and xattrs of the upper's `from`.
-    pub fn imitate(&self, tree: &Tree, from: &Handle, to: &Handle, path: &Path) -> Result<()> {
+    /// `before_change` is told of `to` if it has others.
+    pub fn imitate(
+        &self,
+        tree: &Tree,
+        from: &Handle,
+        to: &Handle,
+        path: &Path,
+        before_change: &dyn Fn(&Stat),
+    ) -> Result<()> {
         let imitate = || {
             if self.resembles(tree, from, to)? {
                 return Ok(true);
             }
+            before_change(&to.stat()?);
             let (lower, layer) = (&self.lower, tree.upper_layer()?);
             for name in lower.layer.xattr_names(to.place())? {
                 let stored = names::stored_xattr(&name, lower.layer.owner_override);
