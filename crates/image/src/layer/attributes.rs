@@ -85,13 +85,26 @@ pub fn describe(file: &File, entry: &Entry, owners: Owners) -> Result<()> {
     Ok(set_mtime(file, entry.mtime)?)
 }
 
+/// `perm` is `None` for a symlink, which chmod would follow.
+fn set_owner_and_mode(
+    dir: &File,
+    name: &[u8],
+    uid: u32,
+    gid: u32,
+    perm: Option<u32>,
+) -> Result<()> {
+    let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
+    fs::chownat(dir, name, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)?;
+    if let Some(perm) = perm {
+        fs::chmodat(dir, name, Mode::from_raw_mode(perm), AtFlags::empty())?;
+    }
+    Ok(())
+}
+
 /// For a real symlink, device or pipe, which has just been made as `name`.
 pub fn describe_special(dir: &File, name: &[u8], entry: &Entry) -> Result<()> {
-    let (uid, gid) = (Uid::from_raw(entry.uid), Gid::from_raw(entry.gid));
-    fs::chownat(dir, name, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)?;
-    if entry.kind != EntryType::Symlink {
-        fs::chmodat(dir, name, Mode::from_raw_mode(entry.perm), AtFlags::empty())?;
-    }
+    let perm = (entry.kind != EntryType::Symlink).then_some(entry.perm);
+    set_owner_and_mode(dir, name, entry.uid, entry.gid, perm)?;
     let path =
         Path::new("/proc/self/fd").join(dir.as_raw_fd().to_string()).join(OsStr::from_bytes(name));
     set_xattrs(entry, Owners::Real, |name, value| {
@@ -202,11 +215,8 @@ pub fn copy(from: &File, to: &File, owners: Owners) -> Result<()> {
 
 /// Gives the real symlink, device or pipe `name` the owner, mode and mtime in `stat`.
 pub fn copy_special(stat: &fs::Stat, dir: &File, name: &[u8]) -> Result<()> {
-    let (uid, gid) = (Uid::from_raw(stat.st_uid), Gid::from_raw(stat.st_gid));
-    fs::chownat(dir, name, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)?;
-    if !fs::FileType::from_raw_mode(stat.st_mode).is_symlink() {
-        fs::chmodat(dir, name, Mode::from_raw_mode(stat.st_mode), AtFlags::empty())?;
-    }
+    let perm = (!fs::FileType::from_raw_mode(stat.st_mode).is_symlink()).then_some(stat.st_mode);
+    set_owner_and_mode(dir, name, stat.st_uid, stat.st_gid, perm)?;
     Ok(fs::utimensat(dir, name, &times(mtime_of(stat)), AtFlags::SYMLINK_NOFOLLOW)?)
 }
 
