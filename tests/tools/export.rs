@@ -52,6 +52,18 @@ fn tar_reads_long_names_xattrs_odd_times_and_every_compression() {
 }
 
 #[test]
+fn an_ending_in_capitals_chooses_the_compression_too() {
+    Sandbox::new().run(|f| {
+        f.lower(&[]);
+        let magic = |name| {
+            succeed(&mut unmounted(f, &["export", "--output", name]));
+            std::fs::read(f.root.join(name)).unwrap()[..2].to_vec()
+        };
+        assert_eq!([magic("LAYER.TGZ"), magic("layer.Zst")], [[0x1f, 0x8b], [0x28, 0xb5]]);
+    });
+}
+
+#[test]
 fn owners_are_those_that_the_mount_shows() {
     Sandbox::new().option("uidmapping=0:1000:10").option("gidmapping=0:3000000:10").run(|f| {
         f.lower(&[]);
