@@ -1,5 +1,6 @@
 //! Layers in every format and on every filesystem, from other overlays and from strangers.
 
+mod changing;
 mod filesystems;
 mod formats;
 mod interchange;

@@ -64,8 +64,11 @@ fn an_image_record_and_the_cache_need_no_source() {
 #[test]
 fn an_upper_with_a_usage_file_keeps_its_count() {
     on_its_disk(|| {
-        sh("tricklefs -o lowerdir=lower,upperdir=capped,workdir=capped.work,max_inodes=4 /run/merged");
-        let made = sh("for n in 1 2 3 4; do touch /run/merged/$n 2>/dev/null && echo $n || :; done");
+        sh(
+            "tricklefs -o lowerdir=lower,upperdir=capped,workdir=capped.work,max_inodes=4 /run/merged",
+        );
+        let made =
+            sh("for n in 1 2 3 4; do touch /run/merged/$n 2>/dev/null && echo $n || :; done");
         assert_eq!(made, "1\n2\n");
     });
 }

@@ -100,6 +100,10 @@ impl Layers {
         }
         // With nodev, a device node in a layer leads to no disk.
         options.parse("allow_other,nodev")?;
+        // The machine's files change under every run. Only an OPEN can give each open a whole version.
+        if lowers.iter().any(|lower| lower == Path::new("/")) {
+            options.parse("no_open=off")?;
+        }
         if self.base.kept.is_none() {
             options.parse("volatile")?;
         }

@@ -14,3 +14,10 @@ pub use redirect::{REDIRECT_MAX, Redirect};
 /// A marker that cannot be understood, and why.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Malformed(pub &'static str);
+
+/// A hash of some numbers that is the same in every release.
+pub fn digest(words: &[u64]) -> u64 {
+    words
+        .iter()
+        .fold(0, |seed, word| twox_hash::XxHash3_64::oneshot_with_seed(seed, &word.to_le_bytes()))
+}

@@ -116,7 +116,7 @@ impl Filesystem for Adapter {
 
     fn getattr(&self, request: &Request, id: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
         self.0.serve(Op::Getattr, request, id, reply, |server, call| {
-            let stat = server.overlay.tree.getattr(&call.node);
+            let stat = server.overlay.tree.getattr_of_version(&call.node);
             server.reply_attr(call, stat);
         });
     }
@@ -129,7 +129,7 @@ impl Filesystem for Adapter {
             return reply.error(self.0.decline(Op::Other));
         }
         self.0.serve(Op::Getattr, request, id, reply, |server, call| {
-            let stat = server.overlay.tree.getattr(&call.node);
+            let stat = server.overlay.tree.getattr_of_version(&call.node);
             server.reply_statx(call, stat);
         });
     }
@@ -289,7 +289,10 @@ impl Filesystem for Adapter {
             return reply.error(self.0.decline(Op::Open));
         }
         if !self.0.terms().passthrough {
-            return self.0.serve_without_node(Op::Open, || reply.opened(opens::UNCOUNTED, FopenFlags::FOPEN_KEEP_CACHE));
+            return self.0.serve(Op::Open, request, id, reply, |server, call| {
+                let confirmed = server.overlay.tree.confirm_name(&call.node);
+                call.answer(confirmed, |reply, ()| reply.opened(opens::UNCOUNTED, FopenFlags::FOPEN_KEEP_CACHE));
+            });
         }
         let caller = caller(request);
         self.0.serve(Op::Open, request, id, reply, |server, call| {
@@ -326,7 +329,7 @@ impl Filesystem for Adapter {
             if is_first && offset == 0 && server.terms().read_ahead {
                 server = server.without_lock(|shared| shared.read_ahead_of(&call.node));
             }
-            server.read(call, offset, size);
+            server.read(call, offset, size, is_first);
         });
     }
 
@@ -344,6 +347,7 @@ impl Filesystem for Adapter {
             through_cache: handle != opens::DIRECT && !dirty_pages,
             outdates_pages: handle == opens::DIRECT && !dirty_pages && !self.0.terms().coherent_direct_writes,
             dirty_pages,
+            appends: flags.0 & libc::O_APPEND != 0,
         };
         self.0.serve(Op::Write, request, id, reply, |server, mut call| {
             if dirty_pages {
@@ -381,7 +385,10 @@ impl Filesystem for Adapter {
         if self.0.terms().no_opendir {
             return reply.error(self.0.decline(Op::Opendir));
         }
-        let caching = FopenFlags::FOPEN_KEEP_CACHE | FopenFlags::FOPEN_CACHE_DIR;
+        let caching = match self.0.overlay.options.expects_lower_changes() {
+            true => FopenFlags::empty(),
+            false => FopenFlags::FOPEN_KEEP_CACHE | FopenFlags::FOPEN_CACHE_DIR,
+        };
         self.0.serve_without_node(Op::Opendir, || reply.opened(opens::UNCOUNTED, caching));
     }
 

@@ -11,9 +11,10 @@ use super::convert::generation;
 use super::held::Waiter;
 use super::serve::Call;
 use super::{Shared, opens};
+use crate::lower::LowerFile;
 use crate::node::Node;
 use crate::ops::{self, Caller, Need, SetAttr, Writer};
-use crate::sys::{Errno, Result};
+use crate::sys::{Errno, Result, ResultExt};
 use crate::tree::Entry;
 
 const CACHED: FopenFlags = FopenFlags::FOPEN_KEEP_CACHE;
@@ -31,6 +32,8 @@ pub struct Write {
     pub outdates_pages: bool,
     /// The kernel is writing dirty pages back, and takes any count for all of them.
     pub dirty_pages: bool,
+    /// O_APPEND, for which the kernel has taken the offset from the size that it knows.
+    pub appends: bool,
 }
 
 pub fn opens_for_writing(flags: i32) -> bool {
@@ -46,16 +49,20 @@ pub fn need_of_open(flags: i32) -> Option<Need> {
 }
 
 impl Shared {
-    pub fn read(self: &Arc<Self>, call: Call<ReplyData>, offset: u64, size: u32) {
+    /// `is_first` says that the kernel has had no page of the file until now.
+    pub fn read(self: &Arc<Self>, call: Call<ReplyData>, offset: u64, size: u32, is_first: bool) {
         thread_local!(static BUFFER: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
         let (tree, node) = (&self.overlay.tree, call.node.clone());
         BUFFER.with_borrow_mut(|buffer| {
             let size = size as usize;
             buffer.resize(buffer.len().max(size), 0);
-            let count = ops::read(tree, &node, offset, &mut buffer[..size]);
-            // The next open then finds the node stale, and looks the name up again.
+            let mut read = || ops::read(tree, &node, offset, &mut buffer[..size]);
+            let count = match read() {
+                Err(Errno::STALE) if is_first => self.take_new_version(&node).and_then(|()| read()),
+                count => count,
+            };
             if count == Err(Errno::STALE) {
-                self.expire_attributes(node.id);
+                self.give_up_version(&node);
             }
             self.counters.read.add(count.unwrap_or(0) as u64);
             call.answer(count, |reply, count| reply.data(&buffer[..count]));
@@ -71,15 +78,15 @@ impl Shared {
     pub fn write(self: &Arc<Self>, call: Call<ReplyWrite>, write: &Write, data: &[u8]) {
         let (node, Write { offset, caller, .. }) = (&call.node, write);
         let id = node.id;
-        let written = || {
+        let written = |offset| {
             if write.clear_setid {
                 self.clear_setid(node, caller)?;
             }
             let count = match write.dirty_pages {
-                true => self.overlay.write_accepted(node, *offset, data)?,
+                true => self.overlay.write_accepted(node, offset, data)?,
                 false => self.overlay.write(
                     node,
-                    *offset,
+                    offset,
                     data,
                     caller.as_sender_of_write(write.clear_setid),
                 )?,
@@ -89,9 +96,32 @@ impl Shared {
             }
             Ok(count as u64)
         };
-        let outcome = written();
+        let outcome = written(*offset);
+        if outcome == Err(Errno::STALE) {
+            // Only a larger size can be made known in time for the next append.
+            if let Some(&last_byte) = data.last().filter(|_| write.appends && write.through_cache)
+                && let Ok(new) = self.overlay.tree.switch_version(node, *offset)
+            {
+                let outcome = written(new.size);
+                let end = outcome.ok().filter(|&count| count > 0).map(|count| new.size + count);
+                let whole_pages = *offset - *offset % rustix::param::page_size() as u64;
+                return self.reply_after(write.waiter, call, outcome, move |server| {
+                    // The writer may have locked the next page, which holds up the other two calls.
+                    if whole_pages > 0 {
+                        server.expire(id, 0, whole_pages as i64);
+                    }
+                    let extend = |end| server.read_ahead.extend(id, end, last_byte);
+                    end.map_or(Ok(()), extend).or_log("tell the kernel of a new size");
+                    server.expire(id, 0, 0);
+                });
+            }
+            self.give_up_version(node);
+        }
         if write.through_cache && outcome != Ok(data.len() as u64) {
-            return self.reply_unwritten(write, data.len(), call, outcome);
+            // Recent kernels would go on serving the data of a failed write.
+            let (offset, length) = (*offset as i64, data.len() as i64);
+            let drop_pages = move |server: &Self| server.expire(id, offset, length);
+            return self.reply_after(write.waiter, call, outcome, drop_pages);
         }
         // A READ marks the node before it reads, so one that is not seen here gets the new data.
         if write.outdates_pages && ops::may_have_dirty_pages(&self.overlay.tree, node) {
@@ -102,19 +132,33 @@ impl Shared {
         self.reply_written(call, write.waiter, outcome);
     }
 
-    /// Drops the pages of a failed write, from which recent kernels would go on serving its data.
-    fn reply_unwritten(
+    /// A short read tells the kernel of a smaller size, unless the attributes have just expired. It
+    /// asks for a larger one when a reader gets to the old end.
+    fn take_new_version(&self, node: &Node) -> Result<()> {
+        let known = node.state().lower_file().map(LowerFile::size);
+        if Some(self.overlay.tree.take_new_version(node)?.size) > known {
+            self.expire_attributes(node.id);
+        }
+        Ok(())
+    }
+
+    fn give_up_version(&self, node: &Arc<Node>) {
+        self.overlay.tree.give_up_version(node).or_log("drop a lower file that has changed");
+        self.expire_attributes(node.id);
+    }
+
+    /// Replies to a write once `drop_pages` is done, or seems to wait for the reply.
+    fn reply_after(
         self: &Arc<Self>,
-        write: &Write,
-        length: usize,
+        waiter: Waiter,
         call: Call<ReplyWrite>,
         outcome: Result<u64>,
+        drop_pages: impl FnOnce(&Self) + Send + 'static,
     ) {
-        let (id, offset, waiter) = (call.node.id, write.offset as i64, write.waiter);
         let (dropping, dropped) = std::sync::mpsc::channel::<()>();
         let (expiring, replying) = (self.clone(), self.clone());
         self.notifying.run(move || {
-            expiring.expire(id, offset, length as i64);
+            drop_pages(&expiring);
             drop(dropping);
         });
         self.pool.run(move || {
@@ -166,6 +210,7 @@ impl Shared {
     ) {
         let node = &call.node;
         let opened = || {
+            self.overlay.tree.confirm_name(node)?;
             let truncates = flags & libc::O_TRUNC != 0;
             // For a writer the kernel has checked this. For a reader it does so too late.
             if truncates && !opens_for_writing(flags) && self.opens.is_being_executed(node.id) {

@@ -70,7 +70,9 @@ pub fn negotiate(overlay: &Overlay, config: &mut KernelConfig) -> Terms {
         terms.warnings.push(CAP_ENDS_PASSTHROUGH.into());
     }
     terms.no_open = ask(InitFlags::FUSE_NO_OPEN_SUPPORT, wanted);
-    terms.no_opendir = ask(InitFlags::FUSE_NO_OPENDIR_SUPPORT, options.allows(Feature::NoOpendir));
+    // Without OPENDIR the kernel keeps a listing for ever.
+    let keeps_listings = options.allows(Feature::NoOpendir) && !options.expects_lower_changes();
+    terms.no_opendir = ask(InitFlags::FUSE_NO_OPENDIR_SUPPORT, keeps_listings);
     let writeback_cache =
         ask(InitFlags::FUSE_WRITEBACK_CACHE, options.writeback_cache && !terms.passthrough);
     ask(InitFlags::FUSE_POSIX_ACL | InitFlags::FUSE_DONT_MASK, options.acl && options.xattrs);

@@ -30,6 +30,7 @@ const LARGEST_BATCH: usize = 1 << 20;
 /// Several programs are reading the same files, and a store would only be in their way.
 const PAUSE_AFTER_COLLISION: Duration = Duration::from_secs(2);
 const NO_NODE: u64 = 0;
+const STORE_HEADER: usize = 40;
 
 pub struct ReadAhead {
     device: OwnedFd,
@@ -93,17 +94,28 @@ impl ReadAhead {
         poll(&mut device, Some(&Timespec::default())) != Ok(0)
     }
 
-    fn send(&self, id: u64, length: usize) -> Result<()> {
-        const NOTIFY_STORE: u32 = 4;
-        const HEADER: usize = 40;
-        // A `fuse_out_header` and a `fuse_notify_store_out`, whose other fields are 0.
-        let mut header = [0; HEADER];
-        header[..4].copy_from_slice(&((HEADER + length) as u32).to_ne_bytes());
-        header[4..8].copy_from_slice(&NOTIFY_STORE.to_ne_bytes());
-        header[16..24].copy_from_slice(&id.to_ne_bytes());
-        header[32..36].copy_from_slice(&(length as u32).to_ne_bytes());
-        self.buffer.send(self.device.as_fd(), &header, length)
+    /// Tells the kernel that a file is at least `size` long, by storing its last byte. The pages
+    /// must be dropped afterwards.
+    pub fn extend(&self, id: u64, size: u64, last_byte: u8) -> Result<()> {
+        let message = [&store_header(id, size - 1, 1)[..], &[last_byte]].concat();
+        rustix::io::write(&self.device, &message).map(drop)
     }
+
+    fn send(&self, id: u64, length: usize) -> Result<()> {
+        self.buffer.send(self.device.as_fd(), &store_header(id, 0, length), length)
+    }
+}
+
+/// A `fuse_out_header` and a `fuse_notify_store_out`, whose other fields are 0.
+fn store_header(id: u64, offset: u64, length: usize) -> [u8; STORE_HEADER] {
+    const NOTIFY_STORE: u32 = 4;
+    let mut header = [0; STORE_HEADER];
+    header[..4].copy_from_slice(&((STORE_HEADER + length) as u32).to_ne_bytes());
+    header[4..8].copy_from_slice(&NOTIFY_STORE.to_ne_bytes());
+    header[16..24].copy_from_slice(&id.to_ne_bytes());
+    header[24..32].copy_from_slice(&offset.to_ne_bytes());
+    header[32..36].copy_from_slice(&(length as u32).to_ne_bytes());
+    header
 }
 
 impl Shared {
@@ -155,6 +167,7 @@ impl Shared {
             return Ok(Some(0));
         }
         let length = ahead.buffer.fill(file.as_fd(), size as usize)?;
+        tree.confirm_data(node, &file)?;
         drop(entered);
         // A short store would leave its last page unusable.
         if length as u64 != size {

@@ -78,7 +78,7 @@ impl Call<ReplyEmpty> {
 /// Whether programs cause this error in their ordinary work, so that it says nothing of the mount.
 fn is_ordinary(error: Errno) -> bool {
     use Errno as E;
-    const ORDINARY: [Errno; 19] = [
+    const ORDINARY: [Errno; 20] = [
         E::NOENT,
         E::EXIST,
         E::NOTEMPTY,
@@ -98,6 +98,7 @@ fn is_ordinary(error: Errno) -> bool {
         E::ACCESS,
         E::TXTBSY,
         E::FBIG,
+        E::STALE,
     ];
     ORDINARY.contains(&error)
 }

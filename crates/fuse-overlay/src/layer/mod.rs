@@ -30,6 +30,8 @@ pub struct Reading {
     /// With `Trusted`, markers that any user could have set lead nowhere.
     pub namespace: Namespace,
     pub follow_redirects: bool,
+    /// The lower layers may change without a `refresh`, so no listing of them is relied on.
+    pub lowers_change: bool,
     pub records: Records,
     pub xattrs: Xattrs,
     pub exclusions: Exclusions,
@@ -58,6 +60,7 @@ pub struct Layer {
     pub stand_in: Option<StandIn>,
     /// Its root is opaque. Kernel overlay ignores its own marker there, and so do we.
     pub hides_all_below: bool,
+    pub root_ino: u64,
     device: u64,
     role: Role,
     reading: Arc<Reading>,
@@ -68,13 +71,15 @@ impl Layer {
     pub fn new(path: PathBuf, root: Handle, role: Role, reading: Arc<Reading>) -> Result<Self> {
         let on_root = reading.xattrs.list(root.place())?;
         let marked = |mode: &OwnerOverride| on_root.iter().any(|name| name == mode.xattr());
+        let stat = root.stat()?;
         let mut layer = Self {
             path,
             hides_all_below: false,
             filesystem: root.filesystem()?,
             owner_override: OwnerOverride::ALL.into_iter().find(marked),
             stand_in: None,
-            device: root.stat()?.dev,
+            root_ino: stat.ino,
+            device: stat.dev,
             root: Arc::new(root),
             role,
             reading,
@@ -88,6 +93,10 @@ impl Layer {
                         .stored_xattr(layer.root.place(), marker)?
                         .is_some_and(|value| value == b"y"));
         Ok(layer)
+    }
+
+    pub fn reading(&self) -> &Arc<Reading> {
+        &self.reading
     }
 
     /// With the owner, mode and type that the layer means, which may not be those on the disk.

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use super::Caches;
 use super::permissions::Permissions;
 use crate::cache::Key;
+use crate::format::digest;
 use crate::layer::Layer;
 use crate::sys::Name;
-use crate::sys::{Handle, Result, Stat};
+use crate::sys::{Filesystem, Handle, Result, Stat};
 
 struct Home {
     layer: Layer,
@@ -18,18 +19,21 @@ struct Home {
 
 pub struct LowerDir {
     home: Arc<Home>,
+    /// The inode number that it had when it was looked up.
+    ino: u64,
     /// `None` for the layer's root.
     parent: Option<(Arc<LowerDir>, Name, Permissions)>,
 }
 
 impl LowerDir {
     pub(super) fn root(layer: Layer, depth: usize, caches: Arc<Caches>) -> Arc<Self> {
-        Arc::new(Self { home: Arc::new(Home { layer, depth, caches }), parent: None })
+        let ino = layer.root_ino;
+        Arc::new(Self { home: Arc::new(Home { layer, depth, caches }), ino, parent: None })
     }
 
     pub(super) fn child(self: &Arc<Self>, name: &Name, stat: &Stat) -> Arc<Self> {
         let parent = Some((self.clone(), name.clone(), Permissions::of(stat)));
-        Arc::new(Self { home: self.home.clone(), parent })
+        Arc::new(Self { home: self.home.clone(), ino: stat.ino, parent })
     }
 
     pub fn layer(&self) -> &Layer {
@@ -39,6 +43,19 @@ impl LowerDir {
     /// How many lower layers lie above this one.
     pub fn depth(&self) -> usize {
         self.home.depth
+    }
+
+    /// Whether both are one directory, looked up with the same permissions.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        let permissions = |dir: &Self| dir.parent.as_ref().map(|(.., permissions)| *permissions);
+        (self.depth(), self.ino, permissions(self))
+            == (other.depth(), other.ino, permissions(other))
+    }
+
+    /// Tells the versions of a file in this directory apart. A server may renumber its inodes.
+    pub(super) fn stamp(&self, file: &Stat) -> u32 {
+        let ino = if self.layer().filesystem == Filesystem::Remote { 0 } else { file.ino };
+        digest(&[ino, file.size, file.mtime.tv_sec as u64, file.mtime.tv_nsec as u64]) as u32
     }
 
     /// From the layer's root.

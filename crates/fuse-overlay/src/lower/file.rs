@@ -10,44 +10,107 @@ use super::stack::Effort;
 use super::{Lower, LowerDir, LowerEntry, Lowers, Stack};
 use crate::format::{Malformed, Redirect, time_key};
 use crate::sys::Name;
-use crate::sys::{Access, Errno, Handle, Place, Result, Stat};
+use crate::sys::{
+    Access, Errno, Filesystem, Handle, Place, Result, Stat, from_nanoseconds, nanoseconds,
+};
 
 /// A copy of this much takes about as long as a few requests.
 const QUICK_COPY: u64 = 256 << 10;
 
+/// One version of a lower file. Once the file has other data, every use of it gives ESTALE.
 #[derive(Clone)]
 pub struct LowerFile {
     stack: Arc<Stack>,
     name: Name,
     position: u16,
-    large: bool,
-    /// Tells whether the file has been changed behind our back.
+    names: Names,
+    /// A hash of the inode number, the size and the mtime.
     stamp: u32,
-    /// The low half of its inode number.
-    inode: u32,
+    ctime: u32,
+    size: u64,
+    /// In nanoseconds.
+    mtime: i64,
     permissions: Permissions,
 }
 
-fn stamp(stat: &Stat) -> u32 {
-    time_key(stat.ctime) ^ time_key(stat.mtime).rotate_left(16) ^ stat.size as u32
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Names {
+    One,
+    Several,
+    /// The name leads to another version by now.
+    Lost,
 }
 
 impl LowerFile {
     pub(super) fn new(stack: Arc<Stack>, position: usize, name: Name, stat: &Stat) -> Self {
-        let (position, large) = (position as u16, stat.size > QUICK_COPY);
-        let (inode, permissions) = (stat.ino as u32, Permissions::of(stat));
-        Self { stack, name, position, large, stamp: stamp(stat), inode, permissions }
+        let stamp = stack.dirs[position].stamp(stat);
+        let (position, size, mtime) = (position as u16, stat.size, nanoseconds(stat.mtime));
+        let names = if stat.nlink > 1 { Names::Several } else { Names::One };
+        let (ctime, permissions) = (time_key(stat.ctime), Permissions::of(stat));
+        Self { stack, name, position, names, stamp, ctime, size, mtime, permissions }
     }
 
-    /// ESTALE if the file at `place`, with attributes `now`, may be for other users than the one
-    /// that was looked up.
+    /// Whether a file with the attributes `now` has the data of this version.
+    ///
+    /// A ctime that nothing else explains may come from an edit that put the mtime back.
+    pub fn has_data_of(&self, now: &Stat) -> bool {
+        self.dir().stamp(now) == self.stamp
+            && (time_key(now.ctime) == self.ctime
+                || self.names != Names::One
+                || now.nlink != 1
+                || Permissions::of(now) != self.permissions
+                || self.dir().layer().filesystem == Filesystem::Remote)
+    }
+
+    /// ESTALE unless the file at `place`, with attributes `now`, is this version, and is for the
+    /// same users.
     pub fn confirm(&self, place: Place<'_>, now: &Stat) -> Result<()> {
-        let is_replaced = now.ino as u32 != self.inode;
-        let is_stale = Permissions::of(now) != self.permissions
-            || !self.is_as_looked_up(now)
-                && (is_replaced && self.permissions.may_rest_on_acl()
-                    || self.dir().layer().access_acl(place)?.is_some());
+        let is_stale = !self.has_data_of(now)
+            || Permissions::of(now) != self.permissions
+            || time_key(now.ctime) != self.ctime && self.dir().layer().access_acl(place)?.is_some();
         if is_stale { Err(Errno::STALE) } else { Ok(()) }
+    }
+
+    /// ESTALE if the file has been written to. `data` is from [`Self::open_data`].
+    pub fn confirm_data(&self, data: &Handle) -> Result<()> {
+        let is_metacopy = || self.with_place(|place| Ok(self.dir().layer().marks(place)?.metacopy));
+        if self.has_data_of(&data.place().stat_cached()?) || self.stat().is_ok() && is_metacopy()? {
+            return Ok(());
+        }
+        Err(Errno::STALE)
+    }
+
+    /// The version that the name leads to now. ESTALE if that may be for other users.
+    pub fn successor(&self) -> Result<(Self, Stat)> {
+        let layer = self.dir().layer();
+        self.with_place(|place| {
+            let now = layer.stat(place)?;
+            let is_for_same_users = Permissions::of(&now) == self.permissions
+                && !self.permissions.may_rest_on_acl()
+                && layer.access_acl(place)?.is_none();
+            if !(now.is_file() && (is_for_same_users || is_public(layer, place, &now)?)) {
+                return Err(Errno::STALE);
+            }
+            let next = Self::new(self.stack.clone(), self.position.into(), self.name.clone(), &now);
+            // The kernel still checks access against these.
+            Ok((Self { permissions: self.permissions, ..next }, now))
+        })
+    }
+
+    /// The attributes of this version as far as they are known, and else those of `other`.
+    pub fn last_attributes(&self, other: Stat) -> Stat {
+        let (size, time) = (self.size, from_nanoseconds(self.mtime));
+        let stat = Stat { size, blocks: size.div_ceil(512), mtime: time, ctime: time, ..other };
+        self.permissions.put_on(Stat { nlink: 1, btime: None, ..stat })
+    }
+
+    /// From now on, only a descriptor that is open already reaches this version.
+    pub fn lose_name(&mut self) {
+        self.names = Names::Lost;
+    }
+
+    pub fn has_lost_name(&self) -> bool {
+        self.names == Names::Lost
     }
 
     /// Its attributes now, [confirmed](Self::confirm).
@@ -62,17 +125,17 @@ impl LowerFile {
         &self.stack.dirs[usize::from(self.position)]
     }
 
-    pub fn is_slow_to_copy(&self) -> bool {
-        self.large
+    pub fn size(&self) -> u64 {
+        self.size
     }
 
-    pub fn is_unchanged_since(&self, earlier: &Self) -> bool {
-        self.stamp == earlier.stamp
+    pub fn is_slow_to_copy(&self) -> bool {
+        self.size > QUICK_COPY
     }
 
     /// Whether the file, with attributes `now`, is the version that the mount has shown.
     pub fn is_as_looked_up(&self, now: &Stat) -> bool {
-        stamp(now) == self.stamp
+        self.has_data_of(now) && time_key(now.ctime) == self.ctime
     }
 
     pub fn stamp(&self) -> u32 {
@@ -85,6 +148,9 @@ impl LowerFile {
     }
 
     pub fn with_place<T>(&self, look: impl FnOnce(Place<'_>) -> Result<T>) -> Result<T> {
+        if self.has_lost_name() {
+            return Err(Errno::STALE);
+        }
         look(self.dir().handle()?.entry(&self.name))
     }
 
@@ -106,7 +172,7 @@ impl LowerFile {
             let layer = file.dir().layer();
             let (place, now) = (handle.place(), layer.stat(handle.place())?);
             if let Err(stale) = file.confirm(place, &now)
-                && !(now.is_file() && is_public(layer, place, &now)?)
+                && !(now.is_file() && file.has_data_of(&now) && is_public(layer, place, &now)?)
             {
                 return Err(stale);
             }

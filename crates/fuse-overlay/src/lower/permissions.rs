@@ -18,6 +18,10 @@ impl Permissions {
         Self { kind: stat.kind, perm: stat.perm as u16, uid: stat.uid, gid: stat.gid }
     }
 
+    pub fn put_on(self, stat: Stat) -> Stat {
+        Stat { kind: self.kind, perm: self.perm.into(), uid: self.uid, gid: self.gid, ..stat }
+    }
+
     /// Whether an ACL could have let somebody read whom the mode alone keeps out.
     pub fn may_rest_on_acl(self) -> bool {
         self.perm & 0o044 == 0o040

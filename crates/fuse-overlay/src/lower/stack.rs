@@ -67,6 +67,11 @@ impl Stack {
         &self.dirs
     }
 
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        self.dirs.len() == other.dirs.len()
+            && self.dirs.iter().zip(&other.dirs).all(|(ours, theirs)| ours.is_same_as(theirs))
+    }
+
     pub fn redirect(&self) -> Option<&[u8]> {
         self.path.as_deref()
     }
@@ -83,14 +88,17 @@ impl Stack {
             merger.add(entries, position + 1 < self.dirs.len());
         }
         let listing = Arc::new(merger.finish());
-        caches.listings.insert(Key::of(self), listing.clone(), listing.bytes());
+        if !self.top().layer().reading().lowers_change {
+            caches.listings.insert(Key::of(self), listing.clone(), listing.bytes());
+        }
         Ok(listing)
     }
 
     /// The listing, if it is at hand or would have paid for itself by now.
     fn index(&self) -> Option<Arc<Listing>> {
         self.lowers.caches.listings.get(Key::of(self)).or_else(|| {
-            (self.wasted_probes.load(Relaxed) > self.listing_cost).then_some(())?;
+            let is_due = self.wasted_probes.load(Relaxed) > self.listing_cost;
+            (is_due && !self.top().layer().reading().lowers_change).then_some(())?;
             self.wasted_probes.store(0, Relaxed);
             // A directory that cannot be listed may still be searched.
             self.listing().ok()

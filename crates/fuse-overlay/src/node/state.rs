@@ -271,6 +271,14 @@ impl State {
         self.lower = None;
     }
 
+    /// The lower file's name leads to another version, or to nothing.
+    pub fn lower_lost_name(&mut self) {
+        match &mut self.lower {
+            Some(Lower::File(file)) => file.lose_name(),
+            _ => self.lower = None,
+        }
+    }
+
     pub fn number_stored(&mut self) {
         if let Some(file) = &mut self.upper {
             file.number_inferred = false;

@@ -268,7 +268,11 @@ pub(super) fn set_perm(
 
 pub fn read_link(tree: &Tree, node: &Arc<Node>) -> Result<std::ffi::OsString> {
     match node.kind {
-        FileType::Symlink => tree.with_place(node, |layer, place| layer.read_link(place)),
+        FileType::Symlink => {
+            let target = tree.with_place(node, |layer, place| layer.read_link(place));
+            // The kernel may cut a new target to the length of the old one.
+            tree.confirm_name(node).and(target)
+        }
         _ => Err(Errno::INVAL),
     }
 }

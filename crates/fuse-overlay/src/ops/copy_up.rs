@@ -135,15 +135,18 @@ impl Overlay {
             state if state.upper_id().is_some() => return Ok(CopyUp::Existed),
             state => state.lower().cloned().ok_or(Errno::STALE)?,
         };
-        let file = match &lower {
-            Lower::Dir(stack) => stack.top().handle()?,
-            Lower::File(file) if node.is_file() => match file.open(Access::Read) {
-                // That is enough if there is no data to copy.
-                Err(Errno::ACCESS) => Arc::new(file.open(Access::Path)?),
-                other => Arc::new(other?),
-            },
-            Lower::File(file) => Arc::new(file.open(Access::Path)?),
+        let open = || {
+            Ok(match &lower {
+                Lower::Dir(stack) => stack.top().handle()?,
+                Lower::File(file) if node.is_file() => match file.open(Access::Read) {
+                    // That is enough if there is no data to copy.
+                    Err(Errno::ACCESS) => Arc::new(file.open(Access::Path)?),
+                    other => Arc::new(other?),
+                },
+                Lower::File(file) => Arc::new(file.open(Access::Path)?),
+            })
         };
+        let file = open().found()?.ok_or(Errno::STALE)?;
         let layer = lower.layer();
         let mut stat = layer.stat(file.place())?;
         if let Some(lower) = lower.file() {
@@ -209,6 +212,7 @@ impl Overlay {
                 temp.handle.truncate(stat.size)?;
                 upper.set_marker(&temp.handle, Marker::Metacopy, b"")?;
             }
+            original.data.map_or(Ok(()), |data| tree.confirm_data(node, data))?;
             write_note(tree, node, temp, &mut unstored_number, &mut guard)?;
             origin.as_ref().map_or(Ok(()), |origin| {
                 let others = i32::try_from(stat.nlink).unwrap_or(i32::MAX) - 1;

@@ -110,21 +110,29 @@ impl Overlay {
         }
         let (target, mut change) = (self.open_for_writing(to)?, self.quota.begin_change(to));
         let length = change.reserve_write(&target, span(to_offset, length.min(COPY_AT_ONCE)))?;
-        let source = self.tree.data(from)?;
-        let copied = writer
-            .acts(&self.tree, || target.copy_range_from(&source, from_offset, to_offset, length))
-            .map_err(|errno| match errno {
-                Errno::NOSYS | Errno::OPNOTSUPP | Errno::INVAL => Errno::XDEV,
-                other => other,
-            })?;
-        self.durability.track_data(to, to_offset..to_offset + copied);
+        let copy = || {
+            let source = self.tree.data(from)?;
+            self.tree.confirm_data(from, &source)?;
+            let copy = || target.copy_range_from(&source, from_offset, to_offset, length);
+            let copied = writer.acts(&self.tree, copy)?;
+            self.durability.track_data(to, to_offset..to_offset + copied);
+            // The copy is made, so only a known change of the source may fail it.
+            let has_changed = self.tree.confirm_data(from, &source) == Err(Errno::STALE);
+            if has_changed { Err(Errno::STALE) } else { Ok(copied) }
+        };
+        let copied = copy().map_err(|errno| match errno {
+            Errno::NOSYS | Errno::OPNOTSUPP | Errno::INVAL | Errno::STALE => Errno::XDEV,
+            other => other,
+        })?;
         self.durability.fsync_if_synchronous(to)?;
         Ok(copied)
     }
 }
 
 pub fn read(tree: &Tree, node: &Node, offset: u64, buffer: &mut [u8]) -> Result<usize> {
-    tree.data(node)?.read_at(buffer, offset)
+    let data = tree.data(node)?;
+    let count = data.read_at(buffer, offset)?;
+    tree.confirm_data(node, &data).map(|()| count)
 }
 
 pub fn seek(tree: &Tree, node: &Node, offset: u64, whence: i32) -> Result<u64> {

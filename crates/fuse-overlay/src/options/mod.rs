@@ -21,6 +21,8 @@ pub(crate) use flags::{Access, MountFlags};
 pub use recipe::Recipe;
 pub use table::{OptionGroup, OptionSpec};
 
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
+
 /// The layers and settings of one overlay.
 ///
 /// The layers have builder methods. Everything else is set as on a command line, by
@@ -120,7 +122,7 @@ impl Default for Options {
             io: IoMode::Cached,
             writeback_cache: false,
             no_open: None,
-            timeout: Duration::from_secs(365 * 24 * 3600),
+            timeout: DEFAULT_TIMEOUT,
             threads: None,
             busy_poll: Duration::from_micros(200),
             disabled: Vec::new(),
@@ -221,6 +223,11 @@ impl Options {
                 .remedy("drop one of them"));
         }
         Ok(())
+    }
+
+    /// A shorter timeout is how users say that the lower layers change under the mount.
+    pub(crate) fn expects_lower_changes(&self) -> bool {
+        self.timeout < DEFAULT_TIMEOUT
     }
 
     pub(crate) fn allows(&self, feature: Feature) -> bool {

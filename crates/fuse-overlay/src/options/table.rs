@@ -275,7 +275,7 @@ const SPEED: &[OptionSpec] = &[
     option(
         &["timeout"],
         "SECONDS",
-        "How long the kernel caches names and attributes (default a year)",
+        "How long a change to a lower layer may stay hidden without a refresh (default a year)",
         Action::Value(|options, value| values::seconds(value).map(|time| options.timeout = time)),
     ),
     option(

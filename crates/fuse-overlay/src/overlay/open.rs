@@ -204,6 +204,7 @@ impl Overlay {
                 false => Namespace::User,
             }),
             follow_redirects: options.redirect_dir != RedirectDir::NoFollow,
+            lowers_change: options.expects_lower_changes(),
             records: Records::new(options, overflow),
             xattrs: Xattrs::new(options.allows(Feature::XattrAt)),
             exclusions: Exclusions::new(covered, hidden),

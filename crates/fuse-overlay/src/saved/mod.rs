@@ -20,7 +20,7 @@ use crate::sys::{Errno, Handle, Result};
 /// Changes with the meaning of any record, and with whatever else the kernel would notice: the
 /// features that INIT asks for, inode numbers, and the positions in listings. An upgrade needs the
 /// same on both sides.
-pub const FORMAT: u64 = 2;
+pub const FORMAT: u64 = 3;
 
 /// What a record is about, and so what its key means.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -14,10 +14,20 @@ pub fn timespec(time: SystemTime) -> Timespec {
         Ok(after) => after.as_nanos() as i128,
         Err(before) => -(before.duration().as_nanos() as i128),
     };
+    from_nanoseconds(nanos)
+}
+
+pub fn from_nanoseconds(nanos: impl Into<i128>) -> Timespec {
+    let nanos = nanos.into();
     Timespec {
         tv_sec: nanos.div_euclid(1_000_000_000) as _,
         tv_nsec: nanos.rem_euclid(1_000_000_000) as _,
     }
+}
+
+/// Since 1970. A time after the year 2262 counts as that year.
+pub fn nanoseconds(time: Timespec) -> i64 {
+    time.tv_sec.saturating_mul(1_000_000_000).saturating_add(time.tv_nsec as _)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -6,7 +6,7 @@ use super::Tree;
 use crate::layer::Layer;
 use crate::lower::Lower;
 use crate::node::{Locator, Node};
-use crate::sys::{Access, Errno, Handle, Place, Result};
+use crate::sys::{Access, Errno, Handle, Place, Result, ResultExt};
 
 const EXECUTABLE: u32 = 0o111;
 
@@ -167,6 +167,7 @@ impl Tree {
     }
 
     /// Like [`Self::data`], but with the size, and takes no place in the cache of descriptors.
+    /// [Confirm](Self::confirm_data) the data after reading it.
     pub fn data_for_one_read(&self, node: &Node) -> Result<(Arc<Handle>, u64)> {
         let lower = node.state().lower_file().cloned();
         let handle = match (lower, self.caches.fds.get(node.lower_key())) {
@@ -193,7 +194,10 @@ impl Tree {
             None if node.is_upper() && self.upper_handle(node)?.stat()?.size == 0 => {
                 self.upper_file(node, Access::Read)
             }
-            None => Ok(self.caches.fds.keep(node.lower_key(), lower.open_data()?)),
+            None => {
+                let data = lower.open_data().found()?.ok_or(Errno::STALE)?;
+                Ok(self.caches.fds.keep(node.lower_key(), data))
+            }
         }
     }
 }

@@ -9,6 +9,7 @@ mod readdir;
 mod reload;
 mod resolve;
 mod restore;
+mod versions;
 mod walk;
 
 use std::ffi::OsStr;

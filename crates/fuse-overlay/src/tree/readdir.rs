@@ -61,6 +61,9 @@ impl Tree {
             let kind = entry.as_ref().map_or(kind, |entry| entry.stat.kind);
             Ok(add(DirEntry { name, cookie: cookie.into(), kind, entry }))
         };
+        if cookie < FIRST_COOKIE.into() && self.layers.reading.lowers_change {
+            self.caches.live_listings.remove(dir.upper_key());
+        }
         let live = match self.listing_for_reader(dir)? {
             ForReader::Live(live) => live,
             ForReader::Fixed(listing) => {
@@ -97,7 +100,7 @@ impl Tree {
         }
         let (listing, is_upper) = (self.listing_locked(dir)?, dir.is_upper());
         let mut positions = directory.positions();
-        if !is_upper && positions.read_as_it_is(&listing) {
+        if !is_upper && !self.layers.reading.lowers_change && positions.read_as_it_is(&listing) {
             return Ok(ForReader::Fixed(listing));
         }
         let live = positions.place_all(&listing);

@@ -8,7 +8,7 @@ use writeback::FileId;
 
 use super::Tree;
 use super::resolve::Found;
-use crate::lower::Lower;
+use crate::lower::{Lower, LowerFile};
 use crate::node::{Link, Node, State};
 use crate::sync::RwLockWriteGuard;
 use crate::sys::{FileType, Name, Result, ResultExt};
@@ -151,7 +151,7 @@ impl Tree {
         let found = self.resolve(dir, name).ok().flatten();
         let found =
             found.filter(|found| found.stat.kind == node.kind && self.is_same(node, found, folded));
-        let Some(Found { state: new, .. }) = found else {
+        let Some(Found { state: new, stat }) = found else {
             self.disown(node, dir, name, stale);
             if folded && node.state().was_passed_through() {
                 node.state().left_behind();
@@ -163,7 +163,9 @@ impl Tree {
         let upper_ids = [&*state, &new].map(State::upper_id);
         let redirects = [&*state, &new].map(|state| state.stack().map(|stack| stack.redirect()));
         let descend = !folded || upper_ids[0].is_some() || redirects[0] != redirects[1];
-        if has_changed(&state, &new) && !folded {
+        if let Some(old) = state.lower_file().filter(|_| !folded || upper_ids == [None, None])
+            && !old.is_as_looked_up(&stat)
+        {
             stale.push(Stale::Content(node.id));
             state.mode_changed();
         }
@@ -209,7 +211,7 @@ impl Tree {
     }
 
     /// The name no longer leads to `node`. Whoever has it open keeps what the daemon has open.
-    fn disown(&self, node: &Arc<Node>, dir: &Node, name: &Name, stale: &mut Vec<Stale>) {
+    pub(super) fn disown(&self, node: &Arc<Node>, dir: &Node, name: &Name, stale: &mut Vec<Stale>) {
         let mut waiting = vec![(node.clone(), dir.id, name.clone())];
         while let Some((node, parent, name)) = waiting.pop() {
             let held = self.caches.fds.get(node.upper_key());
@@ -221,7 +223,7 @@ impl Tree {
             if state.links().is_empty() {
                 // A metadata-only copy would read as zeros without it.
                 if !state.is_metacopy() {
-                    state.detach_from_lower();
+                    self.leave_lower(&node, &mut state);
                 }
                 state.keep_reachable(held.map(|handle| self.hold(handle)));
             }
@@ -237,20 +239,18 @@ impl Tree {
         match (old.upper_id(), new.upper_id()) {
             _ if node.is_dir() => true,
             (Some(old), Some(new)) => old == new,
-            (None, None) if folded => true,
-            // With the writeback cache the kernel never takes a new size for an inode that it knows.
             (None, None) => {
-                old.number() == new.number()
-                    && !(self.options.writeback_cache && has_changed(&old, new))
+                // An apply moves the ctime of a file that it links.
+                let is_linked_by_apply = folded
+                    && old.lower_file().map(LowerFile::stamp)
+                        == new.lower_file().map(LowerFile::stamp);
+                is_linked_by_apply
+                    || old.lower_file().is_some_and(|file| file.has_data_of(&found.stat))
+                    || old.number() == new.number() && self.may_take_new_version(&old)
             }
             // A passthrough descriptor stays with the file that was copied, not moved.
             (Some(_), None) => folded && !old.was_passed_through(),
             (None, Some(_)) => folded,
         }
     }
-}
-
-fn has_changed(old: &State, new: &State) -> bool {
-    let files = [old, new].map(State::lower_file);
-    matches!(files, [Some(old), Some(new)] if !new.is_unchanged_since(old))
 }

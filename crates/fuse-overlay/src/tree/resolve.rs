@@ -38,15 +38,20 @@ fn look_below(stack: Option<&Arc<Stack>>, name: &Name) -> Result<Option<LowerEnt
 
 impl Tree {
     pub fn lookup(&self, parent: &Arc<Node>, name: &OsStr) -> Result<Option<Entry>> {
+        if self.layers.reading.lowers_change {
+            self.revalidate(parent, name)?;
+        }
         let Some((node, stat)) = self.find(parent, name)? else { return Ok(None) };
         match stat {
             Some(stat) => self.entry(node, stat).map(Some),
-            None => match self.getattr(&node).found() {
-                Err(Errno::STALE) if self.drop_stale_entry(parent, name, &node)? => {
+            None => match self.getattr(&node) {
+                Err(Errno::STALE | Errno::NOENT)
+                    if self.drop_stale_entry(parent, name, &node)? =>
+                {
                     let found = self.child(parent, name)?;
                     found.map(|node| Ok(Entry { stat: self.getattr(&node)?, node })).transpose()
                 }
-                stat => Ok(stat?.map(|stat| Entry { node, stat })),
+                stat => Ok(stat.found()?.map(|stat| Entry { node, stat })),
             },
         }
     }
@@ -261,7 +266,7 @@ impl Tree {
         Ok(below.and_then(LowerEntry::into_regular_file))
     }
 
-    /// ESTALE for a lower file whose permissions have changed. The kernel then looks it up again.
+    /// ESTALE for a lower file whose data or permissions have changed. The kernel then looks it up again.
     pub fn getattr(&self, node: &Arc<Node>) -> Result<Stat> {
         let lower = {
             let state = node.state();
@@ -281,7 +286,7 @@ impl Tree {
         Ok(Entry { stat: self.shown(&node, stored)?, node })
     }
 
-    fn shown(&self, node: &Arc<Node>, mut stat: Stat) -> Result<Stat> {
+    pub(super) fn shown(&self, node: &Arc<Node>, mut stat: Stat) -> Result<Stat> {
         let state = node.state();
         let is_upper = state.upper_id().is_some();
         let merged = state.stack().is_some_and(|stack| is_upper || stack.dirs().len() > 1);

@@ -159,7 +159,7 @@ fn lock_top_lower(tree: &Tree) -> Result<Option<Handle>> {
 fn copy_up_deleted_files(overlay: &Overlay) -> sys::Result<()> {
     for node in overlay.tree.table.nodes() {
         if node.is_file() && node.is_removed() && node.state().lower().is_some() {
-            overlay.copy_up(&node, Need::Data)?;
+            overlay.copy_up(&node, Need::Data).unless(&[sys::Errno::STALE])?;
         }
     }
     Ok(())
