@@ -298,7 +298,8 @@ fn apply_does_not_follow_a_directory_out_of_the_upper() {
             sh(&format!("kill -CONT {stopped} || true"));
             apply.try_wait().unwrap().is_some()
         });
-        assert!(!apply.wait().unwrap().success());
+        apply.wait().unwrap();
         assert_eq!(list(outside), ["b"]);
+        assert_eq!(read(lower.join("a/b/file")), "new");
     });
 }

@@ -156,7 +156,7 @@ fn what_the_upper_has_seen_is_no_conflict() {
 }
 
 #[test]
-fn a_directorys_new_mode_is_a_conflict_unless_the_upper_has_seen_it() {
+fn a_directorys_new_mode_stays_unless_the_run_has_set_one() {
     Sandbox::new().run(|f| {
         let lower = f.lower(&["missed/f=1", "seen/f=1", "ours/f=1", "ours/g=1"]);
         let close = |dir| succeed(Command::new("chmod").arg("700").arg(lower.join(dir)));
@@ -170,9 +170,8 @@ fn a_directorys_new_mode_is_a_conflict_unless_the_upper_has_seen_it() {
         f.mount();
         sh("chmod 711 seen");
         f.unmount();
-        refuses(&mut unmounted(f, &["apply"]), "conflict: /missed");
-        assert_eq!(read(lower.join("missed/f")), "1");
-        succeed(&mut unmounted(f, &["apply", "/seen", "/ours", "--exclude", "g"]));
+        succeed(&mut unmounted(f, &["apply", "/missed", "/seen", "/ours", "--exclude", "g"]));
+        assert_eq!(read(lower.join("missed/f")), "2\n");
         f.mount();
         sh("chmod 755 ours");
         f.unmount();
@@ -208,6 +207,9 @@ fn apply_warns_of_a_group_that_it_cannot_keep() {
         assert_eq!(tester("run --keep box -- truncate -s0 project/own project/shared").0, 0);
         assert_eq!(tester("apply box project/own"), (0, String::new()));
         let (status, stderr) = tester("apply box project");
-        assert!(status == 0 && stderr.contains("shared\" gets your own group"), "{stderr}");
+        assert!(
+            status == 0 && stderr.contains("shared\" cannot be kept, so it has your own"),
+            "{stderr}"
+        );
     });
 }

@@ -12,6 +12,7 @@ use fuse_overlay::Options;
 use image_layers::{Cache, Image, Owners, Progress, Pull, Unpacked};
 use indicatif::{ProgressBar, ProgressStyle};
 
+use crate::keep::{self, Keep};
 use crate::namespace::{self, Kind};
 
 /// A user's files cannot have an image's owners, so the upper records them as the cache does.
@@ -53,6 +54,11 @@ pub fn cache() -> Result<Cache> {
         let problem = crate::exit::describe(&error);
         anyhow::anyhow!("{problem}; set XDG_CACHE_HOME to a directory of this user's own")
     })
+}
+
+/// Keeps the layers of a keep directory's image from being pruned, wherever the directory is now.
+pub fn hold_for(cache: &Cache, keep: &Keep) -> Result<()> {
+    cache.keep_for(&keep.path().canonicalize()?.join(keep::IMAGE))
 }
 
 pub fn load(reference: &OsStr, pull: Pull) -> Result<Unpacked> {

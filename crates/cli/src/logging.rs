@@ -1,5 +1,7 @@
 //! Where the log goes: stderr for a command, and syslog or a file for a daemon.
 
+use std::cell::RefCell;
+use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsRawFd, RawFd};
@@ -25,6 +27,37 @@ struct Logger(Mutex<Sink>);
 
 static LOGGER: Logger = Logger(Mutex::new(Sink::Stderr));
 static MOUNT_WARNINGS: Mutex<Vec<String>> = Mutex::new(Vec::new());
+
+/// The warnings so far, of a command that says each only once.
+static SAID: Mutex<Option<HashSet<String>>> = Mutex::new(None);
+
+thread_local! {
+    /// The warnings of the client's request that this thread is serving.
+    static COLLECTED: RefCell<Option<Vec<String>>> = const { RefCell::new(None) };
+}
+
+/// For a command that reads the same layers several times.
+pub fn without_repeats() {
+    *SAID.lock().unwrap_or_else(PoisonError::into_inner) = Some(HashSet::new());
+}
+
+/// Also returns the warnings that `work` has logged, since a client does not see the daemon's log.
+pub fn collecting<T>(work: impl FnOnce() -> T) -> (T, Vec<String>) {
+    COLLECTED.set(Some(Vec::new()));
+    (work(), COLLECTED.take().unwrap_or_default())
+}
+
+fn is_news(warning: &str) -> bool {
+    // A thread that is ending has no list any more, and no client.
+    let collect = |list: &RefCell<Option<Vec<_>>>| {
+        list.borrow_mut().iter_mut().for_each(|it| it.push(warning.into()))
+    };
+    COLLECTED.try_with(collect).unwrap_or_default();
+    SAID.lock()
+        .unwrap_or_else(PoisonError::into_inner)
+        .as_mut()
+        .is_none_or(|said| said.insert(warning.into()))
+}
 
 /// Warns about the way a mount is set up. Engines discard stderr, so the warning is also kept for
 /// the mount's log and for `status`.
@@ -110,6 +143,9 @@ impl Log for Logger {
         }
         let (level, message) = (record.level(), output::printable(&record.args().to_string()));
         if is_late_reply(&message) && log::max_level() < Level::Debug {
+            return;
+        }
+        if level <= Level::Warn && !is_news(&message) {
             return;
         }
         let pid = std::process::id();

@@ -1,6 +1,5 @@
 //! Becoming root of a private mount namespace, by way of a user namespace where privilege is lacking.
 
-use std::env;
 use std::fs;
 use std::io::Write;
 use std::path::PathBuf;
@@ -9,7 +8,6 @@ use std::process::{Child, Command, Stdio};
 use anyhow::{Context, Result, anyhow, bail};
 use nix::errno::Errno;
 use nix::sched::{CloneFlags, unshare};
-use rustix::fs::{Access, access};
 use rustix::mount::{MountPropagationFlags, mount_change};
 use rustix::process::{getegid, geteuid};
 
@@ -129,7 +127,7 @@ impl Kind {
 
     /// `newuidmap` or `newgidmap`, if it is installed.
     pub fn mapper(self) -> Option<PathBuf> {
-        find_program(&format!("new{}map", self.name()))
+        host::find_program(&format!("new{}map", self.name()))
     }
 
     /// The caller's subordinate ids.
@@ -231,14 +229,6 @@ pub fn map_own_id(kind: Kind, inside: u32, outside: u32) -> std::io::Result<()> 
         fs::write("/proc/self/setgroups", "deny")?;
     }
     fs::write(format!("/proc/self/{}_map", kind.name()), format!("{inside} {outside} 1"))
-}
-
-/// Looks for a program on PATH.
-pub fn find_program(name: &str) -> Option<PathBuf> {
-    let path = env::var_os("PATH").unwrap_or_else(|| "/usr/local/bin:/usr/bin:/bin".into());
-    env::split_paths(&path)
-        .map(|dir| dir.join(name))
-        .find(|file| file.is_file() && access(file, Access::EXEC_OK).is_ok())
 }
 
 #[cfg(test)]

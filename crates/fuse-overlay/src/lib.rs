@@ -38,6 +38,6 @@ pub use overlay::Facts;
 #[doc(hidden)]
 pub use sys::remove_tree;
 pub use tools::{
-    Applied, Change, ChangeKind, FileVersion, Flattened, Layers, Problem, ProblemKind, Selection,
-    SharedLower,
+    Applied, Change, ChangeKind, Detail, FileVersion, Flattened, Layers, Outside, Problem,
+    ProblemKind, Review, Selection, SharedLower,
 };

@@ -17,7 +17,8 @@ use rustix::process::WaitOptions;
 use super::Args;
 use super::results::Results;
 use super::workload::timed;
-use crate::namespace::{Ids, find_program};
+use crate::namespace::Ids;
+use host::find_program;
 
 /// Holds everything that one sample makes. Like all paths here, it is relative to the scratch directory.
 pub const SAMPLE: &str = "sample";

@@ -102,12 +102,21 @@ pub(super) fn exchange<T: DeserializeOwned>(
     socket: &UnixStream,
     request: &Request,
     silence: Option<Duration>,
-    mut on_progress: impl FnMut(Backlog) -> Result<()>,
+    on_progress: impl FnMut(Backlog) -> Result<()>,
 ) -> Result<T> {
     protocol::send(socket, request).map_err(explain)?;
+    await_answer(socket, silence, on_progress)
+}
+
+pub(super) fn await_answer<T: DeserializeOwned>(
+    socket: &UnixStream,
+    silence: Option<Duration>,
+    mut on_progress: impl FnMut(Backlog) -> Result<()>,
+) -> Result<T> {
     loop {
         match receive(socket, silence)? {
             Reply::Progress(backlog) => on_progress(backlog)?,
+            Reply::Warning(warning) => log::warn!("{}", shortened(warning)),
             Reply::Done(answer) => return Ok(answer),
             Reply::Failed(reason) => bail!(shortened(reason)),
         }

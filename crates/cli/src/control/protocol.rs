@@ -52,6 +52,8 @@ pub enum Request {
 pub enum Reply<T> {
     /// Another reply follows.
     Progress(Backlog),
+    /// For the user. Another reply follows.
+    Warning(String),
     Done(T),
     Failed(String),
 }

@@ -7,25 +7,27 @@ use std::ffi::OsStr;
 use std::io::{self, BufWriter, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
+use std::path::Path;
 
 use anyhow::{Result, bail};
 use fuse_overlay::{Applied, Change, ChangeKind, Mount, SharedLower};
 use serde::{Deserialize, Serialize};
 
-use super::client::{Daemon, explain, receive, shortened};
+use super::client::{Daemon, await_answer, explain};
 use super::protocol::{self, Reply};
 use super::server::reply;
-use crate::review::{Choice, Review};
+use crate::logging;
+use crate::review::{Choice, Listing, Review};
 
 const LONGEST_PIECE: usize = 256 << 10;
 const LONGEST_LIST: usize = 512 << 20;
+const CONFLICT: u8 = b'!';
 const KINDS: [ChangeKind; 3] = [ChangeKind::Added, ChangeKind::Changed, ChangeKind::Deleted];
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request {
-    /// Streams the changes: for each a digit for its kind, its path and a NUL.
+    /// Streams the changes: for each a digit for its kind, its path and a NUL. The conflicts follow.
     Changes,
     /// The same, unless `Apply` would be refused.
     PlanApply(SharedLower),
@@ -44,8 +46,6 @@ pub enum Action {
     Changes,
     PlanApply(SharedLower),
     Apply(SharedLower),
-    /// Streams the conflicts, as changes.
-    Conflicts,
     /// Streams the text.
     Review(Review),
 }
@@ -99,10 +99,7 @@ impl Write for Bounded {
 pub(super) fn answer(mount: &Mount, client: &UnixStream, request: Request) -> io::Result<()> {
     let (choice, action) = match request {
         Request::Export { latest_mtime } => {
-            return end_stream(
-                client,
-                mount.export(Pieces(client), latest_mtime).map_err(Into::into),
-            );
+            return stream(client, || Ok(mount.export(Pieces(client), latest_mtime)?));
         }
         Request::Changes => (Choice::default(), Action::Changes),
         Request::PlanApply(shared) => (Choice::default(), Action::PlanApply(shared)),
@@ -110,49 +107,47 @@ pub(super) fn answer(mount: &Mount, client: &UnixStream, request: Request) -> io
         Request::Chosen(choice, action) => (choice, action),
     };
     let selected = choice.to_selection().map(|selection| mount.select(selection));
-    let list = |changes: Vec<Change>| {
+    let list = |Listing { changes, conflicts }| {
         let mut out = BufWriter::new(Pieces(client));
-        for Change { kind, path } in changes {
-            out.write_all(&[&[b'0' + kind as u8], path.as_os_str().as_bytes(), &[0]].concat())?;
+        let changes = changes.iter().map(|change| (b'0' + change.kind as u8, &change.path));
+        for (tag, path) in changes.chain(conflicts.iter().map(|path| (CONFLICT, path))) {
+            out.write_all(&[&[tag], path.as_os_str().as_bytes(), &[0]].concat())?;
         }
         Ok(out.flush()?)
     };
-    let outcome = match action {
+    match action {
         Action::Apply(shared) => {
-            return reply(client, selected.and_then(|it| Ok(it.apply(shared)?)));
+            conclude(client, logging::collecting(|| Ok(selected?.apply(shared)?)))
         }
-        Action::Changes => selected.and_then(|it| list(it.changes()?)),
-        Action::PlanApply(shared) => selected.and_then(|it| list(it.plan_apply(shared)?)),
-        Action::Conflicts => selected.and_then(|it| {
-            list(
-                it.conflicts()?
-                    .into_iter()
-                    .map(|path| Change { kind: ChangeKind::Changed, path })
-                    .collect(),
-            )
+        Action::Changes => stream(client, || list(Listing::of(&selected?)?)),
+        Action::PlanApply(shared) => stream(client, || {
+            list(Listing { changes: selected?.plan_apply(shared)?, conflicts: Vec::new() })
         }),
-        Action::Review(review) => selected.and_then(|it| review.write(&it, &mut Pieces(client))),
-    };
-    end_stream(client, outcome)
+        Action::Review(review) => stream(client, || review.write(&selected?, &mut Pieces(client))),
+    }
 }
 
-fn end_stream(mut client: &UnixStream, outcome: Result<()>) -> io::Result<()> {
+fn stream(mut client: &UnixStream, send_pieces: impl FnOnce() -> Result<()>) -> io::Result<()> {
+    let outcome = logging::collecting(send_pieces);
     client.write_all(&[0; 4])?;
+    conclude(client, outcome)
+}
+
+fn conclude<T: Serialize>(
+    client: &UnixStream,
+    (outcome, warnings): (Result<T>, Vec<String>),
+) -> io::Result<()> {
+    warnings.into_iter().try_for_each(|it| protocol::send(client, &Reply::<()>::Warning(it)))?;
     reply(client, outcome)
 }
 
 impl Daemon {
-    pub fn changes(&self, choice: &Choice) -> Result<Vec<Change>> {
+    pub fn changes(&self, choice: &Choice) -> Result<Listing> {
         self.list(Request::new(choice, Action::Changes))
     }
 
     pub fn plan_apply(&self, choice: &Choice, shared: SharedLower) -> Result<Vec<Change>> {
-        self.list(Request::new(choice, Action::PlanApply(shared)))
-    }
-
-    pub fn conflicts(&self, choice: &Choice) -> Result<Vec<PathBuf>> {
-        let conflicts = self.list(Request::new(choice, Action::Conflicts))?;
-        Ok(conflicts.into_iter().map(|change| change.path).collect())
+        Ok(self.list(Request::new(choice, Action::PlanApply(shared)))?.changes)
     }
 
     pub fn review(&self, choice: &Choice, review: Review, out: &mut dyn Write) -> Result<()> {
@@ -167,15 +162,17 @@ impl Daemon {
         self.ask(&protocol::Request::Tool(Request::new(choice, Action::Apply(shared))))
     }
 
-    fn list(&self, request: Request) -> Result<Vec<Change>> {
-        let mut bytes = Bounded(Vec::new());
+    fn list(&self, request: Request) -> Result<Listing> {
+        let (mut bytes, mut listing) = (Bounded(Vec::new()), Listing::default());
         self.stream(request, &mut bytes)?;
-        let parse = |record: &[u8]| {
-            let (digit, path) = record.split_first()?;
-            let kind = KINDS.into_iter().find(|&kind| b'0' + kind as u8 == *digit)?;
-            Some(Change { kind, path: OsStr::from_bytes(path).into() })
-        };
-        Ok(bytes.0.split(|&byte| byte == 0).filter_map(parse).collect())
+        for (&tag, path) in bytes.0.split(|&byte| byte == 0).filter_map(<[u8]>::split_first) {
+            let path = Path::new(OsStr::from_bytes(path)).to_owned();
+            match KINDS.into_iter().find(|&kind| b'0' + kind as u8 == tag) {
+                Some(kind) => listing.changes.push(Change { kind, path }),
+                None => listing.conflicts.extend((tag == CONFLICT).then_some(path)),
+            }
+        }
+        Ok(listing)
     }
 
     fn stream(&self, request: Request, out: &mut dyn Write) -> Result<()> {
@@ -195,9 +192,6 @@ impl Daemon {
                 }
             }
         }
-        match receive::<()>(socket, None)? {
-            Reply::Failed(reason) => bail!(shortened(reason)),
-            _ => Ok(()),
-        }
+        await_answer(socket, None, |_| Ok(()))
     }
 }

@@ -10,7 +10,7 @@ use rustix::process::geteuid;
 
 use super::Verdict::{self, Limit, Problem};
 use super::{Finding, in_child};
-use crate::namespace::{self, Ids, Kind, find_program};
+use crate::namespace::{self, Ids, Kind};
 use crate::scratch::{self, Scratch};
 
 const OLDEST_KERNEL: Version = [5, 10, 0];
@@ -84,7 +84,7 @@ fn restart() -> Result<String> {
 }
 
 fn fusermount() -> Result<String> {
-    let Some(program) = find_program("fusermount3") else {
+    let Some(program) = host::find_program("fusermount3") else {
         ensure!(
             geteuid().is_root(),
             "missing, so mounts need a user namespace; install the fuse3 package"

@@ -3,6 +3,7 @@
 //! Its files say which directories a command may write to, so they are believed only if nobody but
 //! this user could have written them.
 
+mod limits;
 mod options;
 
 use std::ffi::OsStr;
@@ -17,6 +18,7 @@ use anyhow::{Context, Result, bail, ensure};
 use image_layers::Image;
 use rustix::process::{getegid, geteuid};
 
+pub use self::limits::Limits;
 pub use self::options::Recorded;
 use crate::namespace::Kind;
 
@@ -25,6 +27,7 @@ pub const WORK: &str = "work";
 pub const OPTIONS: &str = "options";
 pub const IMAGE: &str = "image";
 pub const OVERLAID: &str = "overlaid";
+pub const LIMITS: &str = "limits";
 const STAGED: &str = "options.new";
 const LONGEST_FILE: u64 = 1 << 20;
 
@@ -153,6 +156,11 @@ impl Keep {
         Ok(paths.map(|path| OsStr::from_bytes(path).into()).collect())
     }
 
+    pub fn limits(&self) -> Result<Limits> {
+        let parsed = Limits::parse(without_bom(&self.read(LIMITS)?.unwrap_or_default()));
+        parsed.with_context(|| format!("cannot use {}", self.name.join(LIMITS).display()))
+    }
+
     /// The content of one of the directory's files, if it is there.
     pub fn read(&self, part: &str) -> Result<Option<Vec<u8>>> {
         let (path, shown) = (self.path.join(part), self.name.join(part));
@@ -206,7 +214,7 @@ impl Keep {
         for entry in fs::read_dir(&self.path).with_context(|| format!("cannot list {name}"))? {
             let entry = entry?.file_name();
             let ours = [UPPER, STAGED, "lost+found"].iter().any(|known| entry == *known)
-                || ([WORK, IMAGE, OVERLAID].iter().any(|part| entry == *part)
+                || ([WORK, IMAGE, OVERLAID, LIMITS].iter().any(|part| entry == *part)
                     && self.path.join(UPPER).is_dir());
             ensure!(ours, "{name} holds other files; give --keep a new or empty directory");
         }

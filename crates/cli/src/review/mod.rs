@@ -2,6 +2,8 @@
 
 mod binary;
 mod choice;
+mod listing;
+mod omissions;
 mod patch;
 mod stat;
 
@@ -15,6 +17,8 @@ use imara_diff::{Algorithm, Diff, InternedInput};
 use serde::{Deserialize, Serialize};
 
 pub use self::choice::{Choice, escape_glob};
+pub use self::listing::{Conflicts, Listing};
+use self::omissions::Omissions;
 
 /// A larger file counts as binary, so that it need not fit into memory.
 const LARGEST_TEXT: u64 = 32 << 20;
@@ -29,36 +33,65 @@ pub struct Review {
 }
 
 impl Review {
+    /// What it leaves out is logged as warnings.
     pub fn write(&self, changes: &Selected, out: &mut dyn Write) -> Result<()> {
-        let mut out = BufWriter::new(out);
-        let mut table = stat::Table::default();
+        changes.review(|changes| self.write_review(changes, out))?
+    }
+
+    fn write_review(&self, changes: &fuse_overlay::Review, out: &mut dyn Write) -> Result<()> {
+        let (mut out, mut table) = (BufWriter::new(out), stat::Table::default());
+        let (paths, mut omissions) = (changes.conflicts(), Omissions::new(changes.details()?));
+        let conflicts = Conflicts::new(&paths);
         if self.stat {
-            self.each_file(changes, |name, old, new| table.add(name, old, new))?;
+            self.each_file(changes, &mut omissions, |_, name, old, new| table.add(name, old, new))?;
             table.write(&mut out)?;
         }
         if self.patch {
             if !table.is_empty() {
                 writeln!(out)?;
             }
-            self.each_file(changes, |name, old, new| patch::write(&mut out, name, old, new))?;
+            self.each_file(changes, &mut omissions, |path, name, old, new| {
+                match conflicts.cover(path) {
+                    // Its patch would undo the user's own change.
+                    true => Ok(()),
+                    false => patch::write(&mut out, name, old, new),
+                }
+            })?;
         }
-        Ok(out.flush()?)
+        out.flush()?;
+        let fate = if self.patch { ", and is left out of the patch" } else { "" };
+        for path in &paths {
+            log::warn!("conflict: {} has changed in the lower layer too{fate}", escape(path));
+        }
+        omissions.warn();
+        Ok(())
     }
 
     fn each_file(
         &self,
-        changes: &Selected,
-        mut visit: impl FnMut(&[u8], Option<&FileVersion>, Option<&FileVersion>) -> io::Result<()>,
+        changes: &fuse_overlay::Review,
+        omissions: &mut Omissions,
+        mut visit: impl FnMut(
+            &Path,
+            &[u8],
+            Option<&FileVersion>,
+            Option<&FileVersion>,
+        ) -> io::Result<()>,
     ) -> Result<()> {
         let visited = changes.compare(|path, old, new| {
             let name = path.strip_prefix(&self.base).or(path.strip_prefix("/")).unwrap_or(path);
             if git_refuses(name, old.into_iter().chain(new)) {
+                omissions.add_refused(path, new.is_none());
                 return Ok(());
             }
-            visit(name.as_os_str().as_encoded_bytes(), old, new)
+            visit(path, name.as_os_str().as_encoded_bytes(), old, new)
         });
         visited.map_err(crate::exit::keeping_closed_pipe)
     }
+}
+
+fn escape(path: &Path) -> String {
+    crate::output::escape(path.as_os_str().as_encoded_bytes())
 }
 
 /// `git apply` refuses a whole patch that has a name which could mean `.git` on any system, or a

@@ -3,11 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use image_layers::{Owners, Unpacked};
+use image_layers::{Cache, Owners, Unpacked};
 
 use super::Args;
 use super::kept::Kept;
-use crate::keep::{self, Recorded};
+use crate::keep::{Limits, Recorded};
 use crate::{images, output};
 
 pub struct Base {
@@ -16,6 +16,9 @@ pub struct Base {
     pub image: Option<Unpacked>,
     /// The only directories that can be changed, unless there are none.
     pub writable: Vec<PathBuf>,
+    pub limits: Limits,
+    /// That of a kept image. It is opened outside the user namespace, where its owner shows.
+    cache: Option<Cache>,
     pub kept: Option<Kept>,
 }
 
@@ -26,12 +29,23 @@ impl Base {
         let kept = args.keep.as_deref().map(Kept::open).transpose()?;
         let mut recorded = kept.as_ref().and_then(|it| it.recorded.clone()).unwrap_or_default();
         let earlier_lowers = std::mem::replace(&mut recorded.lowers, lowers);
-        let mut base =
-            Self { recorded, image: args.image.load()?, writable: Vec::new(), kept: None };
+        let earlier = kept.as_ref().map(|it| it.keep.limits()).transpose()?.unwrap_or_default();
+        let limits = Limits {
+            user: args.user || earlier.user && !args.no_user,
+            no_net: args.no_net || earlier.no_net && !args.net,
+        };
+        let mut base = Self {
+            recorded,
+            image: args.image.load()?,
+            writable: Vec::new(),
+            limits,
+            cache: None,
+            kept: None,
+        };
         if let Some(kept) = kept {
             base.resume(&kept, &earlier_lowers)?;
             if base.image.is_some() {
-                images::cache()?.keep_for(&kept.keep.path().canonicalize()?.join(keep::IMAGE))?;
+                base.cache = Some(images::cache()?);
             }
             base.kept = Some(kept);
         }
@@ -106,7 +120,9 @@ impl Base {
     /// Comes before the command, so that no kill leaves changes without their record.
     pub fn record(&mut self) -> Result<()> {
         let Some(kept) = &mut self.kept else { return Ok(()) };
-        kept.record(&self.recorded, self.image.as_ref().map(|it| &it.image), &self.writable)
+        let image = self.image.as_ref().map(|it| &it.image);
+        kept.record(&self.recorded, image, &self.writable, self.limits)?;
+        self.cache.iter().try_for_each(|cache| images::hold_for(cache, &kept.keep))
     }
 }
 

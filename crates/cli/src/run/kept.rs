@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use fuse_overlay::remove_tree;
 use image_layers::Image;
 
-use crate::keep::{self, Keep, Recorded};
+use crate::keep::{self, Keep, Limits, Recorded};
 
 /// Locked for one run. Unless [`Self::confirm`] is called, it is left as it was found.
 pub struct Kept {
@@ -59,11 +59,16 @@ impl Kept {
         recorded: &Recorded,
         image: Option<&Image>,
         overlaid: &[PathBuf],
+        limits: Limits,
     ) -> Result<()> {
         self.replace(keep::IMAGE, image.map(Image::to_json).transpose()?.as_deref())?;
         let list: Vec<u8> =
             overlaid.iter().flat_map(|dir| [dir.as_os_str().as_bytes(), b"\0"].concat()).collect();
         self.replace(keep::OVERLAID, Some(&list[..]).filter(|list| !list.is_empty()))?;
+        if self.keep.limits()? != limits {
+            let text = Some(limits.to_text()).filter(|text| !text.is_empty());
+            self.replace(keep::LIMITS, text.as_ref().map(String::as_bytes))?;
+        }
         if self.recorded.as_ref() != Some(recorded) {
             self.replace(keep::OPTIONS, Some(&recorded.to_line()))?;
         }

@@ -66,12 +66,18 @@ pub struct Args {
     /// Let the command change only DIR, and leave the rest read-only; may be repeated [default: those of --keep, or /]
     #[arg(long, value_name = "DIR")]
     overlay: Vec<PathBuf>,
-    /// Stay yourself, in place of root or the image's user
-    #[arg(long)]
+    /// Stay yourself, in place of root or the image's user; --keep remembers it
+    #[arg(long, overrides_with = "no_user")]
     user: bool,
-    /// Take the network away, all but a loopback of its own
-    #[arg(long)]
+    /// Lift the --user of an earlier run with --keep
+    #[arg(long, overrides_with = "user")]
+    no_user: bool,
+    /// Take the network away, all but a loopback of its own; --keep remembers it
+    #[arg(long, overrides_with = "net")]
     no_net: bool,
+    /// Lift the --no-net of an earlier run with --keep
+    #[arg(long, overrides_with = "no_net")]
+    net: bool,
     /// The program and its arguments [default: the image's]
     #[arg(value_name = "COMMAND", required_unless_present_any = ["image", "keep", "entrypoint"], trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -102,7 +108,8 @@ fn status_of(outcome: Result<u8>) -> u8 {
 fn run_in_overlay(args: &Args, options: Options) -> Result<u8> {
     refuse_nesting()?;
     let base = Base::find(args)?;
-    let program = Program::new(args, base.image.as_ref().map(|it| &it.image.process))?;
+    let program =
+        Program::new(args, base.limits.user, base.image.as_ref().map(|it| &it.image.process))?;
     let ids = namespace::enter()?;
     let mask = supervisor::block_signals()?;
     let mut layers = Layers::prepare(base, ids)?;
@@ -115,7 +122,7 @@ fn run_in_overlay(args: &Args, options: Options) -> Result<u8> {
         program: &program,
         root: &root,
         writable: &layers.base.writable,
-        network: if args.no_net { Network::Own } else { Network::Shared },
+        network: if layers.base.limits.no_net { Network::Own } else { Network::Shared },
         ids,
         mask,
         input: input.as_ref().map(GuardedInput::file),

@@ -29,7 +29,7 @@ pub struct Program {
 
 impl Program {
     /// Call it before `namespace::enter`, while the caller is still themselves.
-    pub fn new(args: &Args, image: Option<&Process>) -> Result<Self> {
+    pub fn new(args: &Args, stays_user: bool, image: Option<&Process>) -> Result<Self> {
         let owned = |words: &[String]| words.iter().map(OsString::from).collect::<Vec<_>>();
         let (mut words, default) = match (&args.entrypoint, image) {
             (Some(program), _) => {
@@ -46,7 +46,7 @@ impl Program {
                 if image.is_some() { "the image has no command" } else { "there is no command" };
             return Err(exit::usage(format!("{lack}; give one after --")));
         }
-        let caller = args.user.then(Account::current);
+        let caller = stays_user.then(Account::current);
         Ok(Self { words, image: image.cloned(), caller, directory: env::current_dir().ok() })
     }
 

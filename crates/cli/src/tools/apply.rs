@@ -8,15 +8,15 @@ use anyhow::{Result, ensure};
 use fuse_overlay::{Applied, ChangeKind, SharedLower};
 
 use super::{Intent, Target, TargetArgs, diff, escape};
-use crate::output::{self, BAD, count};
+use crate::output::{self, count};
 use crate::review::Choice;
 
 /// Keep the changes, or some of them: fold them into the topmost lower layer
 ///
-/// What is applied leaves the upper, and the merged tree stays as it was. If a lower file that it
-/// would replace or delete has changed meanwhile, it lists those conflicts and changes nothing.
-/// Lower files are replaced by rename and never written to, so they may be linked to a cache. After
-/// an interruption, run it again.
+/// Only what was changed in the overlay is applied, and it leaves the upper. If the lower has changed
+/// meanwhile where it would write or delete, it lists those conflicts and changes nothing. Lower
+/// files are replaced by rename and never written to, so they may be linked to a cache. An error
+/// leaves the lower as it was. After a kill, run it again.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -27,7 +27,7 @@ pub struct Args {
     /// List what would change in the lower layers, as `tricklefs diff` does, and change nothing
     #[arg(short = 'n', long)]
     dry_run: bool,
-    /// Overwrite conflicts, and go ahead even with all of /, or in a container engine's store
+    /// Overwrite conflicts, saving what they held, and go ahead even with all of /, or in a container engine's store
     #[arg(long)]
     force: bool,
     /// Say how many files were moved, copied and deleted
@@ -57,11 +57,9 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
     // The failure that is about to be reported matters more than one to find the conflicts.
     if outcome.is_err()
         && !args.force
-        && let Ok(conflicts) = target.conflicts(&choice)
+        && let Ok(listing) = target.changes(&choice)
     {
-        for path in conflicts {
-            output::note(format!("{BAD}conflict:{BAD:#} {}", escape(&path)));
-        }
+        diff::print_conflicts(&listing.conflicts);
     }
     outcome.map(|()| ExitCode::SUCCESS)
 }
@@ -74,7 +72,9 @@ fn warn_of_changes_elsewhere(target: &Target, choice: &Choice) -> Result<()> {
             .iter()
             .all(|dir| !path.starts_with(dir) && !Path::new(dir).starts_with(path))
     };
-    if let Some(change) = target.changes(choice)?.iter().find(|change| is_apart(&change.path)) {
+    if let Some(change) =
+        target.changes(choice)?.changes.iter().find(|change| is_apart(&change.path))
+    {
         let path = escape(&change.path);
         output::warn(format!(
             "changes outside the last run's --overlay stay pending, such as {path}; name them as PATHs"
@@ -89,7 +89,9 @@ fn warn_of_idle_globs(target: &Target, choice: &Choice, typed: &[String]) -> Res
         return Ok(());
     }
     let with = |excluded: &[String]| {
-        target.changes(&Choice { excluded: excluded.to_vec(), ..choice.clone() })
+        target
+            .changes(&Choice { excluded: excluded.to_vec(), ..choice.clone() })
+            .map(|it| it.changes)
     };
     let all = with(&[])?;
     // What a deleted directory held is not listed, but can be excluded.
@@ -109,10 +111,16 @@ fn apply(args: &Args, target: &Target, choice: &Choice) -> Result<()> {
     if args.dry_run {
         return Ok(diff::print(&target.plan_apply(choice, shared)?)?);
     }
-    let Applied { moved, copied, deleted, .. } = target.apply(choice, shared)?;
+    let Applied { moved, copied, deleted, renamed, .. } = target.apply(choice, shared)?;
     if args.verbose {
         let moved = count(moved, "file", "files");
-        writeln!(output::stdout(), "{moved} moved, {copied} copied, {deleted} deleted")?;
+        let renamed = (renamed > 0)
+            .then(|| format!(", {} renamed", count(renamed, "directory", "directories")));
+        writeln!(
+            output::stdout(),
+            "{moved} moved, {copied} copied, {deleted} deleted{}",
+            renamed.unwrap_or_default()
+        )?;
     }
     Ok(())
 }

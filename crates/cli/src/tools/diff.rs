@@ -12,12 +12,12 @@ use serde_json::{Value, json};
 use super::colour::Colouring;
 use super::{Intent, Target, TargetArgs, escape};
 use crate::output::{self, BAD, GOOD, NOTABLE, json_with_path};
-use crate::review::{Choice, Review};
+use crate::review::{Choice, Conflicts, Listing, Review};
 
 /// Show what was added (A), changed (C) and deleted (D), as a list or a patch
 ///
 /// A file that was copied up and is still the same is no change. A directory is changed if anything
-/// below it is.
+/// below it is. Conflicts, which `tricklefs apply` would refuse, are listed on stderr.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -32,7 +32,7 @@ pub struct Args {
     /// Show the changes to files and symlinks as a patch that `git apply` takes
     #[arg(short, long, conflicts_with_all = ["json", "null"])]
     patch: bool,
-    /// Print an array of objects with `kind` and `path`
+    /// Print an array of objects with `kind` and `path`, and `conflict` where there is one
     #[arg(long)]
     json: bool,
     /// End each line with a NUL, and escape nothing
@@ -71,7 +71,7 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
     let target = args.target.open(Intent::Read)?;
     let choice = args.part.choice(&target)?;
     if args.stat || args.patch {
-        let base = target.roots().patch_base(|| target.changes(&choice))?.into();
+        let base = target.roots().patch_base(|| Ok(target.changes(&choice)?.changes))?.into();
         let review = Review { stat: args.stat, patch: args.patch, base };
         let has_colour =
             anstream::AutoStream::choice(&io::stdout()) != anstream::ColorChoice::Never;
@@ -82,13 +82,20 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         }
         return Ok(ExitCode::SUCCESS);
     }
-    let changes = target.changes(&choice)?;
+    let Listing { changes, conflicts } = target.changes(&choice)?;
     match args {
-        Args { json: true, .. } => print_json(&changes),
+        Args { json: true, .. } => print_json(&changes, &conflicts),
         Args { null: true, .. } => print_raw(&changes),
         _ => print(&changes),
     }?;
+    print_conflicts(&conflicts);
     Ok(ExitCode::SUCCESS)
+}
+
+pub(super) fn print_conflicts(conflicts: &[PathBuf]) {
+    for path in conflicts {
+        output::note(format!("{BAD}conflict:{BAD:#} {}", escape(path)));
+    }
 }
 
 fn letter(kind: ChangeKind) -> (&'static str, anstyle::Style) {
@@ -108,8 +115,17 @@ pub(super) fn print(changes: &[Change]) -> io::Result<()> {
     out.flush()
 }
 
-fn print_json(changes: &[Change]) -> io::Result<()> {
-    let object = |change: &Change| json_with_path(json!({ "kind": change.kind }), &change.path);
+fn print_json(changes: &[Change], conflicts: &[PathBuf]) -> io::Result<()> {
+    let conflicts = Conflicts::new(conflicts);
+    let object = |Change { kind, path }: &Change| {
+        let is_conflict =
+            conflicts.cover(path) || *kind == ChangeKind::Deleted && conflicts.lie_below(path);
+        let fields = match is_conflict {
+            true => json!({ "kind": kind, "conflict": true }),
+            false => json!({ "kind": kind }),
+        };
+        json_with_path(fields, path)
+    };
     writeln!(io::stdout(), "{}", changes.iter().map(object).collect::<Value>())
 }
 

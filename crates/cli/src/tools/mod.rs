@@ -12,16 +12,17 @@ mod paths;
 mod target;
 
 use std::ffi::OsString;
+use std::os::fd::{AsFd, AsRawFd};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
-use fuse_overlay::{Mountpoint, Options};
+use fuse_overlay::{Mountpoint, Options, Outside};
 use image_layers::{Pull, Unpacked};
 
 use self::target::{Target, Unmounted};
 use crate::control;
 use crate::keep::{self, Keep};
-use crate::{exit, images, mount, mount_options, namespace, output, sys};
+use crate::{exit, images, logging, mount, mount_options, namespace, output, sys};
 
 const LAYERS: &str = "Layers, in place of TARGET";
 const UNMOUNTED_TARGET: &str = "The directory of `tricklefs run --keep`";
@@ -76,8 +77,9 @@ impl TargetArgs {
     }
 
     fn open(&self, intent: Intent) -> Result<Target> {
+        logging::without_repeats();
         let Some(path) = &self.target else {
-            return Target::unmounted(self.named_layers(intent)?, None);
+            return Target::unmounted(self.named_layers(intent)?, None, None);
         };
         if self.names_layers() {
             return Err(exit::usage("give either TARGET, or the layers in place of it"));
@@ -98,10 +100,12 @@ impl TargetArgs {
                     keep.lock()?;
                 }
                 // The owners in the upper are those of the run's user namespace.
+                let mut outside = None;
                 if !rustix::process::geteuid().is_root() {
+                    outside = (intent == Intent::Change).then(start_helper).transpose()?;
                     namespace::enter()?;
                 }
-                Target::unmounted(options, Some(keep))
+                Target::unmounted(options, Some(keep), outside)
             }
             (Some(Err(error)), _) | (None, Some(error)) => Err(error),
             (None, None) => {
@@ -126,6 +130,9 @@ impl TargetArgs {
         let keep = Keep::open(dir)?;
         let recorded = keep.recorded()?.unwrap_or_default();
         let image = keep.image()?.as_ref().map(images::reload).transpose()?;
+        if image.is_some() {
+            images::hold_for(&images::cache()?, &keep)?;
+        }
         ensure!(
             image.is_some() || !recorded.lowers.is_empty(),
             "{} names no layers: its file `image` is missing, and `options` has no lowerdir=",
@@ -184,6 +191,17 @@ impl TargetArgs {
             ),
         }
     }
+}
+
+/// Leaves a child outside the user namespace that this process is about to enter. It ends with us.
+fn start_helper() -> Result<Outside> {
+    let (ours, theirs) = Outside::pair()?;
+    let socket = theirs.as_fd().as_raw_fd();
+    sys::fork_daemon(&[socket], |others| {
+        drop(others);
+        u8::from(theirs.serve().is_err())
+    })?;
+    Ok(ours)
 }
 
 fn above_image(options: Options, image: Unpacked) -> Options {

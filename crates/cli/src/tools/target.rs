@@ -4,12 +4,12 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use fuse_overlay::{Applied, Change, Layers, Options, Selected, SharedLower};
+use fuse_overlay::{Applied, Change, Layers, Options, Outside, Selected, SharedLower};
 
 use super::paths::Roots;
 use crate::control::Daemon;
 use crate::keep::Keep;
-use crate::review::{Choice, Review};
+use crate::review::{Choice, Listing, Review};
 
 pub enum Target {
     Live(Box<Daemon>),
@@ -30,8 +30,17 @@ impl Unmounted {
 }
 
 impl Target {
-    pub fn unmounted(options: Options, keep: Option<Keep>) -> Result<Self> {
-        Ok(Self::Unmounted(Box::new(Unmounted { layers: Layers::new(&options)?, options, keep })))
+    pub fn unmounted(
+        options: Options,
+        keep: Option<Keep>,
+        outside: Option<Outside>,
+    ) -> Result<Self> {
+        let mut layers = outside.into_iter().fold(Layers::new(&options)?, Layers::helped_by);
+        // The user may have built in the real tree since the run.
+        if keep.is_some() {
+            layers = layers.renewing_times();
+        }
+        Ok(Self::Unmounted(Box::new(Unmounted { layers, options, keep })))
     }
 
     /// Topmost first.
@@ -67,10 +76,10 @@ impl Target {
         }
     }
 
-    pub fn changes(&self, choice: &Choice) -> Result<Vec<Change>> {
+    pub fn changes(&self, choice: &Choice) -> Result<Listing> {
         match self {
             Self::Live(daemon) => daemon.changes(choice),
-            Self::Unmounted(unmounted) => Ok(unmounted.select(choice)?.changes()?),
+            Self::Unmounted(unmounted) => Listing::of(&unmounted.select(choice)?),
         }
     }
 
@@ -78,13 +87,6 @@ impl Target {
         match self {
             Self::Live(daemon) => daemon.review(choice, review, out),
             Self::Unmounted(unmounted) => review.write(&unmounted.select(choice)?, out),
-        }
-    }
-
-    pub fn conflicts(&self, choice: &Choice) -> Result<Vec<PathBuf>> {
-        match self {
-            Self::Live(daemon) => daemon.conflicts(choice),
-            Self::Unmounted(unmounted) => Ok(unmounted.select(choice)?.conflicts()?),
         }
     }
 

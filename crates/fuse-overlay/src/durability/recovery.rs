@@ -14,7 +14,7 @@ use crate::format::{Pending, Risk, time_key};
 use crate::lower::LowerEntry;
 use crate::node::Node;
 use crate::sys::{Access, Errno, Handle, Name, RenameFlags, Result, ResultExt, Stat};
-use crate::upper::{Original, Session, Slot, Staged};
+use crate::upper::{Copied, Original, Session, Slot, Staged};
 
 /// Where the incomplete files go that a rollback takes out of the upper.
 const DISPLACED_DIR: &str = "displaced";
@@ -226,7 +226,7 @@ impl Durability {
         let stat = Stat { size: data.stat()?.size, ..old };
         let mut note = upper.layer.marks(damaged.place())?.note;
         let original = Original { layer: &upper.layer, file: damaged, stat, data: Some(data) };
-        let temp = upper.copy(&self.tree.caches.fds, &original, |temp| {
+        let Copied { temp, .. } = upper.copy(&self.tree.caches.fds, &original, |temp| {
             let number = note.origin.and_then(|origin| numbering.unseal(origin, &old));
             note.origin = number.map(|number| numbering.origin(number, &temp.stat));
             note.pending = None;

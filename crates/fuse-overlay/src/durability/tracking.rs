@@ -12,12 +12,15 @@ use super::records::Records;
 use super::state::State;
 use super::{Durability, Placement};
 use crate::node::{self, DurabilityTag, Node, UpperFile};
-use crate::sys::{Access, Errno, Filesystem, ResultExt, TIME_NOW};
+use crate::sys::{Access, Errno, Filesystem, Handle, ResultExt, TIME_NOW};
 use crate::tree::Tree;
 use crate::upper::{Session, Upper};
 
 /// The tracker's id for our directory in the workdir. No inode has this number.
 const SESSION_ID: FileId = 0;
+
+/// The same for the baseline.
+const BASELINE_ID: FileId = FileId::MAX;
 
 type Opened = io::Result<Option<Arc<dyn AsFd + Send + Sync>>>;
 
@@ -47,6 +50,14 @@ impl Source for NodeSource {
             records.iter().for_each(|records| records.abandon());
         }
         Ok(handle.map(|handle| handle as _))
+    }
+}
+
+struct BaselineSource(Arc<Handle>);
+
+impl Source for BaselineSource {
+    fn open(&self) -> Opened {
+        Ok((self.0.stat()?.nlink > 0).then(|| self.0.clone() as _))
     }
 }
 
@@ -142,6 +153,17 @@ impl Durability {
         let Some(session) = upper.session.get().or_log("write to the workdir") else { return };
         session.dir.set_times(TIME_NOW, TIME_NOW).or_log("touch the workdir");
         self.writeback.changed(SESSION_ID, || Arc::new(SessionSource(session.clone())));
+    }
+
+    pub fn track_baseline(&self, file: &Arc<Handle>) {
+        if !self.options.volatile {
+            self.writeback.changed(BASELINE_ID, || Arc::new(BaselineSource(file.clone())));
+        }
+    }
+
+    /// The baseline's file is about to be replaced or removed.
+    pub fn discard_baseline(&self) {
+        self.writeback.discard(BASELINE_ID);
     }
 
     /// Polls a file that a passthrough writer has open. Returns the id to give to [`Self::unwatch`].

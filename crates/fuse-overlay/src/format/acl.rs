@@ -1,6 +1,7 @@
 //! The xattr values that hold ids: POSIX ACLs and file capabilities.
 
 const HEADER: usize = 4;
+const VERSION: u32 = 2;
 const OWNER: u16 = 0x01;
 const NAMED_USER: u16 = 0x02;
 const GROUP: u16 = 0x04;
@@ -61,6 +62,50 @@ pub fn map_acl(acl: &[u8], uid: impl Fn(u32) -> u32, gid: impl Fn(u32) -> u32) -
         mapped.extend(id.to_le_bytes());
     }
     mapped
+}
+
+/// Without the entries whose id this user namespace cannot name.
+pub fn nameable(acl: &[u8]) -> Vec<u8> {
+    map_acl(acl, |id| id, |id| id)
+}
+
+fn raw_entries(acl: &[u8]) -> &[[u8; 8]] {
+    acl.get(HEADER..).unwrap_or_default().as_chunks().0
+}
+
+/// The nameable entries that `chmod` leaves alone. Empty if none of them names anybody.
+pub fn beyond_mode(acl: &[u8]) -> Vec<u8> {
+    let acl = nameable(acl);
+    let tagged = || entries(&acl).map(|(tag, ..)| tag).zip(raw_entries(&acl));
+    if !tagged().any(|(tag, _)| [NAMED_USER, NAMED_GROUP].contains(&tag)) {
+        return Vec::new();
+    }
+    tagged().filter(|(tag, _)| ![OWNER, MASK, OTHER].contains(tag)).flat_map(|it| *it.1).collect()
+}
+
+/// The entries of `outside` that are not nameable in `inside`, which is the same ACL as a user
+/// namespace shows it.
+pub fn unnameable(inside: &[u8], outside: &[u8]) -> Vec<[u8; 8]> {
+    let is_unnameable = |(tag, _, id)| [NAMED_USER, NAMED_GROUP].contains(&tag) && id == u32::MAX;
+    let pairs = entries(inside).map(is_unnameable).zip(raw_entries(outside));
+    pairs.filter_map(|(is_wanted, entry)| is_wanted.then_some(*entry)).collect()
+}
+
+/// Adds named entries to `acl`. An empty one stands for the mode `perm`.
+pub fn with_entries(acl: &[u8], perm: u32, named: &[[u8; 8]]) -> Vec<u8> {
+    let mut all: Vec<_> =
+        entries(acl).chain(entries(&[&[0; HEADER], named.as_flattened()].concat())).collect();
+    for (tag, shift) in [(OWNER, 6), (GROUP, 3), (MASK, 3), (OTHER, 0)] {
+        if permission(acl, tag).is_none() {
+            all.push((tag, (perm >> shift & 7) as u16, u32::MAX));
+        }
+    }
+    all.sort_by_key(|&(tag, _, id)| (tag, id));
+    all.dedup_by_key(|&mut (tag, _, id)| (tag, id));
+    let encode = |(tag, perm, id): (u16, u16, u32)| {
+        [&tag.to_le_bytes()[..], &perm.to_le_bytes(), &id.to_le_bytes()].concat()
+    };
+    VERSION.to_le_bytes().into_iter().chain(all.into_iter().flat_map(encode)).collect()
 }
 
 /// Revision 3 of a file capability ends in the uid of its namespace's root.

@@ -1,12 +1,17 @@
 //! How layers encode things, as pure functions of bytes. docs/format.md describes them.
 
 pub mod acl;
+mod base;
 pub mod index;
 pub mod names;
 mod note;
 mod owner;
 mod redirect;
 
+pub use base::{
+    Header, History, Initial, PathKey, RECORD_BYTES, Record, Role, Trust, Version, XattrDigests,
+    inode_key,
+};
 pub use note::{Note, Origin, Pending, Risk, time_key};
 pub use owner::Override;
 pub use redirect::{REDIRECT_MAX, Redirect};

@@ -12,6 +12,8 @@ pub const OPAQUE_FILE: &str = ".wh..wh..opq";
 pub const FOREIGN_OPAQUE: &str = "user.fuseoverlayfs.opaque";
 pub const ACCESS_ACL: &str = "system.posix_acl_access";
 pub const DEFAULT_ACL: &str = "system.posix_acl_default";
+/// The machine's policy gives it, by where a file is.
+pub const SECURITY_LABEL: &str = "security.selinux";
 pub const CAPABILITY: &str = "security.capability";
 
 const OVERRIDE_PREFIX: &[u8] = b"user.containers.override_";

@@ -1,16 +1,19 @@
 //! One layer on its own: what its entries are, in any of the formats that we read.
 
+mod cursor;
 mod exclusions;
 mod marks;
 mod recorded;
 mod scan;
 mod temporary_mode;
 
+use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+pub use cursor::Cursor;
 pub use exclusions::{Covered, Exclusions};
 pub use marks::Marks;
 use recorded::Belief;
@@ -18,11 +21,12 @@ pub use recorded::Records;
 pub use scan::{LayerListing, Probe};
 
 use crate::format::names::{self, Namespace};
-use crate::format::{Malformed, Override};
+use crate::format::{Malformed, Override, XattrDigests, digest};
 use crate::options::OwnerOverride;
 use crate::sys::process::Owner;
 use crate::sys::{
     Access, Errno, FileType, Filesystem, Handle, Place, Result, ResultExt, Stat, Xattrs,
+    nanoseconds,
 };
 
 /// How one mount reads all of its layers.
@@ -60,8 +64,8 @@ pub struct Layer {
     pub stand_in: Option<StandIn>,
     /// Its root is opaque. Kernel overlay ignores its own marker there, and so do we.
     pub hides_all_below: bool,
-    pub root_ino: u64,
-    device: u64,
+    /// As it was when the layer was opened.
+    pub root_stat: Stat,
     role: Role,
     reading: Arc<Reading>,
     temporary_modes: temporary_mode::TemporaryModes,
@@ -71,15 +75,13 @@ impl Layer {
     pub fn new(path: PathBuf, root: Handle, role: Role, reading: Arc<Reading>) -> Result<Self> {
         let on_root = reading.xattrs.list(root.place())?;
         let marked = |mode: &OwnerOverride| on_root.iter().any(|name| name == mode.xattr());
-        let stat = root.stat()?;
         let mut layer = Self {
             path,
             hides_all_below: false,
             filesystem: root.filesystem()?,
             owner_override: OwnerOverride::ALL.into_iter().find(marked),
             stand_in: None,
-            root_ino: stat.ino,
-            device: stat.dev,
+            root_stat: root.stat()?,
             root: Arc::new(root),
             role,
             reading,
@@ -102,6 +104,18 @@ impl Layer {
     /// With the owner, mode and type that the layer means, which may not be those on the disk.
     pub fn stat(&self, place: Place<'_>) -> Result<Stat> {
         self.interpret(place, self.real_stat(place)?)
+    }
+
+    /// Changes with an entry's data, mode or owner, but not when it is renamed or linked. That of a
+    /// directory leaves out the owner's permissions, which `apply` may have to add.
+    pub fn fingerprint(&self, stat: &Stat) -> u64 {
+        // A server may renumber its inodes.
+        let ino = if self.filesystem == Filesystem::Remote { 0 } else { stat.ino };
+        let (perm, size, mtime) = match stat.is_dir() {
+            true => (stat.perm & !0o700, 0, 0),
+            false => (stat.perm, stat.size, nanoseconds(stat.mtime) as u64),
+        };
+        digest(&[ino, size, mtime, perm.into(), stat.uid.into(), stat.gid.into()])
     }
 
     fn real_stat(&self, place: Place<'_>) -> Result<Stat> {
@@ -214,6 +228,19 @@ impl Layer {
             }
         }
         Ok(shown)
+    }
+
+    /// All xattrs by the names that programs know, but the label that the machine's policy gives.
+    pub fn xattrs(&self, place: Place<'_>) -> Result<BTreeMap<OsString, Vec<u8>>> {
+        let mut xattrs = BTreeMap::new();
+        for name in self.xattr_names(place)?.into_iter().filter(|it| it != names::SECURITY_LABEL) {
+            xattrs.extend(self.xattr(place, &name)?.map(|value| (name, value)));
+        }
+        Ok(xattrs)
+    }
+
+    pub fn xattr_digests(&self, place: Place<'_>) -> Result<XattrDigests> {
+        Ok(XattrDigests::of(&self.xattrs(place)?))
     }
 
     /// Whether `stored` stands for an xattr that the file's real owner could not have set.

@@ -38,7 +38,7 @@ impl Layer {
                 exclusions.covered_dir(dir, name)?.stat()
             } else if self.role == Role::Lower && exclusions.hides(&cached) {
                 Err(Errno::NOENT)
-            } else if cached.dev != self.device
+            } else if cached.dev != self.root_stat.dev
                 || matches!(self.filesystem, Filesystem::Remote | Filesystem::Overlay)
             {
                 place.stat()

@@ -1,5 +1,6 @@
 //! One directory of one lower layer, which can be opened again at any time.
 
+use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -27,7 +28,7 @@ pub struct LowerDir {
 
 impl LowerDir {
     pub(super) fn root(layer: Layer, depth: usize, caches: Arc<Caches>) -> Arc<Self> {
-        let ino = layer.root_ino;
+        let ino = layer.root_stat.ino;
         Arc::new(Self { home: Arc::new(Home { layer, depth, caches }), ino, parent: None })
     }
 
@@ -43,6 +44,15 @@ impl LowerDir {
     /// How many lower layers lie above this one.
     pub fn depth(&self) -> usize {
         self.home.depth
+    }
+
+    pub fn ino(&self) -> u64 {
+        self.ino
+    }
+
+    /// `None` for the layer's root.
+    pub(super) fn place_in_parent(&self) -> Option<(&Self, &OsStr)> {
+        self.parent.as_ref().map(|(dir, name, _)| (&**dir, &**name))
     }
 
     /// Whether both are one directory, looked up with the same permissions.

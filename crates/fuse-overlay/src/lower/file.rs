@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::permissions::{Permissions, is_public};
 use super::stack::Effort;
 use super::{Lower, LowerDir, LowerEntry, Lowers, Stack};
-use crate::format::{Malformed, Redirect, time_key};
+use crate::format::{Malformed, PathKey, Redirect, time_key};
 use crate::sys::Name;
 use crate::sys::{
     Access, Errno, Filesystem, Handle, Place, Result, Stat, from_nanoseconds, nanoseconds,
@@ -125,6 +125,18 @@ impl LowerFile {
         &self.stack.dirs[usize::from(self.position)]
     }
 
+    pub(super) fn name(&self) -> &OsStr {
+        &self.name
+    }
+
+    pub(super) fn was_linked(&self) -> bool {
+        self.names == Names::Several
+    }
+
+    pub(super) fn permissions_key(&self) -> u32 {
+        self.permissions.key()
+    }
+
     pub fn size(&self) -> u64 {
         self.size
     }
@@ -209,6 +221,13 @@ impl LowerFile {
 }
 
 impl Lower {
+    pub fn key(&self) -> PathKey {
+        match self {
+            Self::Dir(stack) => stack.key(),
+            Self::File(file) => file.stack.key().child(&file.name),
+        }
+    }
+
     /// Where the merged lower layers have it. A path too long for a redirect is taken from the
     /// topmost directory's own layer.
     pub fn path(&self) -> PathBuf {

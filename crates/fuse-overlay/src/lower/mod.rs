@@ -3,21 +3,24 @@
 mod dir;
 mod file;
 mod permissions;
+mod sightings;
 mod stack;
 
+use std::ffi::OsStr;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
 pub use dir::LowerDir;
 pub use file::LowerFile;
+pub use sightings::Sightings;
 pub use stack::Stack;
 
 use crate::cache::Cache;
 use crate::fds::Descriptors;
 use crate::layer::Layer;
 use crate::listing::{Listing, LiveListing};
-use crate::sys::{ResultExt, Stat};
+use crate::sys::{Place, Result, ResultExt, Stat};
 
 /// The memory that the cached listings of each kind may take together.
 const LISTING_BYTES: usize = 32 << 20;
@@ -28,6 +31,7 @@ pub struct Caches {
     pub listings: Cache<Listing>,
     /// Of the directories that change, by node.
     pub live_listings: Cache<Mutex<LiveListing>>,
+    pub sightings: Sightings,
 }
 
 impl Caches {
@@ -36,6 +40,7 @@ impl Caches {
             fds: Descriptors::new(descriptors),
             listings: Cache::new(LISTING_BYTES, 1),
             live_listings: Cache::new(LISTING_BYTES, 1),
+            sightings: Sightings::new(),
         }
     }
 }
@@ -60,6 +65,10 @@ impl Lowers {
 
     pub fn caches(&self) -> &Arc<Caches> {
         &self.caches
+    }
+
+    pub fn top(&self) -> &Layer {
+        self.roots[0].layer()
     }
 
     pub fn layers(&self) -> impl Iterator<Item = &Layer> {
@@ -109,13 +118,39 @@ impl Lower {
 
     /// The layer that the attributes come from.
     pub fn layer(&self) -> &Layer {
+        self.dir_in_layer().layer()
+    }
+
+    /// How many lower layers lie above that one.
+    pub fn depth(&self) -> usize {
+        self.dir_in_layer().depth()
+    }
+
+    fn dir_in_layer(&self) -> &LowerDir {
         match self {
-            Self::Dir(stack) => stack.top().layer(),
-            Self::File(file) => file.dir().layer(),
+            Self::Dir(stack) => stack.top(),
+            Self::File(file) => file.dir(),
+        }
+    }
+
+    /// `None` for the root.
+    fn place_in_parent(&self) -> Option<(&LowerDir, &OsStr)> {
+        match self {
+            Self::Dir(stack) => stack.top().place_in_parent(),
+            Self::File(file) => Some((file.dir(), file.name())),
+        }
+    }
+
+    /// Runs `look` on the file that holds the attributes.
+    pub fn with_place<T>(&self, look: impl FnOnce(Place<'_>) -> Result<T>) -> Result<T> {
+        match self {
+            Self::Dir(stack) => look(stack.top().handle()?.place()),
+            Self::File(file) => file.with_place(look),
         }
     }
 }
 
+#[derive(Clone)]
 pub struct LowerEntry {
     pub lower: Lower,
     pub stat: Stat,

@@ -1,6 +1,7 @@
 //! The kernel checks access against the attributes that it has cached, and the daemon opens a
 //! lower entry later, by name. What it opens must not be more private than what was checked.
 
+use crate::format::digest;
 use crate::layer::Layer;
 use crate::sys::{Errno, FileType, Place, Result, Stat};
 
@@ -16,6 +17,10 @@ pub struct Permissions {
 impl Permissions {
     pub fn of(stat: &Stat) -> Self {
         Self { kind: stat.kind, perm: stat.perm as u16, uid: stat.uid, gid: stat.gid }
+    }
+
+    pub fn key(self) -> u32 {
+        digest(&[self.perm.into(), self.uid.into(), self.gid.into()]) as u32
     }
 
     pub fn put_on(self, stat: Stat) -> Stat {

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::{Lower, LowerDir, LowerEntry, LowerFile, Lowers};
 use crate::cache::Key;
-use crate::format::{REDIRECT_MAX, Redirect};
+use crate::format::{PathKey, REDIRECT_MAX, Redirect};
 use crate::layer::Probe;
 use crate::listing::{Listing, Merger};
 use crate::sys::Name;
@@ -39,6 +39,7 @@ pub struct Stack {
     pub(super) dirs: Box<[Arc<LowerDir>]>,
     /// What a redirect to this directory says. `None` if that would be too long.
     path: Option<Box<[u8]>>,
+    key: PathKey,
     /// About how many probes cost as much as listing the directory.
     listing_cost: u64,
     wasted_probes: AtomicU64,
@@ -46,17 +47,25 @@ pub struct Stack {
 
 impl Stack {
     pub(super) fn root(lowers: Arc<Lowers>, dirs: Vec<Arc<LowerDir>>) -> Arc<Self> {
-        Self::new(lowers, dirs, Some(Box::default()), 4096)
+        Self::new(lowers, dirs, Some(Box::default()), PathKey::ROOT, 4096)
     }
 
     fn new(
         lowers: Arc<Lowers>,
         dirs: Vec<Arc<LowerDir>>,
         path: Option<Box<[u8]>>,
+        key: PathKey,
         top_size: u64,
     ) -> Arc<Self> {
         let listing_cost = 4 * dirs.len() as u64 + top_size / 256;
-        Arc::new(Self { lowers, dirs: dirs.into(), path, listing_cost, wasted_probes: 0.into() })
+        Arc::new(Self {
+            lowers,
+            dirs: dirs.into(),
+            path,
+            key,
+            listing_cost,
+            wasted_probes: 0.into(),
+        })
     }
 
     pub fn top(&self) -> &Arc<LowerDir> {
@@ -65,6 +74,10 @@ impl Stack {
 
     pub fn dirs(&self) -> &[Arc<LowerDir>] {
         &self.dirs
+    }
+
+    pub fn key(&self) -> PathKey {
+        self.key
     }
 
     pub fn is_same_as(&self, other: &Self) -> bool {
@@ -185,7 +198,7 @@ impl Stack {
         }
         let path = self.path.as_ref().map(|path| [path, &b"/"[..], name.as_bytes()].concat());
         let path = path.filter(|path| path.len() <= REDIRECT_MAX).map(Into::into);
-        let stack = Self::new(self.lowers.clone(), dirs, path, stat.size);
+        let stack = Self::new(self.lowers.clone(), dirs, path, self.key.child(name), stat.size);
         Ok(Some(LowerEntry { lower: Lower::Dir(stack), stat }))
     }
 

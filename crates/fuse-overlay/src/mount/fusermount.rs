@@ -25,6 +25,8 @@ const FLAG_NAMES: &[(MsFlags, &str)] = &[
     (MountFlags::NOSYMFOLLOW, "nosymfollow"),
 ];
 
+const INSTALL: &str = "install the package fuse3, or work inside `unshare -Urm`";
+
 /// What the helper may say, and what to do about it.
 const REMEDIES: &[(&str, &str)] = &[
     ("user_allow_other", "drop allow_other and allow_root, or have root add that line"),
@@ -69,14 +71,12 @@ pub(super) fn unmount(path: &Path, lazy: bool) -> Result<()> {
 }
 
 fn run(problem: &str, start: impl Fn(&mut Command) -> io::Result<Output>) -> Result<Output> {
-    let attempt = |program| start(Command::new(program).env("LC_ALL", "C"));
-    let outcome = attempt("fusermount3").or_else(|error| match error.kind() {
-        io::ErrorKind::NotFound => attempt("fusermount"),
-        _ => Err(error),
-    });
+    let program = ["fusermount3", "fusermount"].into_iter().find_map(host::find_program);
+    let program = program
+        .ok_or_else(|| Error::new(format!("{problem}: fusermount3 is missing")).remedy(INSTALL))?;
+    let outcome = start(Command::new(program).env("LC_ALL", "C"));
     outcome.map_err(|error| {
-        Error::io(format!("{problem}: cannot run fusermount3"), error)
-            .remedy("install the package fuse3, or work inside `unshare -Urm`")
+        Error::io(format!("{problem}: cannot run fusermount3"), error).remedy(INSTALL)
     })
 }
 

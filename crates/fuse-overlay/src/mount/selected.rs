@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use super::Mount;
 use crate::error::Result;
 use crate::overlay::Overlay;
-use crate::tools::{self, Applied, Change, FileVersion, Layers, Selection, SharedLower};
+use crate::tools::{Applied, Change, FileVersion, Layers, Review, Selection, SharedLower};
 
 /// Some of an upper layer's changes. [`Mount::select`] and [`Layers::select`] make it.
 pub struct Selected<'a> {
@@ -44,24 +44,27 @@ impl Selected<'_> {
         }
     }
 
-    /// Like [`Mount::changes`]. A directory above them is listed only if it has to be made.
-    pub fn changes(&self) -> Result<Vec<Change>> {
-        self.read(|overlay| tools::selected_changes(&overlay.tree, &self.selection))
+    /// Runs `look` on the changes as they are now. That reads the layers once for several questions.
+    pub fn review<T>(&self, look: impl FnOnce(&Review) -> T) -> Result<T> {
+        self.read(|overlay| Ok(look(&Review::new(overlay, &self.selection)?)))
     }
 
-    /// Shows `visit` each changed regular file and symlink, sorted by the bytes of the path: as the
-    /// lower layers have it, and as the merged tree has. Those of a deleted directory are among them.
+    /// As [`Review::changes`].
+    pub fn changes(&self) -> Result<Vec<Change>> {
+        self.review(|review| review.changes())
+    }
+
+    /// As [`Review::compare`].
     pub fn compare(
         &self,
-        mut visit: impl FnMut(&Path, Option<&FileVersion>, Option<&FileVersion>) -> io::Result<()>,
+        visit: impl FnMut(&Path, Option<&FileVersion>, Option<&FileVersion>) -> io::Result<()>,
     ) -> Result<()> {
-        self.read(|overlay| tools::compare(&overlay.tree, &self.selection, &mut visit))
+        self.review(|review| review.compare(visit))?
     }
 
-    /// The lower entries that an apply would destroy, and that have changed or appeared since the
-    /// upper hid them. An upper that only other programs have written has none.
+    /// As [`Review::conflicts`].
     pub fn conflicts(&self) -> Result<Vec<PathBuf>> {
-        self.read(|overlay| tools::find_conflicts(overlay, &self.selection))
+        self.review(|review| review.conflicts())
     }
 
     /// What [`apply`](Self::apply) would change in the lower layers, or why it would refuse.

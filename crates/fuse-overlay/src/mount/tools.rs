@@ -4,7 +4,7 @@ use std::io::Write;
 
 use super::Mount;
 use crate::error::{Error, Result};
-use crate::tools::{self, Applied, Change, Request, Selection, SharedLower, Usage};
+use crate::tools::{self, Applied, Change, Request, Review, Selection, SharedLower, Usage};
 
 impl Mount {
     /// How the merged tree differs from the lower layers alone, sorted by the bytes of the path.
@@ -29,15 +29,16 @@ impl Mount {
     /// Folds the upper layer into the topmost lower one, durably. The upper ends up empty, and the
     /// merged tree as it was. Requests wait meanwhile.
     ///
-    /// Lower files are replaced by rename and never written to. After an error or a kill nothing is
-    /// lost, and another call finishes the work.
+    /// Only what the run changed is applied. Lower files are replaced by rename and never written
+    /// to. An error leaves the lower as it was, and after a kill another call finishes the work.
+    /// What cannot be kept, and where `shared` has made it save something, is logged as a warning.
     pub fn apply(&self, shared: SharedLower) -> Result<Applied> {
         self.apply_of(&Selection::default(), shared)
     }
 
     pub(super) fn apply_of(&self, selection: &Selection, shared: SharedLower) -> Result<Applied> {
         let _lowers = self.open_lowers()?;
-        let request = Request { selection, shared, usage: Usage::Mounted };
+        let request = Request::new(selection, shared, Usage::Mounted);
         request.check(&self.overlay)?;
         tools::check_live_apply(&self.overlay)?;
         // The bulk of the waiting for the disk is done while requests still run.
@@ -66,8 +67,8 @@ impl Mount {
     ) -> Result<Vec<Change>> {
         let _lowers = self.open_lowers()?;
         self.flush_cache()?;
-        Request { selection, shared, usage: Usage::Mounted }.rehearse(&self.overlay)?;
         tools::check_live_apply(&self.overlay)?;
-        tools::selected_changes(&self.overlay.tree, selection)
+        let merge = Request::new(selection, shared, Usage::Mounted).rehearse(&self.overlay)?;
+        Ok(Review::of(merge, selection)?.changes())
     }
 }

@@ -249,8 +249,12 @@ thread_local! {
 
 impl Drop for Node {
     fn drop(&mut self) {
+        let had_name = !self.state.get_mut().links.is_empty();
         let parents = self.orphan();
         let state = std::mem::take(self.state.get_mut());
+        if had_name {
+            self.table.remember_sighting(&state);
+        }
         self.table.release(self, state);
         // Only the outermost drop lets go of parents, or a deep tree would overflow the stack.
         // While the thread itself ends there is no list, and they go the ordinary way.

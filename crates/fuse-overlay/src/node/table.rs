@@ -233,6 +233,13 @@ impl Table {
         }
     }
 
+    /// For a node that is about to stop standing for its name.
+    pub fn remember_sighting(&self, state: &State) {
+        if let Some(lower) = state.lower().filter(|_| state.upper_id().is_none()) {
+            self.caches.sightings.forgotten(lower);
+        }
+    }
+
     fn give_memory_back(&self) {
         if self.slots.len().max(FORGETS_BETWEEN_TRIMS as usize) < self.slots.capacity() / 4 {
             self.slots.shrink_to_fit();

@@ -13,7 +13,7 @@ use crate::layer::Probe;
 use crate::lower::{Lower, LowerFile};
 use crate::node::{Content, Locator, Node, UpperFile};
 use crate::overlay::Overlay;
-use crate::sys::{Access, Errno, Name, Result, ResultExt, timespec};
+use crate::sys::{Access, Errno, Name, Result, ResultExt, Stat, timespec};
 use crate::tree::Tree;
 use crate::upper::{Index, Original, Slot, TempFile};
 
@@ -44,6 +44,13 @@ pub(super) struct FinishedCopy {
     pub temp: TempFile,
     pub file: UpperFile,
     pub content: Content,
+}
+
+/// What a copy is made from, with its attributes before any truncation.
+#[derive(Clone, Copy)]
+struct Source<'a> {
+    lower: &'a Lower,
+    stat: Stat,
 }
 
 impl Need {
@@ -152,13 +159,7 @@ impl Overlay {
         if let Some(lower) = lower.file() {
             lower.confirm(file.place(), &stat)?;
         }
-        // A version that came after the lookup is one that programs may never have seen.
-        if lower.file().is_some_and(|lower| lower.is_as_looked_up(&stat)) {
-            self.baseline.supersede(self.tree.writable()?, || Ok(stat));
-        }
-        if stat.is_dir() {
-            self.baseline.supersede_attributes(self.tree.writable()?, &stat);
-        }
+        let source = Source { lower: &lower, stat };
         if let Need::Truncate(size) = need {
             (stat.size, stat.mtime) = (size, timespec(SystemTime::now()));
         }
@@ -175,13 +176,14 @@ impl Overlay {
             data => (Content::Whole, data),
         };
         let original = Original { layer, file: &file, stat, data: data.as_deref() };
-        self.copy_and_publish(node, &original, content, need)
+        self.copy_and_publish(node, source, &original, content, need)
     }
 
     /// The caller holds the node's copy-up lock.
     fn copy_and_publish(
         &self,
         node: &Arc<Node>,
+        source: Source<'_>,
         original: &Original<'_>,
         content: Content,
         need: Need,
@@ -207,7 +209,7 @@ impl Overlay {
         // A hard link that parts from the others becomes another file.
         let keeps_number = indexed || stat.is_dir() || stat.nlink == 1;
         let mut unstored_number = Some(number).filter(|_| keeps_number && !stat.is_dir());
-        let temp = upper.copy(&tree.caches.fds, original, |temp| {
+        let copied = upper.copy(&tree.caches.fds, original, |temp| {
             if content == Content::MetadataOnly {
                 temp.handle.truncate(stat.size)?;
                 upper.set_marker(&temp.handle, Marker::Metacopy, b"")?;
@@ -220,6 +222,8 @@ impl Overlay {
                 upper.set_marker(&temp.handle, Marker::Nlink, &index::encode_extra_links(others))
             })
         })?;
+        self.record_copy(source.lower, &source.stat, original.data, &copied);
+        let temp = copied.temp;
         if content == Content::MetadataOnly {
             self.durability.write_metacopy(&temp.handle)?;
         }

@@ -56,7 +56,7 @@ impl Overlay {
         change.reserve_inode(new.spec.kind)?;
         let _entries = lock_entries([parent]);
         let slot = Slot { dir: &dir, name };
-        let vacancy = vacancy(&self.tree, parent, slot)?;
+        let vacancy = self.vacancy(parent, slot)?;
         let inherited = inherit_from(&self.tree, &dir, new)?;
         let needs_marks = names::looks_like_whiteout(name) || upper.layer.owner_override.is_some();
         let in_place = vacancy.occupant == Occupant::Nothing && !needs_marks;
@@ -146,7 +146,7 @@ impl Overlay {
 
         let entries = lock_entries([parent]);
         let slot = Slot { dir: &dir, name };
-        let occupant = vacancy(&self.tree, parent, slot)?.occupant;
+        let occupant = self.vacancy(parent, slot)?.occupant;
         let noted = self.tree.begin_name_change(Step::Link { node, to: (parent, name) }, None);
         match occupant {
             Occupant::Nothing => upper.link(&file, slot)?,
@@ -183,24 +183,30 @@ impl Overlay {
         self.tree.keep_number(node)?;
         prepare_for_marker_name(&self.tree, node, name)
     }
-}
 
-/// The caller holds the entries lock of `parent`.
-pub(super) fn vacancy(tree: &Tree, parent: &Node, slot: Slot<'_>) -> Result<Vacancy> {
-    let upper = tree.writable()?;
-    if parent.is_removed() {
-        return Err(Errno::NOENT);
-    }
-    let lower_has_name = tree.lower_has(parent, slot.name)?;
-    match upper.occupant(slot, lower_has_name)? {
-        Occupant::Entry => Err(Errno::EXIST),
-        Occupant::Nothing if lower_has_name => Err(Errno::EXIST),
-        occupant => {
-            if names::looks_like_whiteout(slot.name) {
-                tree.keeping_times(parent, slot.dir, || upper.free_marker_name(slot))?;
-            }
-            Ok(Vacancy { occupant, lower_has_name })
+    /// Readies a name for a new entry. The caller holds the entries lock of `parent`.
+    pub(super) fn vacancy(&self, parent: &Node, slot: Slot<'_>) -> Result<Vacancy> {
+        let (tree, upper) = (&self.tree, self.tree.writable()?);
+        if parent.is_removed() {
+            return Err(Errno::NOENT);
         }
+        let mut lower_has_name = tree.lower_has(parent, slot.name)?;
+        let occupant = upper.occupant(slot, lower_has_name)?;
+        if occupant == Occupant::Entry {
+            return Err(Errno::EXIST);
+        }
+        if occupant == Occupant::Nothing {
+            // A cached listing may have a name that has been deleted in the lower layer since.
+            if let Some(stack) = parent.stack().filter(|_| lower_has_name) {
+                stack.lookup(&slot.name.into())?.map_or(Ok(()), |_| Err(Errno::EXIST))?;
+                lower_has_name = false;
+            }
+            self.record_vacancy(parent, slot.name);
+        }
+        if names::looks_like_whiteout(slot.name) {
+            tree.keeping_times(parent, slot.dir, || upper.free_marker_name(slot))?;
+        }
+        Ok(Vacancy { occupant, lower_has_name })
     }
 }
 

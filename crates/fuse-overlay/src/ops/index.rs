@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::Need;
 use super::copy_up::{CopyUp, FinishedCopy};
-use crate::format::index;
 use crate::format::names::{self, Marker};
+use crate::format::{Role, index};
 use crate::node::{Link, Node};
 use crate::overlay::Overlay;
 use crate::sys::{Errno, Name, Result, ResultExt};
@@ -70,6 +70,10 @@ impl Overlay {
         let extra = upper.layer.marks(file.place())?.extra_links;
         if names::looks_like_whiteout(name) {
             upper.mark_ordinary(&file)?;
+        }
+        if let Some(hidden) = parent.stack().map(|stack| stack.lookup(name)).transpose()?.flatten()
+        {
+            self.record_hidden(&hidden.lower, Role::Fallback);
         }
         // In this order a crash leaves the count too high, which loses nothing.
         self.tree.keeping_times(parent, &dir, || upper.link(&file, slot))?;

@@ -1,6 +1,7 @@
 //! What each filesystem operation means. The kernel has checked permissions already.
 
 mod attr;
+mod base;
 mod copy_up;
 mod create;
 mod flags;
@@ -19,6 +20,7 @@ use std::ffi::OsStr;
 use std::sync::Arc;
 
 pub use attr::{SetAttr, loses_setid, read_link, statfs};
+pub use base::LARGEST_HASHED;
 pub use copy_up::Need;
 pub use create::NewEntry;
 pub use flags::inode_flags;

@@ -64,8 +64,6 @@ impl Overlay {
         parent: &Arc<Node>,
         name: &OsStr,
     ) -> Result<()> {
-        let lower = node.state().lower().cloned();
-        lower.inspect(|lower| self.supersede(lower));
         if node.state().is_indexed() {
             self.copy_up(node, Need::Removal)?;
             self.link_up(node, parent, &name.into())?;
@@ -92,6 +90,7 @@ impl Overlay {
             self.tree.keep_dir_number(node).or_log("store a directory's number");
         }
 
+        self.record_removal(node);
         let step = removal_step(node, parent, name, unlinking.as_ref());
         let _noted = self.tree.begin_name_change(step, None);
         let mut state = node.state();

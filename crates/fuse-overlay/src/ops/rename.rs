@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::sync::Arc;
 
-use super::create::{prepare_for_marker_name, vacancy};
+use super::create::prepare_for_marker_name;
 use super::remove::{freeze_link_count, prepare_unlinking, removal_step, remove_name};
 use super::{Need, lock_entries, still_leads_to};
 use crate::durability::{Durability, ReplaceGuard};
@@ -248,13 +248,14 @@ impl Overlay {
     ) -> Result<()> {
         let upper = self.tree.writable()?;
         let occupant = match target {
-            None => vacancy(&self.tree, to.parent, to_slot)?.occupant,
+            None => self.vacancy(to.parent, to_slot)?.occupant,
             Some(target) if target.is_dir() && !self.tree.is_empty(target)? => {
                 return Err(Errno::NOTEMPTY);
             }
             Some(target) if target.is_upper() => Occupant::Entry,
             Some(_) => Occupant::Nothing,
         };
+        target.inspect(|target| self.record_removal(target));
         let hide_source = self.tree.lower_has(from.parent, from.name)?;
         let arrival = Arrival { from: from_slot, is_dir: source.is_dir(), hide_source };
         if let Some(target) = target.filter(|target| target.is_dir() && target.is_upper()) {

@@ -3,6 +3,7 @@
 //! docs/architecture.md has the order in which locks are taken.
 
 mod facts;
+mod interrupted;
 mod open;
 mod resume;
 mod roots;
@@ -17,7 +18,6 @@ pub use facts::Facts;
 use writeback::{Drained, WriteError};
 
 use crate::durability::Durability;
-use crate::lower::Lower;
 use crate::options::Options;
 use crate::quota::Quota;
 use crate::saved::{Fact, Kind};
@@ -31,6 +31,7 @@ pub struct Overlay {
     pub tree: Arc<Tree>,
     pub durability: Durability,
     pub baseline: Baseline,
+    pub work: Option<Arc<Handle>>,
     pub quota: Quota,
     pub copy_ups: AtomicU64,
     /// Has a shared flock while we serve the upper, so that other daemons and the tools can tell.
@@ -59,26 +60,6 @@ impl Overlay {
         self.tree.layers.reading.exclusions.mounted_as(device);
     }
 
-    /// For a mount that has succeeded: from now on, `apply` notices changes to the lower layers.
-    pub fn begin_baseline(&self) {
-        if let Ok(upper) = self.tree.writable() {
-            self.baseline.begin(upper).or_log("record when the upper was first mounted");
-        }
-    }
-
-    /// Says that the upper is about to hide `lower` as it is now. The caller holds no node's state.
-    pub fn supersede(&self, lower: &Lower) {
-        let Ok(upper) = self.tree.writable() else { return };
-        self.baseline.supersede(upper, || match lower {
-            Lower::Dir(stack) => stack.top().handle()?.stat(),
-            Lower::File(file) => {
-                let now = file.with_place(|place| lower.layer().stat(place))?;
-                // The version that the mount has shown is gone.
-                if file.is_as_looked_up(&now) { Ok(now) } else { Err(Errno::NOENT) }
-            }
-        });
-    }
-
     /// Reads the lower layers again at and below `paths`, or everywhere if there are none.
     pub fn refresh(&self, paths: &[PathBuf]) -> Result<Vec<Stale>> {
         let mut names: Vec<Vec<&OsStr>> = Vec::new();
@@ -97,7 +78,9 @@ impl Overlay {
         if paths.is_empty() {
             self.quota.recount();
         }
-        Ok(self.finish_reload(paused.reload(&names)))
+        let reloaded = paused.reload(&names);
+        names.iter().for_each(|path| paused.note_refresh(path));
+        Ok(self.finish_reload(reloaded))
     }
 
     /// Returns what the kernel must drop. The caller still holds the pause lock exclusively.
@@ -122,6 +105,7 @@ impl Overlay {
         // The next mount may come before the backlog is done, or after the workdir has been tidied.
         self.quota.save();
         self.stop_serving();
+        self.baseline.close();
         let drained = self.durability.drain(limit);
         self.quota.save();
         drained

@@ -166,6 +166,14 @@ impl Overlay {
                 Error::io("cannot recover the upper directory after a crash", errno)
                     .remedy("make room on its disk, or run `tricklefs check --repair`")
             })?;
+            let mend = || match overlay.pending_journal()? {
+                Some(journal) if !overlay.shares_upper() => overlay.mend_after_apply(&journal),
+                _ => Ok(()),
+            };
+            mend().map_err(|errno| {
+                Error::io("cannot mend the upper directory after an interrupted apply", errno)
+                    .remedy("make room on its disk, and try again")
+            })?;
             if options.cap.is_set() && !overlay.shares_upper() {
                 overlay.quota.inherit(saved.filter(|_| workdir.predecessors.dead.is_empty()));
             }
@@ -230,10 +238,7 @@ impl Overlay {
                 upper_lock = upper_lock.or_else(|| claim_upper(layer, &mut warnings));
             }
         }
-        let roots =
-            [upper_stat.as_ref(), lower_stats.first()].map(|root| root.map_or(0, |it| it.ino));
-        let unentered = work.as_ref().filter(|_| workdir.is_none()).map(|work| &work.handle);
-        let baseline = Baseline::read(upper_layer.as_ref(), roots, unentered);
+        let baseline = Baseline::new(lower_stats[0]);
         if options.metacopy && abilities.is_some_and(|can| can.markers.is_none()) {
             warnings.push("ignoring metacopy=on: the upper filesystem has no xattrs".into());
         }
@@ -260,7 +265,7 @@ impl Overlay {
         });
         let caches = Arc::new(Caches::new(descriptors));
         let lower_roots = layers.iter().map(|layer| layer.root.clone());
-        let _roots = lower_roots.chain(work.map(|root| Arc::new(root.handle))).collect();
+        let (_roots, work) = (lower_roots.collect(), work.map(|root| Arc::new(root.handle)));
         let lowers = Lowers::new(layers, options.data_lowers.len(), &caches);
         let layers = LayerSet { lowers, top, index, reading };
         let ids = Ids::new(&options.uids, &options.gids, overflow);
@@ -282,6 +287,7 @@ impl Overlay {
             tree,
             durability,
             baseline,
+            work,
             quota,
             copy_ups,
             upper_lock,

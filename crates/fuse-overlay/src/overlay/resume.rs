@@ -89,6 +89,7 @@ impl Overlay {
         );
         self.tree.numbering.save_in(saved);
         self.tree.table.save_in(saved);
+        self.tree.caches.sightings.save_in(saved);
         self.durability.save_errors_in(saved);
     }
 
@@ -106,7 +107,12 @@ impl Overlay {
         let overlay = Self::assemble(options, Start::Resume(carried), roots, workdir.as_ref())?;
         device.inspect(|&device| overlay.mounted_as(device));
         overlay.save_in(saved);
+        overlay.baseline.allow();
         let records = overlay.durability.resume().map_err(failed)?;
+        if workdir.is_some() {
+            let journal = overlay.pending_journal().map_err(failed)?;
+            journal.iter().try_for_each(|it| overlay.mend_after_apply(it)).map_err(failed)?;
+        }
         overlay.tree.resume(inherited).map_err(failed)?;
         Ok((overlay, records))
     }

@@ -45,6 +45,8 @@ pub enum Kind {
     Unstored,
     /// By upper inode.
     WriteError,
+    /// What is known of a lower entry's past, by a hash of its place.
+    Sighting,
 }
 
 /// The things of which a mount has one.
@@ -64,6 +66,7 @@ pub enum Fact {
     Tuning,
     LastWriteError,
     ControlSocket,
+    Refreshed,
 }
 
 pub struct Saved(Mutex<Store>);

@@ -38,6 +38,21 @@ impl Handle {
         })
     }
 
+    /// It takes the same time for a directory of any size.
+    pub fn is_empty(&self) -> Result<bool> {
+        let reader = self.entry(OsStr::new(".")).open(Access::Read)?;
+        call("getdents", || {
+            let mut buffer = [MaybeUninit::uninit(); 512];
+            let mut raw = RawDir::new(&reader, &mut buffer);
+            while let Some(entry) = raw.next().transpose()? {
+                if !matches!(entry.file_name().to_bytes(), b"." | b"..") {
+                    return Ok(false);
+                }
+            }
+            Ok(true)
+        })
+    }
+
     pub fn create_file(&self, name: &OsStr, perm: u32) -> Result<Self> {
         let flags = OFlags::CREATE | OFlags::EXCL | OFlags::RDWR | OFlags::CLOEXEC;
         let fd = call("openat", || fs::openat(self, name, flags, Mode::from_raw_mode(perm)))?;
@@ -49,7 +64,7 @@ impl Handle {
     /// Creates it if it is missing. Linux then writes to its end, whatever the offset.
     pub fn open_to_append(&self, name: &OsStr) -> Result<Self> {
         let harmless = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-        let flags = harmless | OFlags::CREATE | OFlags::WRONLY | OFlags::APPEND;
+        let flags = harmless | OFlags::CREATE | OFlags::RDWR | OFlags::APPEND;
         let fd = call("openat", || fs::openat(self, name, flags, Mode::from_raw_mode(0o600)))?;
         Ok(Self { fd, access: Access::Write })
     }

@@ -31,6 +31,24 @@ impl Handle {
         Ok(done)
     }
 
+    pub fn read_all(&self) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; self.stat()?.size as usize];
+        let length = self.read_at(&mut bytes, 0)?;
+        bytes.truncate(length);
+        Ok(bytes)
+    }
+
+    /// Of the first `size` bytes.
+    pub fn hash(&self, size: u64) -> Result<u64> {
+        const PIECE: u64 = 64 << 10;
+        let (mut piece, mut hash) = (vec![0; size.min(PIECE) as usize], 0);
+        for offset in (0..size).step_by(PIECE as usize) {
+            let length = self.read_at(&mut piece[..(size - offset).min(PIECE) as usize], offset)?;
+            hash = twox_hash::XxHash3_64::oneshot_with_seed(hash, &piece[..length]);
+        }
+        Ok(hash)
+    }
+
     /// Writes as much as fits, and fails only if nothing does.
     pub fn write_at(&self, data: &[u8], offset: u64) -> Result<usize> {
         let mut done = 0;

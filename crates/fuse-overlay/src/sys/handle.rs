@@ -148,6 +148,12 @@ impl Handle {
         super::raw::disconnect(self.as_fd())
     }
 
+    /// Fails as adding an entry to this directory would for lack of rights.
+    pub fn check_writable(&self) -> Result<()> {
+        let rights = fs::Access::WRITE_OK | fs::Access::EXEC_OK;
+        call("faccessat", || fs::accessat(self, ".", rights, AtFlags::EACCESS))
+    }
+
     pub fn access(&self) -> Access {
         self.access
     }

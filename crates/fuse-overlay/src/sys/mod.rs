@@ -30,7 +30,9 @@ pub use raw::{
 pub use read_only::ReadOnlyMounts;
 pub use rustix::fs::{FileType, RenameFlags, StatVfs, Timespec, XattrFlags};
 pub use rustix::io::Errno;
-pub use stat::{Stat, TIME_NOW, TIME_UNCHANGED, from_nanoseconds, nanoseconds, timespec};
+pub use stat::{
+    Stat, TIME_NOW, TIME_UNCHANGED, from_nanoseconds, has_changed_since, nanoseconds, now, timespec,
+};
 pub use xattr::Xattrs;
 
 pub type Result<T> = std::result::Result<T, Errno>;

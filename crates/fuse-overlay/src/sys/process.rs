@@ -66,6 +66,20 @@ pub fn is_real_admin() -> bool {
         && host::maps_id("uid_map", u32::MAX - 1)
 }
 
+pub fn is_in_group(gid: u32) -> bool {
+    let others = rustix::process::getgroups();
+    gid == getegid().as_raw() || others.is_ok_and(|all| all.iter().any(|it| it.as_raw() == gid))
+}
+
+/// Whether this thread may act as the owner of any file whose ids its namespace maps.
+pub fn may_act_as_owner() -> bool {
+    capabilities(None).is_ok_and(|held| held.effective.contains(CapabilitySet::FOWNER))
+}
+
+pub fn may_give_away_files() -> bool {
+    capabilities(None).is_ok_and(|held| held.effective.contains(CapabilitySet::CHOWN))
+}
+
 pub fn in_user_namespace() -> bool {
     !host::maps_every_uid()
 }

@@ -2,7 +2,9 @@
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use rustix::fs::{AtFlags, StatxFlags, StatxTimestamp, UTIME_NOW, UTIME_OMIT, makedev};
+use rustix::fs::{
+    AtFlags, StatxAttributes, StatxFlags, StatxTimestamp, UTIME_NOW, UTIME_OMIT, makedev,
+};
 
 use super::{FileType, Place, Result, Timespec, call};
 
@@ -23,6 +25,17 @@ pub fn from_nanoseconds(nanos: impl Into<i128>) -> Timespec {
         tv_sec: nanos.div_euclid(1_000_000_000) as _,
         tv_nsec: nanos.rem_euclid(1_000_000_000) as _,
     }
+}
+
+/// In nanoseconds since 1970.
+pub fn now() -> i64 {
+    nanoseconds(timespec(SystemTime::now()))
+}
+
+/// Whether a file's `time` may be `since` or later. Some filesystems round times down to a second.
+pub fn has_changed_since(time: Timespec, since: i64) -> bool {
+    let rounding = if time.tv_nsec == 0 { 999_999_999 } else { 0 };
+    nanoseconds(time).saturating_add(rounding) >= since
 }
 
 /// Since 1970. A time after the year 2262 counts as that year.
@@ -50,6 +63,11 @@ pub struct Stat {
     pub ctime: Timespec,
     /// `None` where the filesystem keeps no time of birth.
     pub btime: Option<Timespec>,
+    /// The mount through which it was reached.
+    pub mount: u64,
+    pub is_mountpoint: bool,
+    /// Immutable or append-only.
+    pub is_locked: bool,
 }
 
 impl Stat {
@@ -102,6 +120,11 @@ impl Place<'_> {
             mtime: time(raw.stx_mtime),
             ctime: time(raw.stx_ctime),
             btime: (raw.stx_mask & StatxFlags::BTIME.bits() != 0).then(|| time(raw.stx_btime)),
+            mount: raw.stx_mnt_id,
+            is_mountpoint: raw.stx_attributes.contains(StatxAttributes::MOUNT_ROOT),
+            is_locked: raw
+                .stx_attributes
+                .intersects(StatxAttributes::IMMUTABLE | StatxAttributes::APPEND),
         })
     }
 }

@@ -94,7 +94,7 @@ impl World {
         let lowers = options.lowers.iter().chain(&options.data_lowers);
         Self {
             lowers: lowers.map(|path| (path.clone(), fingerprint(path))).collect(),
-            core: Overlay::open(&options, None).unwrap(),
+            core: mounted(&options, None),
             model: merged.into_model(setup),
             calls: Vec::new(),
             options,
@@ -437,7 +437,9 @@ impl World {
         if self.model.setup.capped {
             fs::remove_file(state.join("usage")).unwrap();
         }
-        match (&fingerprint(&state)[1..], self.core.tree.table.len()) {
+        let mut left = fingerprint(&state);
+        left.retain(|entry| !entry.contains("/baseline\""));
+        match (&left[1..], self.core.tree.table.len()) {
             ([], 1) => Ok(()),
             (files, nodes) => Err(format!("{nodes} nodes are left, and in the workdir {files:?}")),
         }
@@ -445,7 +447,7 @@ impl World {
 
     fn open(&mut self) {
         let saved = self.is_restartable().then(|| Saved::create().unwrap());
-        self.core = Overlay::start(&self.options, None, saved.as_ref()).unwrap();
+        self.core = mounted(&self.options, saved.as_ref());
         self.spare_links &= self.model.setup.index;
     }
 
@@ -507,4 +509,10 @@ impl Drop for World {
             drain(&core).ok();
         }
     }
+}
+
+fn mounted(options: &Options, saved: Option<&Arc<Saved>>) -> Arc<Overlay> {
+    let core = Overlay::start(options, None, saved).unwrap();
+    core.begin_baseline();
+    core
 }

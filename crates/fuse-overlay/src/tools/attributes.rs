@@ -7,9 +7,6 @@ use crate::layer::Layer;
 use crate::sys::{FileType, Handle, Place, Result, Timespec};
 use crate::tree::Tree;
 
-/// The machine's policy gives it, by where a file is.
-pub const SECURITY_LABEL: &str = "security.selinux";
-
 /// All that the mount shows of an entry but its data, its identity, its atime and its ctime.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Attributes {
@@ -26,12 +23,6 @@ pub struct Attributes {
     pub xattrs: BTreeMap<OsString, Vec<u8>>,
 }
 
-impl Attributes {
-    pub fn equal_but_for_time(&self, other: &Self) -> bool {
-        *self == Self { mtime: self.mtime, ..other.clone() }
-    }
-}
-
 pub fn same_data(a: &Handle, b: &Handle) -> Result<bool> {
     let second = b.stat()?;
     Ok(a.stat()?.identity() == second.identity()
@@ -40,12 +31,9 @@ pub fn same_data(a: &Handle, b: &Handle) -> Result<bool> {
 
 pub(super) fn attributes(tree: &Tree, layer: &Layer, place: Place<'_>) -> Result<Attributes> {
     let stat = layer.stat(place)?;
-    let mut xattrs = BTreeMap::new();
-    for name in layer.xattr_names(place)?.into_iter().filter(|name| name != SECURITY_LABEL) {
-        if let Some(value) = layer.xattr(place, &name)? {
-            let shown = tree.ids.shown_xattr(&name, value);
-            xattrs.insert(name, shown);
-        }
+    let mut xattrs = layer.xattrs(place)?;
+    for (name, value) in &mut xattrs {
+        *value = tree.ids.shown_xattr(name, std::mem::take(value));
     }
     let is_symlink = stat.kind == FileType::Symlink;
     Ok(Attributes {

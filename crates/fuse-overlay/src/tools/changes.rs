@@ -1,6 +1,6 @@
 //! How the merged tree differs from the lower layers alone.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use super::attributes::{attributes, same_data};
 use super::unfollowed::refuse_unfollowed_redirect;
 use super::{Context, has_unlinked_names, names_in, no_upper, upper_names};
 use crate::error::Result;
-use crate::lower::{Lower, LowerEntry, Stack};
+use crate::lower::{LowerEntry, Stack};
 use crate::node::Node;
 use crate::sys::{self, Errno, ResultExt};
 use crate::tree::{Entry, Tree};
@@ -58,20 +58,6 @@ impl Changed {
     }
 }
 
-/// Whether the caller has paused the tree.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Requests {
-    Running,
-    Paused,
-}
-
-impl Requests {
-    /// Takes the pause lock as a request does, unless the caller holds it.
-    pub fn admit(self, tree: &Tree) -> Option<impl Sized> {
-        (self == Self::Running).then(|| tree.enter())
-    }
-}
-
 /// An entry that was compared. Its parent comes before it.
 struct Compared {
     path: PathBuf,
@@ -101,14 +87,19 @@ type Outcome = (Option<ChangeKind>, Option<Arc<Node>>, Option<LowerEntry>);
 
 /// Sorted by the bytes of the path.
 pub fn changes(tree: &Tree) -> Result<Vec<Change>> {
-    let mut changes: Vec<_> =
-        changed_nodes(tree, Requests::Running)?.into_iter().map(|it| it.change).collect();
+    let mut changes: Vec<_> = changed_nodes(tree, None)?.into_iter().map(|it| it.change).collect();
     changes.sort_unstable_by(|a, b| a.path.as_os_str().cmp(b.path.as_os_str()));
     Ok(changes)
 }
 
 /// In no order. The lower layers are read anew, whatever the mount has cached of them.
-pub(super) fn changed_nodes(tree: &Tree, requests: Requests) -> Result<Vec<Changed>> {
+///
+/// `unchanged` is from a merge, which has refused all that cannot be read, and knows which entries
+/// differ only because the lower layers have changed.
+pub(super) fn changed_nodes(
+    tree: &Tree,
+    unchanged: Option<&HashSet<PathBuf>>,
+) -> Result<Vec<Changed>> {
     tree.upper_layer().map_err(|_| no_upper())?;
     let root = Path::new("/");
     let everywhere = has_unlinked_names(tree).doing("read the index of", root)?;
@@ -119,10 +110,12 @@ pub(super) fn changed_nodes(tree: &Tree, requests: Requests) -> Result<Vec<Chang
         position: None,
     }];
     while let Some(visit) = waiting.pop() {
-        let _entered = requests.admit(tree);
+        let _entered = tree.enter();
         let parent = visit.position;
         let dir_path = parent.map_or(root, |at| &compared[at].path).to_owned();
-        refuse_unfollowed_redirect(tree, &visit.dir, &dir_path)?;
+        if unchanged.is_none() {
+            refuse_unfollowed_redirect(tree, &visit.dir, &dir_path)?;
+        }
         let names = candidates(tree, &visit, everywhere).unless(&VANISHED);
         for name in names.doing("list", &dir_path)?.unwrap_or_default() {
             let path = dir_path.join(&name);
@@ -131,6 +124,7 @@ pub(super) fn changed_nodes(tree: &Tree, requests: Requests) -> Result<Vec<Chang
             else {
                 continue;
             };
+            let kind = kind.filter(|_| !unchanged.is_some_and(|paths| paths.contains(&path)));
             let dir = node.clone().filter(|node| node.is_dir());
             if kind.is_some() || dir.is_some() {
                 let position = Some(compared.len());
@@ -144,7 +138,12 @@ pub(super) fn changed_nodes(tree: &Tree, requests: Requests) -> Result<Vec<Chang
     while let Some(Compared { path, kind, node, before, parent }) = compared.pop() {
         let Some(kind) = kind else { continue };
         if let Some(parent) = parent {
-            compared[parent].kind.get_or_insert(ChangeKind::Changed);
+            let is_new = compared[parent].before.is_none();
+            compared[parent].kind.get_or_insert(if is_new {
+                ChangeKind::Added
+            } else {
+                ChangeKind::Changed
+            });
         }
         changes.push(Changed { change: Change { kind, path }, node, before });
     }
@@ -187,11 +186,7 @@ fn differs(tree: &Tree, Entry { node, stat }: &Entry, before: &LowerEntry) -> sy
     if node.is_upper() && !node.is_dir() && stat.nlink > 1 && !kept_links {
         return Ok(true);
     }
-    let layer = before.lower.layer();
-    let old = match &before.lower {
-        Lower::Dir(stack) => attributes(tree, layer, stack.top().handle()?.place()),
-        Lower::File(file) => file.with_place(|place| attributes(tree, layer, place)),
-    }?;
+    let old = before.lower.with_place(|place| attributes(tree, before.lower.layer(), place))?;
     if old != tree.with_place(node, |layer, place| attributes(tree, layer, place))? {
         return Ok(true);
     }

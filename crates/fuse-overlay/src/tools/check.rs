@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::apply::STAGING_DIR;
 use super::unfollowed::ignores_redirect;
-use super::{Context, make_durable, no_upper, strip};
+use super::{Context, make_durable, no_upper};
 use crate::durability::RecordKind;
 use crate::error::Result;
 use crate::format::names::{self, Marker};
@@ -16,7 +16,7 @@ use crate::format::{Malformed, Note, Override, Redirect};
 use crate::node::Node;
 use crate::sys::{self, Access, Errno, Handle, Place, ResultExt};
 use crate::tree::Tree;
-use crate::upper::{Predecessors, STATE_DIR, Upper};
+use crate::upper::{Journal, Predecessors, STATE_DIR, Upper};
 
 /// One thing that is wrong with a layer or a workdir.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -47,6 +47,7 @@ pub enum ProblemKind {
     Malformed,
 }
 
+const UNFINISHED_APPLY: &str = "left by an apply that did not finish; run `tricklefs apply` again";
 const DANGLING: &str = "it was renamed from a directory that no lower layer has; \
     name all the lowers, or give that directory up with --repair --force";
 
@@ -78,6 +79,13 @@ pub(super) fn survey_workdir(work: &Path) -> Result<Vec<Problem>> {
     let survey = || {
         let Some(state_dir) = Handle::open_root(&path).found()? else { return Ok(Vec::new()) };
         let mut problems = Vec::new();
+        if let Some(journal) = Journal::find(&Handle::open_root(work)?)? {
+            problems.push(problem(
+                ProblemKind::Staging,
+                journal.dir.place().describe(),
+                UNFINISHED_APPLY,
+            ));
+        }
         for session in Predecessors::find(&Arc::new(state_dir))?.dead {
             let home = path.join(session.dir.place().describe().file_name().unwrap_or_default());
             for entry in session.dir.entries()? {
@@ -108,7 +116,7 @@ fn mend(upper: &Upper, place: Place<'_>, cure: Cure) -> sys::Result<bool> {
         Cure::RemoveXattr(name) => upper.remove_xattr(&file, &name)?,
         Cure::CutOff => {
             upper.make_opaque(&file)?;
-            strip(upper, &file, |marker| marker == Marker::Redirect)?;
+            upper.remove_redirect(&file)?;
         }
     }
     let stat = file.stat()?;
@@ -155,8 +163,7 @@ fn check_top_lower(tree: &Tree) -> Result<Option<Problem>> {
     let Some(top) = tree.layers.lowers.layers().next() else { return Ok(None) };
     let path = top.path.join(STAGING_DIR);
     let found = top.root.entry(OsStr::new(STAGING_DIR)).stat().found().doing("read", &path)?;
-    let detail = "left by an apply that did not finish; run `tricklefs apply` again";
-    Ok(found.map(|_| problem(ProblemKind::Staging, path, detail)))
+    Ok(found.map(|_| problem(ProblemKind::Staging, path, UNFINISHED_APPLY)))
 }
 
 fn examine(

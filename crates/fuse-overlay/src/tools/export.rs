@@ -10,7 +10,7 @@ use std::sync::Arc;
 use tar::EntryType;
 
 use super::attributes::{Attributes, attributes};
-use super::changes::{Changed, Requests, changed_nodes};
+use super::changes::{Changed, changed_nodes};
 use super::{Change, ChangeKind, Context, archive};
 use crate::error::{Error, Result};
 use crate::format::names;
@@ -136,7 +136,7 @@ fn order(changed: &Changed) -> impl Iterator<Item = (bool, &OsStr)> {
 }
 
 pub fn export(tree: &Tree, out: &mut dyn Write, latest_mtime: Option<i64>) -> Result<()> {
-    let mut changes = changed_nodes(tree, Requests::Running)?;
+    let mut changes = changed_nodes(tree, None)?;
     changes.sort_unstable_by(|a, b| order(a).cmp(order(b)));
     let mut paths = changes.iter().map(|it| &it.change.path);
     if let Some(path) = paths.find(|it| it.file_name().is_some_and(names::looks_like_whiteout)) {

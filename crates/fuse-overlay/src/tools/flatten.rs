@@ -2,7 +2,7 @@
 //!
 //! Each step leaves the merged tree as it is.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -10,18 +10,15 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::unfollowed::refuse_unfollowed_redirect;
-use super::{
-    Context, has_unlinked_names, keeping_times, make_durable, names_in, strip, upper_names,
-};
+use super::{Context, has_unlinked_names, keeping_times, make_durable, names_in, upper_names};
 use crate::error::Result;
 use crate::format::names::{self, Marker};
 use crate::layer::Probe;
-use crate::lower::Lower;
 use crate::node::{Locator, Node};
 use crate::ops::Need;
 use crate::overlay::Overlay;
 use crate::sys::{self, Access};
-use crate::tree::Tree;
+use crate::tree::{Entry, Tree};
 use crate::upper::{Slot, Upper};
 
 /// What flattening an upper layer took.
@@ -73,14 +70,14 @@ fn empty_index(tree: &Tree, upper: &Upper) -> sys::Result<()> {
     for entry in index.entries(&upper.layer)? {
         let file = index.dir.entry(&entry.name).open(Access::Path)?;
         index.dir.unlink(&entry.name)?;
-        strip(upper, &file, |marker| matches!(marker, Marker::Origin | Marker::Nlink))?;
+        upper.strip(&file, |marker| matches!(marker, Marker::Origin | Marker::Nlink))?;
     }
     make_durable(&upper.layer, &index.dir)
 }
 
 /// Also writes each whiteout in the kernel's form, and removes those that hide nothing.
 pub(super) fn flatten(overlay: &Overlay, upper: &Upper) -> Result<Flattened> {
-    let (flattened, visited) = detach_from_lowers(overlay, upper)?;
+    let (flattened, visited) = detach_from_lowers(overlay, upper, None)?;
     for Visited { dir, path, moved, .. } in &visited {
         let handle = overlay.tree.upper_dir(dir).doing("open", path)?;
         let merges = !moved && dir.stack().is_some();
@@ -92,14 +89,24 @@ pub(super) fn flatten(overlay: &Overlay, upper: &Upper) -> Result<Flattened> {
     Ok(flattened)
 }
 
-/// Afterwards an upper entry relies on a lower one only as a directory of the same path.
-pub(super) fn make_self_contained(overlay: &Overlay, upper: &Upper) -> Result<Flattened> {
-    detach_from_lowers(overlay, upper).map(|(flattened, _)| flattened)
+/// Afterwards the index is empty, and the entries at `paths` rely on no lower entry at another path.
+/// A renamed directory whose origin is gone keeps what the upper has in it.
+pub(super) fn make_self_contained(
+    overlay: &Overlay,
+    upper: &Upper,
+    paths: &HashSet<PathBuf>,
+) -> Result<()> {
+    let sightings = &overlay.tree.caches.sightings;
+    sightings.trusting_all(|| detach_from_lowers(overlay, upper, Some(paths))).map(drop)
 }
 
-fn detach_from_lowers(overlay: &Overlay, upper: &Upper) -> Result<(Flattened, Vec<Visited>)> {
+fn detach_from_lowers(
+    overlay: &Overlay,
+    upper: &Upper,
+    only: Option<&HashSet<PathBuf>>,
+) -> Result<(Flattened, Vec<Visited>)> {
     let mut written = Written::new();
-    let visited = copy_up_dependencies(overlay, upper, &mut written)?;
+    let visited = copy_up_dependencies(overlay, upper, only, &mut written)?;
     let files = written.iter().filter(|(node, _)| !node.is_dir()).count() as u64;
     link_up_indexed(overlay, &mut written)?;
     for (node, path) in written.iter().filter(|(node, _)| node.is_dir() || node.is_file()) {
@@ -113,7 +120,7 @@ fn detach_from_lowers(overlay: &Overlay, upper: &Upper) -> Result<(Flattened, Ve
         let cut_off = || {
             let handle = overlay.tree.upper_dir(dir)?;
             upper.make_opaque(&handle)?;
-            strip(upper, &handle, |marker| marker == Marker::Redirect)?;
+            upper.remove_redirect(&handle)?;
             make_durable(&upper.layer, &handle)
         };
         cut_off().doing("flatten", path)?;
@@ -126,15 +133,20 @@ fn detach_from_lowers(overlay: &Overlay, upper: &Upper) -> Result<(Flattened, Ve
 fn copy_up_dependencies(
     overlay: &Overlay,
     upper: &Upper,
+    only: Option<&HashSet<PathBuf>>,
     written: &mut Written,
 ) -> Result<Vec<Visited>> {
     let mut visited = Vec::new();
     let mut waiting = vec![(overlay.tree.root.clone(), PathBuf::from("/"), false)];
     while let Some((dir, path, in_moved)) = waiting.pop() {
-        refuse_unfollowed_redirect(&overlay.tree, &dir, &path)?;
+        if only.is_none() {
+            refuse_unfollowed_redirect(&overlay.tree, &dir, &path)?;
+        }
+        let is_chosen = |path: &Path| in_moved || only.is_none_or(|paths| paths.contains(path));
         let marks =
             overlay.tree.upper_dir(&dir).and_then(|handle| upper.layer.marks(handle.place()));
-        let has_redirect = marks.doing("read", &path)?.redirect.is_some() && !dir.is_root();
+        let has_redirect =
+            marks.doing("read", &path)?.redirect.is_some() && !dir.is_root() && is_chosen(&path);
         let moved = in_moved || has_redirect;
         let names: sys::Result<BTreeSet<OsString>> = match moved {
             true => overlay.tree.listing(&dir).map(|listing| names_in(&listing).collect()),
@@ -142,9 +154,14 @@ fn copy_up_dependencies(
         };
         for name in names.doing("list", &path)? {
             let path = path.join(&name);
-            let Some(node) = overlay.tree.child(&dir, &name).doing("read", &path)? else {
+            // A lookup, unlike `child`, notices a lower file that has changed.
+            let Some(Entry { node, .. }) = overlay.tree.lookup(&dir, &name).doing("read", &path)?
+            else {
                 continue;
             };
+            if !(node.is_dir() || moved || is_chosen(&path)) {
+                continue;
+            }
             let borrows_data = !node.is_dir() && node.state().lower().is_some();
             overlay.copy_up(&node, Need::Name).doing("copy up", &path)?;
             if node.is_dir() {
@@ -154,7 +171,6 @@ fn copy_up_dependencies(
             }
         }
         if moved {
-            dir.stack().into_iter().for_each(|stack| overlay.supersede(&Lower::Dir(stack)));
             written.push((dir.clone(), path.clone()));
         }
         visited.push(Visited { dir, path, has_redirect, moved });

@@ -10,8 +10,8 @@ use super::check::{Dangling, check, survey_workdir};
 use super::flatten::flatten;
 use super::unfollowed::refuse_privileged_workdir;
 use super::{
-    Applied, Change, Context, Flattened, Problem, Request, Selection, SharedLower, Usage, apply,
-    export, no_upper, selected_changes,
+    Applied, Change, Context, Flattened, Outside, Problem, Request, Review, Selection, SharedLower,
+    Times, Usage, apply, export, no_upper,
 };
 use crate::error::{Error, Result};
 use crate::format::index::is_entry_name;
@@ -38,6 +38,8 @@ use crate::upper::{Index, Upper};
 #[derive(Clone, Debug)]
 pub struct Layers {
     options: Options,
+    times: Times,
+    outside: Option<Arc<Outside>>,
 }
 
 impl Layers {
@@ -49,7 +51,25 @@ impl Layers {
         let index = options.work.as_ref().and_then(|work| fs::read_dir(work.join(Index::DIR)).ok());
         options.index |=
             index.into_iter().flatten().flatten().any(|entry| is_entry_name(&entry.file_name()));
-        Ok(Self { options })
+        Ok(Self { options, times: Times::OfTheRun, outside: None })
+    }
+
+    /// Makes an apply give the files that the run wrote the present time, in the order that they
+    /// had, so that a build notices them. A time that the run set to the past stays.
+    #[must_use]
+    pub fn renewing_times(self) -> Self {
+        Self { times: Times::OfTheApply, ..self }
+    }
+
+    /// Lets an apply in a user namespace keep the groups and ACL entries that cannot be named there.
+    #[must_use]
+    pub fn helped_by(self, outside: Outside) -> Self {
+        Self { outside: Some(Arc::new(outside)), ..self }
+    }
+
+    fn request<'a>(&'a self, selection: &'a Selection, shared: SharedLower) -> Request<'a> {
+        let (times, outside) = (self.times, self.outside.as_deref());
+        Request { times, outside, ..Request::new(selection, shared, Usage::Unmounted) }
     }
 
     /// Like [`Mount::changes`](crate::Mount::changes).
@@ -68,7 +88,7 @@ impl Layers {
     }
 
     pub(crate) fn apply_of(&self, selection: &Selection, shared: SharedLower) -> Result<Applied> {
-        let request = Request { selection, shared, usage: Usage::Unmounted };
+        let request = self.request(selection, shared);
         request.check(&*self.read()?)?;
         self.write(|overlay, _| apply(overlay, request, Vec::new).0)
     }
@@ -84,9 +104,9 @@ impl Layers {
         shared: SharedLower,
     ) -> Result<Vec<Change>> {
         let overlay = self.read()?;
-        Request { selection, shared, usage: Usage::Unmounted }.rehearse(&overlay)?;
+        let merge = self.request(selection, shared).rehearse(&overlay)?;
         self.refuse_if_served()?;
-        selected_changes(&overlay.tree, selection)
+        Ok(Review::of(merge, selection)?.changes())
     }
 
     /// Rewrites the upper layer so that any overlay shows the same tree: renamed directories and
@@ -97,7 +117,7 @@ impl Layers {
 
     /// Lists what is wrong with the upper layer and the workdir, and changes nothing.
     pub fn check(&self) -> Result<Vec<Problem>> {
-        let overlay = self.read()?;
+        let overlay = self.read_as_it_is()?;
         self.refuse_if_served()?;
         Ok(sorted([self.leftovers()?, check(&overlay.tree, Dangling::Keep)?].concat()))
     }
@@ -125,7 +145,18 @@ impl Layers {
         self.options.work.as_deref().map_or(Ok(Vec::new()), survey_workdir)
     }
 
+    /// First mends an upper that an interrupted apply may have left showing the wrong files.
     pub(crate) fn read(&self) -> Result<Arc<Overlay>> {
+        let overlay = self.read_as_it_is()?;
+        let journal = overlay.pending_journal().doing("read the workdir of", Path::new("/"))?;
+        if journal.is_none() || self.refuse_if_served().is_err() {
+            return Ok(overlay);
+        }
+        self.write(|_, _| Ok(()))?;
+        self.read_as_it_is()
+    }
+
+    fn read_as_it_is(&self) -> Result<Arc<Overlay>> {
         let mut options = self.options.clone();
         options.read_only = true;
         options.work.take_if(|work| !work.exists());

@@ -7,10 +7,12 @@ mod archive;
 mod attributes;
 mod changes;
 mod check;
-mod conflicts;
 mod export;
 mod flatten;
 mod layers;
+mod merge;
+mod outside;
+mod review;
 mod selection;
 #[cfg(test)]
 mod tests;
@@ -21,23 +23,23 @@ use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::Path;
 
-pub use apply::{Applied, Request, SharedLower, Usage, apply, check_live_apply, find_conflicts};
+pub use apply::{Applied, Request, SharedLower, Times, Usage, apply, check_live_apply};
 pub use changes::{Change, ChangeKind, changes};
 pub use check::{Problem, ProblemKind};
 pub use export::export;
 pub use flatten::Flattened;
 pub use layers::Layers;
-pub use selection::{Selection, selected_changes};
-pub use versions::{FileVersion, compare};
+pub use outside::Outside;
+pub use review::{Detail, Review};
+pub use selection::Selection;
+pub use versions::FileVersion;
 
 use crate::error::{Error, Result};
-use crate::format::names::Marker;
 use crate::layer::Layer;
 use crate::listing::Listing;
 use crate::node::Node;
 use crate::sys::{self, Access, Errno, Handle, ResultExt};
 use crate::tree::{Tree, check_name};
-use crate::upper::Upper;
 
 trait Context<T> {
     /// Says what could not be done to the entry `path` of the merged tree.
@@ -66,16 +68,6 @@ fn no_upper() -> Error {
 
 fn names_in(listing: &Listing) -> impl Iterator<Item = OsString> {
     listing.after(0).map(|entry| entry.name.to_owned())
-}
-
-/// Removes the markers that `unwanted` picks, whichever overlay wrote them.
-fn strip(upper: &Upper, file: &Handle, unwanted: impl Fn(Marker) -> bool) -> sys::Result<()> {
-    for name in upper.layer.stored_xattr_names(file.place())? {
-        if Marker::of(&name).is_some_and(|(_, marker)| unwanted(marker)) {
-            upper.remove_xattr(file, &name)?;
-        }
-    }
-    Ok(())
 }
 
 /// `file` is a regular file or a directory, open for anything.

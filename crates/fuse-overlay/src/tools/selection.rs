@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::path::{Component, Path, PathBuf};
 
-use super::changes::{Changed, Requests, changed_nodes};
+use super::changes::{Changed, changed_nodes};
 use super::{Change, ChangeKind, Context, names_in};
 use crate::error::{Error, Result};
 use crate::sys::{Errno, ResultExt};
@@ -45,8 +45,27 @@ impl Selection {
         !self.paths.is_empty() && !self.paths.contains(Path::new("/"))
     }
 
-    pub(crate) fn is_everything(&self) -> bool {
-        !self.is_narrow() && self.exclusions.is_empty()
+    pub(super) fn has_exclusions(&self) -> bool {
+        !self.exclusions.is_empty()
+    }
+
+    pub(super) fn excludes(&self, path: &Path) -> bool {
+        self.exclusions.iter().any(|matches| matches(path))
+    }
+
+    pub(super) fn root(&self) -> Scope {
+        Scope { is_named: !self.is_narrow(), is_excluded: false }
+    }
+
+    /// That of `path`, whose directory has the scope `above`.
+    pub(super) fn scope(&self, above: Scope, path: &Path) -> Scope {
+        let is_named = above.is_named || self.paths.contains(path);
+        Scope { is_named, is_excluded: above.is_excluded || self.excludes(path) }
+    }
+
+    pub(super) fn takes(&self, path: &Path) -> bool {
+        let below_root = path.ancestors().filter(|path| path.parent().is_some());
+        below_root.fold(self.root(), |scope, path| self.scope(scope, path)).is_chosen()
     }
 
     pub(super) fn paths(&self) -> impl Iterator<Item = &Path> {
@@ -54,9 +73,8 @@ impl Selection {
     }
 
     /// Fails if no path names anything, since that is a slip. After a part of them was applied,
-    /// some may well be gone.
-    fn check(&self, tree: &Tree, requests: Requests) -> Result<()> {
-        let _entered = requests.admit(tree);
+    /// some may well be gone. The caller holds the pause lock.
+    pub(super) fn check(&self, tree: &Tree) -> Result<()> {
         let mut unknown = Vec::new();
         for path in self.paths() {
             if path.components().any(|it| it == Component::ParentDir) {
@@ -90,15 +108,40 @@ impl Selection {
     }
 }
 
+/// Whether an entry is at or below a named path, and at or below an excluded one.
+#[derive(Clone, Copy)]
+pub(super) struct Scope {
+    is_named: bool,
+    is_excluded: bool,
+}
+
+impl Scope {
+    pub fn is_chosen(self) -> bool {
+        self.is_named && !self.is_excluded
+    }
+}
+
 /// How much of one changed entry a selection takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Take {
+pub enum Take {
     Nothing,
     /// Something below it, but not the entry itself.
     Below,
     /// The entry, but not all that is below it.
     Part,
     Whole,
+}
+
+impl Take {
+    /// That of a directory, once `child` is counted among its entries.
+    pub fn with_child(self, child: Self) -> Self {
+        match (self, child) {
+            (Self::Whole, Self::Whole) => Self::Whole,
+            (Self::Whole | Self::Part, _) => Self::Part,
+            (Self::Nothing, Self::Nothing) => Self::Nothing,
+            (Self::Nothing | Self::Below, _) => Self::Below,
+        }
+    }
 }
 
 pub(super) struct Choice {
@@ -109,29 +152,13 @@ pub(super) struct Choice {
     parent: Option<usize>,
 }
 
-impl Choice {
-    /// Whether the lower entry at its path goes away.
-    pub fn removes_lower(&self) -> bool {
-        let Changed { node, before, .. } = &self.changed;
-        let (is_dir, was_dir) = (
-            node.as_ref().is_some_and(|it| it.is_dir()),
-            before.as_ref().map(|it| it.stat.is_dir()),
-        );
-        match was_dir {
-            Some(true) => !is_dir && self.take == Take::Whole,
-            Some(false) => self.take != Take::Nothing,
-            None => false,
-        }
-    }
-}
-
 /// Every change, each after its parent, with all that the removed directories held.
 pub(super) struct Choices(pub Vec<Choice>);
 
 impl Choices {
-    pub fn make(tree: &Tree, selection: &Selection, requests: Requests) -> Result<Self> {
-        selection.check(tree, requests)?;
-        let mut changes = changed_nodes(tree, requests)?;
+    /// `unchanged` are the upper's entries that the run has left as they were.
+    pub fn make(tree: &Tree, selection: &Selection, unchanged: &HashSet<PathBuf>) -> Result<Self> {
+        let mut changes = changed_nodes(tree, Some(unchanged))?;
         changes.sort_unstable_by(|a, b| a.change.path.cmp(&b.change.path));
         let mut choices: Vec<Choice> = Vec::new();
         let mut dirs: HashMap<PathBuf, usize> = HashMap::new();
@@ -142,31 +169,26 @@ impl Choices {
             }
             choices.push(Choice { changed, take: Take::Nothing, is_inner: false, parent });
         }
-        // Whether each entry is at or below a named path, and at or below an excluded one.
-        let mut scopes: Vec<(bool, bool)> = Vec::new();
+        let mut scopes: Vec<Scope> = Vec::new();
         while let Some(choice) = choices.get_mut(scopes.len()) {
             let path = &choice.changed.change.path;
-            let (named, excluded) =
-                choice.parent.map_or((!selection.is_narrow(), false), |at| scopes[at]);
-            let named = named || selection.paths.contains(path);
-            let excluded = excluded || selection.exclusions.iter().any(|matches| matches(path));
-            choice.take = if named && !excluded { Take::Whole } else { Take::Nothing };
+            let scope =
+                selection.scope(choice.parent.map_or(selection.root(), |at| scopes[at]), path);
+            choice.take = if scope.is_chosen() { Take::Whole } else { Take::Nothing };
             let leads_to_named = || selection.paths().any(|named| named.starts_with(path));
-            if choice.changed.removes_directory() && !excluded && (named || leads_to_named()) {
-                let _entered = requests.admit(tree);
+            if choice.changed.removes_directory()
+                && !scope.is_excluded
+                && (scope.is_named || leads_to_named())
+            {
+                let _entered = tree.enter();
                 let inner = removed_with(&choice.changed, scopes.len())?;
                 choices.extend(inner);
             }
-            scopes.push((named, excluded));
+            scopes.push(scope);
         }
         for at in (0..choices.len()).rev() {
             let Choice { parent: Some(parent), take, .. } = choices[at] else { continue };
-            choices[parent].take = match (choices[parent].take, take) {
-                (Take::Whole, Take::Whole) => Take::Whole,
-                (Take::Whole | Take::Part, _) => Take::Part,
-                (Take::Nothing, Take::Nothing) => Take::Nothing,
-                (Take::Nothing | Take::Below, _) => Take::Below,
-            };
+            choices[parent].take = choices[parent].take.with_child(take);
         }
         Ok(Self(choices))
     }
@@ -223,12 +245,4 @@ fn removed_with(removed: &Changed, position: usize) -> Result<Vec<Choice>> {
         }
     }
     Ok(inner)
-}
-
-/// Sorted by the bytes of the path.
-pub fn selected_changes(tree: &Tree, selection: &Selection) -> Result<Vec<Change>> {
-    match selection.is_everything() {
-        true => super::changes(tree),
-        false => Ok(Choices::make(tree, selection, Requests::Running)?.changes()),
-    }
 }

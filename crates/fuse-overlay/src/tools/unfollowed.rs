@@ -1,6 +1,6 @@
 //! Refusing an upper whose markers this process would misread.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
 use super::Context;
@@ -34,21 +34,16 @@ pub(super) fn refuse_privileged_workdir(options: &Options) -> Result<()> {
 }
 
 /// A whiteout belongs to whoever mounted, whichever overlay that was. A rename leaves one.
-fn has_foreign_whiteout(tree: &Tree, dir: &Node) -> sys::Result<bool> {
-    if tree.layers.reading.namespace == Namespace::Trusted
-        || tree.options().userxattr
-        || !dir.is_upper()
-    {
-        return Ok(false);
-    }
-    let (layer, handle) = (tree.upper_layer()?, tree.upper_dir(dir)?);
-    let is_foreign = |name: &OsStr| {
-        handle.entry(name).stat_cached().is_ok_and(|stat| {
+fn has_foreign_whiteout(tree: &Tree, dir: &Handle, whiteouts: &[OsString]) -> bool {
+    let is_foreign = |name: &OsString| {
+        dir.entry(name).stat_cached().is_ok_and(|stat| {
             stat.kind == FileType::CharacterDevice && stat.uid != Owner::current().uid
         })
     };
-    let whiteouts = layer.list(&handle)?.whiteouts;
-    Ok(whiteouts.iter().any(|name| is_foreign(name)) && may_miss_markers(tree.options()))
+    tree.layers.reading.namespace != Namespace::Trusted
+        && !tree.options().userxattr
+        && whiteouts.iter().any(is_foreign)
+        && may_miss_markers(tree.options())
 }
 
 /// Whether the upper entry has a redirect that only `userxattr` would follow.
@@ -61,28 +56,45 @@ pub(super) fn ignores_redirect(tree: &Tree, place: Place<'_>) -> sys::Result<boo
         && !layer.marks(place)?.opaque)
 }
 
-/// Taking such a directory for an empty one would lose its content.
-pub(super) fn refuse_unfollowed_redirect(tree: &Tree, dir: &Node, path: &Path) -> Result<()> {
-    if has_foreign_whiteout(tree, dir).found().doing("read", path)? == Some(true) {
+/// Taking a renamed directory for an empty one would lose its content. `dir` is the upper's.
+pub(super) fn refuse_misread_markers(
+    tree: &Tree,
+    dir: &Handle,
+    whiteouts: &[OsString],
+    path: &Path,
+) -> Result<()> {
+    if has_foreign_whiteout(tree, dir, whiteouts) {
         return Err(written_with_privilege());
     }
-    let ignored = || Ok(dir.is_upper() && ignores_redirect(tree, tree.upper_dir(dir)?.place())?);
-    if ignored().found().doing("read", path)? == Some(true) {
+    if ignores_redirect(tree, dir.place()).doing("read", path)? {
         return Err(Error::new(format!("{path:?} was renamed by a mount without privilege"))
             .remedy("if you trust its user, add -o userxattr"));
     }
-    let dangles = || {
+    Ok(())
+}
+
+pub(super) fn dangling(path: &Path) -> Error {
+    Error::new(format!("{path:?} was renamed from a directory that no lower layer has"))
+        .remedy("name all the lowers, or give it up with `tricklefs check --repair --force`")
+}
+
+/// Also refuses a directory whose origin is gone.
+pub(super) fn refuse_unfollowed_redirect(tree: &Tree, dir: &Node, path: &Path) -> Result<()> {
+    if !dir.is_upper() {
+        return Ok(());
+    }
+    let read = || {
         let (layer, handle) = (tree.upper_layer()?, tree.upper_dir(dir)?);
         let marks = layer.marks(handle.place())?;
-        Ok(marks.redirect.is_some() && !marks.opaque && !layer.has_opaque_file(&handle)?)
+        let is_renamed =
+            marks.redirect.is_some() && !marks.opaque && !layer.has_opaque_file(&handle)?;
+        let may_be_foreign = tree.layers.reading.namespace != Namespace::Trusted;
+        let whiteouts = if may_be_foreign { layer.list(&handle)?.whiteouts } else { Vec::new() };
+        Ok((handle, whiteouts, is_renamed))
     };
-    if dir.is_upper()
-        && dir.stack().is_none()
-        && dangles().found().doing("read", path)? == Some(true)
-    {
-        let problem = format!("{path:?} was renamed from a directory that no lower layer has");
-        return Err(Error::new(problem)
-            .remedy("name all the lowers, or give it up with `tricklefs check --repair --force`"));
-    }
-    Ok(())
+    let Some((handle, whiteouts, is_renamed)) = read().found().doing("read", path)? else {
+        return Ok(());
+    };
+    refuse_misread_markers(tree, &handle, &whiteouts, path)?;
+    if is_renamed && dir.stack().is_none() { Err(dangling(path)) } else { Ok(()) }
 }

@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use super::Context;
 use super::attributes::{Attributes, attributes};
-use super::changes::{Changed, Requests};
-use super::selection::{Choices, Selection, Take};
+use super::changes::Changed;
+use super::selection::{Choices, Take};
 use crate::error::{Error, Result};
 use crate::sys::{self, FileType, Handle, ResultExt};
 use crate::tree::Tree;
@@ -62,8 +62,7 @@ impl FileVersion {
 pub type Visitor<'a> =
     &'a mut dyn FnMut(&Path, Option<&FileVersion>, Option<&FileVersion>) -> io::Result<()>;
 
-pub fn compare(tree: &Tree, selection: &Selection, visit: Visitor) -> Result<()> {
-    let choices = Choices::make(tree, selection, Requests::Running)?;
+pub(super) fn compare(tree: &Tree, choices: &Choices, visit: Visitor) -> Result<()> {
     let mut taken: Vec<_> = choices.taken().collect();
     taken.sort_unstable_by_key(|choice| choice.changed.change.path.as_os_str());
     for choice in taken {

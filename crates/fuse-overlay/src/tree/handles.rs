@@ -23,10 +23,7 @@ impl Tree {
         };
         match lower {
             Some(None) => Err(Errno::STALE),
-            Some(Some(Lower::File(file))) => file.with_place(|at| look(file.dir().layer(), at)),
-            Some(Some(Lower::Dir(stack))) => {
-                look(stack.top().layer(), stack.top().handle()?.place())
-            }
+            Some(Some(lower)) => lower.with_place(|place| look(lower.layer(), place)),
             None if node.is_dir() => look(self.upper_layer()?, self.upper_dir(node)?.place()),
             None => {
                 let layer = self.upper_layer()?;

@@ -1,6 +1,7 @@
 //! Bringing live nodes in line with layers that have been changed underneath them.
 
 use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -65,9 +66,48 @@ impl Paused<'_> {
         reloaded
     }
 
+    /// Says that programs now see what the lower layers have at and below `path`. Call it after
+    /// [`Self::reload`].
+    pub fn note_refresh(&self, path: &[&OsStr]) {
+        let (tree, sightings) = (self.tree, &self.tree.caches.sightings);
+        let mut dir = tree.root.clone();
+        let mut stack = dir.stack();
+        if path.is_empty() || tree.passes_symlink(path) {
+            sightings.all_refreshed();
+            return stack.into_iter().for_each(|root| sightings.look_for_links(root, None));
+        }
+        for (at, &name) in path.iter().enumerate() {
+            let is_last = at + 1 == path.len();
+            stack.iter().for_each(|stack| sightings.refreshed(stack, name, is_last));
+            if is_last {
+                return stack.into_iter().for_each(|it| sightings.look_for_links(it, Some(name)));
+            }
+            // A lookup that fails will fail for the programs too.
+            let Ok(Some(child)) = tree.child(&dir, name) else {
+                return stack.iter().for_each(|stack| sightings.refreshed(stack, name, true));
+            };
+            (stack, dir) = (child.stack(), child);
+        }
+    }
+
     /// Follows files that have moved from the upper to the topmost lower under the same names.
-    pub fn reload_after_apply(&self) -> Reloaded {
-        let mut reloaded = Reloaded::default();
+    /// At the `outdated` paths, the lower has another file than the upper had.
+    pub fn reload_after_apply(&self, outdated: &[PathBuf]) -> Reloaded {
+        let (tree, mut reloaded) = (self.tree, Reloaded::default());
+        let known = |path: &Path| {
+            path.iter()
+                .skip(1)
+                .try_fold(tree.root.clone(), |dir, name| dir.directory().ok()?.child(name))
+        };
+        for (node, (dir, name)) in outdated
+            .iter()
+            .filter_map(|path| known(path))
+            .filter_map(|it| Some((it.clone(), it.first_link()?)))
+        {
+            tree.disown(&node, &dir, &name, &mut reloaded.stale);
+            node.state().left_behind();
+            reloaded.gone.extend(node.upper_id().inspect(|&id| tree.forget_upper_inode(id)));
+        }
         self.tree.reload(Scope::Folded, &mut reloaded);
         reloaded
     }

@@ -252,7 +252,7 @@ impl Tree {
             .then(|| self.numbering.number(&below))
     }
 
-    fn metacopy_data(
+    pub fn metacopy_data(
         &self,
         stack: Option<&Arc<Stack>>,
         name: &Name,

@@ -99,6 +99,7 @@ impl Tree {
         {
             fds.remove(key);
         }
+        self.table.remember_sighting(state);
         state.lower_lost_name();
     }
 

@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use super::{FileSpec, TempFile, Upper};
 use crate::fds::Descriptors;
-use crate::format::acl;
 use crate::format::names::{self, ACCESS_ACL};
+use crate::format::{Initial, XattrDigests, acl};
 use crate::layer::Layer;
 use crate::sys::process::Owner;
 use crate::sys::{Errno, FileType, Handle, Result, ResultExt, Stat, XattrFlags};
@@ -25,6 +25,12 @@ pub struct Original<'a> {
     pub data: Option<&'a Handle>,
 }
 
+pub struct Copied {
+    pub temp: TempFile,
+    /// Those of the original, as far as the copy could be given them.
+    pub attributes: Initial,
+}
+
 impl Upper {
     /// `mark` runs while the copy is still ours to write to.
     pub fn copy(
@@ -32,7 +38,7 @@ impl Upper {
         fds: &Descriptors,
         original: &Original<'_>,
         mark: impl FnOnce(&TempFile) -> Result<()>,
-    ) -> Result<TempFile> {
+    ) -> Result<Copied> {
         let stat = original.stat;
         let target = match stat.kind {
             FileType::Symlink => original.layer.read_link(original.file.place())?,
@@ -47,10 +53,12 @@ impl Upper {
         }
         mark(&temp)?;
         self.give_owner(&temp, &mut spec)?;
-        let has_acl = self.copy_xattrs(original, &temp.handle, &mut spec.perm)?;
+        let (has_acl, xattrs) = self.copy_xattrs(original, &temp.handle, &mut spec.perm)?;
         self.give_mode(&temp, &spec, has_acl)?;
         temp.handle.set_times(stat.atime, stat.mtime)?;
-        Ok(temp)
+        let FileSpec { perm, owner: Owner { uid, gid }, .. } = spec;
+        let attributes = Initial::of(&Stat { perm, uid, gid, ..stat }, Some(xattrs));
+        Ok(Copied { temp, attributes })
     }
 
     /// Gives `to` the first `size` bytes of `from`, and that size. Holes stay holes.
@@ -95,16 +103,17 @@ impl Upper {
         Ok(offset)
     }
 
-    /// Returns whether the copy has an access ACL. Xattrs that it may not have are left behind.
-    pub fn copy_xattrs(
+    /// Returns whether the copy has an access ACL, and what it got. Xattrs that it may not have are
+    /// left behind.
+    fn copy_xattrs(
         &self,
         original: &Original<'_>,
         copy: &Handle,
         perm: &mut u32,
-    ) -> Result<bool> {
+    ) -> Result<(bool, XattrDigests)> {
         let refused = [Errno::OPNOTSUPP, Errno::PERM, Errno::INVAL, Errno::ACCESS, Errno::OVERFLOW];
         let (layer, place) = (original.layer, original.file.place());
-        let mut has_acl = false;
+        let (mut has_acl, mut digests) = (false, XattrDigests::default());
         for name in layer.xattr_names(place)? {
             let Some(value) = layer.xattr(place, &name).unless(&refused)?.flatten() else {
                 continue;
@@ -113,14 +122,15 @@ impl Upper {
                 continue;
             };
             // One id that this namespace cannot name must not cost the whole ACL.
-            let value =
-                if names::is_acl(&name) { acl::map_acl(&value, |id| id, |id| id) } else { value };
+            let value = if names::is_acl(&name) { acl::nameable(&value) } else { value };
             let set = match self.abilities.markers {
                 Some(_) => self.set_xattr(copy, &stored, &value, XattrFlags::empty()),
                 None => Err(Errno::OPNOTSUPP),
             };
             let kept = set.unless(&refused)?.is_some();
-            if !kept {
+            if kept {
+                digests.add(&name, &value);
+            } else {
                 log::info!("the copy of {:?} cannot have its xattr {name:?}", place.describe());
             }
             if name == OsStr::new(ACCESS_ACL) {
@@ -128,6 +138,6 @@ impl Upper {
                 *perm = if kept { *perm } else { acl::mode_without(&value, *perm) };
             }
         }
-        Ok(has_acl)
+        Ok((has_acl, digests))
     }
 }

@@ -4,10 +4,12 @@
 
 mod abilities;
 mod baseline;
+mod baseline_v1;
 mod copy;
 mod deleted;
 mod entries;
 mod index;
+mod journal;
 mod own_session;
 mod temp_file;
 mod workdir;
@@ -16,11 +18,12 @@ use std::ffi::OsStr;
 use std::sync::Arc;
 
 pub use abilities::Abilities;
-pub use baseline::{Baseline, Superseded};
-pub use copy::Original;
+pub use baseline::{Baseline, Contents};
+pub use copy::{Copied, Original};
 pub use deleted::{DeletedFile, DeletedFiles};
 pub use entries::{Arrival, Occupant};
 pub use index::Index;
+pub use journal::{Entry as JournalEntry, Journal};
 pub use own_session::OwnSession;
 pub use temp_file::{FileSpec, SETID, TempFile};
 pub use workdir::{Predecessors, STATE_DIR, Session, Staged, had_trusted_markers, random};
@@ -95,6 +98,20 @@ impl Upper {
     pub fn remove_marker(&self, file: &Handle, marker: Marker) -> Result<()> {
         let name = self.abilities.markers.ok_or(Errno::OPNOTSUPP)?.xattr(marker);
         self.remove_xattr(file, &name).unless(&[Errno::NODATA]).map(drop)
+    }
+
+    /// Removes the markers that `unwanted` picks, whichever overlay wrote them.
+    pub fn strip(&self, file: &Handle, unwanted: impl Fn(Marker) -> bool) -> Result<()> {
+        for name in self.layer.stored_xattr_names(file.place())? {
+            if Marker::of(&name).is_some_and(|(_, marker)| unwanted(marker)) {
+                self.remove_xattr(file, &name)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn remove_redirect(&self, dir: &Handle) -> Result<()> {
+        self.strip(dir, |marker| marker == Marker::Redirect)
     }
 
     pub fn edit_note(&self, file: &Handle, edit: impl FnOnce(&mut Note)) -> Result<()> {

@@ -63,8 +63,8 @@ impl Upper {
     }
 
     /// Call it after writing the data and before setting xattrs, since a write clears setid bits and
-    /// a chown clears capabilities. If we may not give that owner, the file stays ours, and `spec`
-    /// loses its setid bits.
+    /// a chown clears capabilities. If we may not give that owner, the file stays ours. `spec` then
+    /// says so, and loses its setid bits.
     pub fn give_owner(&self, temp: &TempFile, spec: &mut FileSpec<'_>) -> Result<()> {
         if self.layer.owner_override.is_some() {
             return Ok(());
@@ -75,8 +75,9 @@ impl Upper {
         if uid.or(gid).is_none() || chown(uid, gid)?.is_some() {
             return Ok(());
         }
-        if uid.is_some() && gid.is_some() {
-            chown(None, gid)?;
+        spec.owner.uid = temp.stat.uid;
+        if uid.is_none() || gid.is_none() || chown(None, gid)?.is_none() {
+            spec.owner.gid = temp.stat.gid;
         }
         if spec.kind != FileType::Directory {
             spec.perm &= !SETID;

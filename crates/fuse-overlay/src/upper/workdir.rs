@@ -165,6 +165,11 @@ impl Staged {
         self.session.slot(self.name.as_deref().unwrap_or_default())
     }
 
+    /// Leaves whatever has the name where it is.
+    pub fn keep(mut self) -> OsString {
+        self.name.take().unwrap_or_default()
+    }
+
     /// The name is known to be free again.
     pub fn moved_away(mut self) {
         self.name = None;

@@ -55,11 +55,23 @@ pub enum Prune {
 
 impl Cache {
     /// Keeps an image's layers for as long as `file`, which is absolute, holds its [`Image::to_json`].
+    ///
+    /// On the cache's own filesystem the file may be moved. On another, call this again after a move.
     pub fn keep_for(&self, file: &Path) -> Result<()> {
-        let link = self.root.join(KEEPERS).join(name_for(file.as_os_str().as_encoded_bytes()));
-        match symlink(file, &link) {
+        let by_path = self.root.join(KEEPERS).join(name_for(file.as_os_str().as_encoded_bytes()));
+        let keep = || {
+            let by_inode = self.root.join(KEEPERS).join(file.metadata()?.ino().to_string());
+            match fs::hard_link(file, by_inode) {
+                Err(error) if error.kind() != ErrorKind::AlreadyExists => {
+                    log::debug!("cannot link {} into the cache: {error}", file.display());
+                }
+                _ => {}
+            }
+            symlink(file, &by_path)
+        };
+        match keep() {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
-            made => made.with_context(|| format!("cannot write {}", link.display())),
+            made => made.with_context(|| format!("cannot write {}", by_path.display())),
         }
     }
 
@@ -142,7 +154,7 @@ impl Cache {
         let keepers = self
             .paths_in(KEEPERS)?
             .into_iter()
-            .filter(|link| matches!(link.try_exists(), Ok(false)));
+            .filter(|link| matches!(link.try_exists(), Ok(false)) || is_last_link(link));
         for path in memos.chain(keepers) {
             if let Err(error) = fs::remove_file(&path) {
                 log::debug!("cannot remove {}: {error}", path.display());
@@ -168,10 +180,15 @@ fn names_of(image: &Image) -> Vec<String> {
     layers.flat_map(names).flatten().collect()
 }
 
+/// Whether a keeper is a hard link to a file that its keep directory no longer has.
+fn is_last_link(keeper: &Path) -> bool {
+    keeper.symlink_metadata().is_ok_and(|found| found.is_file() && found.nlink() == 1)
+}
+
 fn read_keeper(link: &Path) -> Option<Image> {
-    link.metadata()
-        .ok()
-        .filter(|found| found.is_file() && found.len() <= limits::DOCUMENT_BYTES)?;
+    link.metadata().ok().filter(|found| {
+        found.is_file() && !is_last_link(link) && found.len() <= limits::DOCUMENT_BYTES
+    })?;
     Image::from_json(&fs::read(link).ok()?).ok()
 }
 

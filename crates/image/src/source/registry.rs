@@ -1,18 +1,21 @@
 //! Fetching an image with skopeo, which knows the user's logins, mirrors and trust policy.
 
 use std::ffi::OsString;
-use std::io::{self, ErrorKind, IsTerminal};
+use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
 const LAYOUT: &str = "layout";
 
 /// Returns the path of an OCI layout inside `scratch`.
 pub fn pull(reference: &str, scratch: &Path) -> Result<PathBuf> {
     let layout = scratch.join(LAYOUT);
-    let mut skopeo = Command::new("skopeo");
+    let mut skopeo = Command::new(host::find_program("skopeo").context(
+        "fetching from a registry needs skopeo, which is not installed; \
+         install it, or give the output of `podman save` or `docker save`",
+    )?);
     let mut destination = OsString::from("oci:");
     // skopeo ends the path at the first colon.
     if layout.as_os_str().as_encoded_bytes().contains(&b':') {
@@ -25,13 +28,8 @@ pub fn pull(reference: &str, scratch: &Path) -> Result<PathBuf> {
     // A layout cannot hold signatures. The policy has checked them by then.
     skopeo.args(["copy", "--remove-signatures", reference]).arg(destination);
     let progress = if io::stderr().is_terminal() { io::stderr().into() } else { Stdio::null() };
-    let output = match skopeo.stdin(Stdio::null()).stdout(progress).output() {
-        Err(error) if error.kind() == ErrorKind::NotFound => bail!(
-            "fetching from a registry needs skopeo, which is not installed; \
-             install it, or give the output of `podman save` or `docker save`"
-        ),
-        output => output.context("cannot run skopeo")?,
-    };
+    let output =
+        skopeo.stdin(Stdio::null()).stdout(progress).output().context("cannot run skopeo")?;
     let complaint = String::from_utf8_lossy(&output.stderr);
     ensure!(output.status.success(), "skopeo failed ({}): {}", output.status, complaint.trim());
     Ok(layout)

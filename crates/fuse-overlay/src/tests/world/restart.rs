@@ -37,7 +37,7 @@ impl World {
     /// From now on a kill is followed by a restart, and not by a new mount.
     pub fn with_restarts(mut self) -> Self {
         self.close().unwrap();
-        self.core = Overlay::start(&self.options, None, Some(&Saved::create().unwrap())).unwrap();
+        self.core = super::mounted(&self.options, Some(&Saved::create().unwrap()));
         self
     }
 

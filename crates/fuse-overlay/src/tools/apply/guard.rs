@@ -3,13 +3,12 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use rustix::fs::{Access, AtFlags};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 use crate::layer::Layer;
 use crate::lower::Lowers;
-use crate::sys::{Errno, Handle};
+use crate::sys::Handle;
 use crate::tools::Selection;
 
 /// What to do if others rely on what an apply would change: if the topmost lower layer is `/`, lies
@@ -20,7 +19,7 @@ pub enum SharedLower {
     /// Fail, and change nothing.
     #[default]
     Refuse,
-    /// Change it, for all who use it.
+    /// Change it, for all who use it. What a conflict displaces is saved in the workdir.
     Change,
 }
 
@@ -56,15 +55,6 @@ pub fn check(lowers: &Lowers, shared: SharedLower, selection: &Selection) -> Res
         let problem =
             format!("changing the lower {:?} would also change {:?}", top.path, other.path);
         return Err(Error::new(problem).remedy("use separate directories, side by side"));
-    }
-    let may_write = rustix::fs::accessat(&*top.root, ".", Access::WRITE_OK, AtFlags::EACCESS);
-    if let Err(errno @ (Errno::ACCESS | Errno::ROFS)) = may_write
-        && !selection.is_narrow()
-        && (shared == SharedLower::Change || !is_machine_root(top))
-    {
-        let problem = format!("cannot write to the topmost lower {:?}", top.path);
-        return Err(Error::io(problem, errno)
-            .remedy("name the paths that you can write to, or export the changes instead"));
     }
     let problem = match shared {
         SharedLower::Change => return Ok(()),

@@ -1,80 +1,110 @@
-//! Folding the upper into the topmost lower.
+//! Carrying out a merge in the topmost lower: all of it, or nothing.
 //!
-//! The merged tree is the same after every step, so an interrupted fold can simply be run again.
-//! The rule behind that: a name of the lower changes only while the upper covers it, and the upper
-//! lets go only when the lower has the same, durably.
+//! `plan` refuses what is known to fail. `stage` then readies all that is new, and `commit` puts it
+//! in place by renames. Nothing is deleted yet: what a rename displaces waits in a slot, where it
+//! is compared with the plan once more. Until that has passed, every step can be undone. Only then
+//! does `retire` empty the upper, and `sweep` the slots.
+//!
+//! The merged tree is the same after every step, so after a kill another apply simply plans anew.
+//! The rule behind that: a real name changes only while the upper covers it, and no inode is ever in
+//! both layers. The journal and the baseline's expected records cover what that rule does not.
 
-mod directory;
+mod attributes;
+mod commit;
 mod guard;
-mod partial;
+mod order;
+mod permit;
 mod plan;
 mod prune;
-mod target;
+mod records;
+mod retire;
+mod seal;
+mod stage;
+mod staging;
+mod sweep;
+mod undo;
+mod widen;
 
-use std::collections::HashSet;
-use std::ffi::{OsStr, OsString};
-use std::path::PathBuf;
-use std::rc::Rc;
-use std::sync::Arc;
+use std::collections::{HashMap, HashSet};
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use writeback::FileId;
 
 pub use guard::SharedLower;
-use plan::Plan;
-pub use plan::{Request, Usage, find_conflicts};
-pub(super) use target::STAGING_DIR;
-use target::Target;
+use order::Step;
+pub use plan::{Request, Times, Usage};
+use stage::Prepared;
+pub(super) use staging::STAGING_DIR;
+use staging::Staging;
+use sweep::{Slots, sweep};
 
-use super::changes::Requests;
+use super::Context;
 use super::flatten::make_self_contained;
-use super::selection::Take;
-use super::{Context, keeping_times, make_durable};
+use super::merge::Merge;
 use crate::error::{Error, Result};
-use crate::lower::Stack;
+use crate::layer::{Cursor, Layer};
 use crate::node::Locator;
 use crate::ops::Need;
 use crate::overlay::Overlay;
-use crate::sys::{self, Access, Handle, ResultExt, Stat};
+use crate::sys::{self, Access, Errno, Handle, ResultExt};
 use crate::tree::{Stale, Tree};
-use crate::upper::{Baseline, Upper};
+use crate::upper::{Journal, Upper};
 
 /// What folding an upper layer into a lower one took.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Applied {
-    /// The files, of any type but directory, that were renamed into the lower layer.
+    /// The files, of any type but directory, that got their place in the lower layer without a copy.
     pub moved: u64,
     /// Those that had to be copied.
     pub copied: u64,
     /// The deletions that were carried out.
     pub deleted: u64,
+    /// The directories that were renamed.
+    #[serde(default)]
+    pub renamed: u64,
 }
 
-struct Fold<'a> {
-    tree: &'a Tree,
+/// One attempt to carry out a merge.
+struct Attempt<'a> {
+    overlay: &'a Overlay,
     upper: &'a Upper,
-    baseline: &'a Baseline,
-    /// `None` where all of the upper is taken.
-    plan: Option<&'a Plan>,
-    /// Upper files that somebody can still write to, other than by a name.
-    exposed: HashSet<FileId>,
-    /// The upper and the workdir, which may lie inside the lower.
-    protected: Vec<(u64, u64)>,
-    /// The path of the directory being folded.
-    path: PathBuf,
-    applied: Applied,
+    top: &'a Layer,
+    merge: &'a Merge<'a>,
+    request: Request<'a>,
+    steps: &'a [Step],
+    journal: &'a Journal,
+    /// In the topmost lower.
+    real: Cursor<'a>,
+    /// In the upper.
+    ours: Cursor<'a>,
+    /// One for each mount that changes.
+    stagings: Vec<Staging>,
+    /// By item.
+    prepared: HashMap<usize, Prepared>,
 }
 
-/// An upper directory that merges with a directory of the topmost lower.
-struct Level {
-    /// The lower directories that it merges with. The first is the topmost lower's.
-    stack: Arc<Stack>,
-    target: Rc<Target>,
-    /// The upper directory's attributes before the fold.
-    stat: Stat,
-    take: Take,
-    subdirectories: Vec<OsString>,
+/// Which of the upper's files may be renamed into the lower.
+#[derive(Clone, Copy)]
+enum Movable<'a> {
+    /// Somebody can still write to these, other than by a name.
+    AllBut(&'a HashSet<FileId>),
+    None,
+}
+
+enum Failure {
+    /// The real entry at this path has changed since the plan was made.
+    Conflict(PathBuf),
+    /// Something that no look can tell, such as a project quota, keeps files from being moved.
+    CannotMove(Error),
+    Other(Error),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Other(error)
+    }
 }
 
 /// What only a mounted overlay has to refuse.
@@ -84,9 +114,7 @@ pub fn check_live_apply(overlay: &Overlay) -> Result<()> {
         return Err(Error::new("another mount is using the upper layer")
             .remedy("unmount that one, and close its files"));
     }
-    let session = upper.session.get().map_err(|errno| {
-        Error::io("cannot write to the workdir", errno).remedy("free some space on its disk")
-    })?;
+    let session = upper.session.get().map_err(cannot_write_workdir)?;
     let state_dir = session.state_dir.place().describe();
     let layers = [upper.layer.root.place().describe(), state_dir.with_file_name("")];
     let mountpoint = overlay.tree.layers.reading.exclusions.mountpoint();
@@ -98,50 +126,120 @@ pub fn check_live_apply(overlay: &Overlay) -> Result<()> {
 }
 
 /// Stops all requests meanwhile. `backed` gives the nodes that are passed through. The kernel's
-/// caches must be expired whether or not the fold has succeeded.
+/// caches must be expired whether or not the apply has succeeded.
 pub fn apply(
     overlay: &Overlay,
     request: Request,
     backed: impl FnOnce() -> Vec<u64>,
 ) -> (Result<Applied>, Vec<Stale>) {
-    let tree = &*overlay.tree;
-    let paused = tree.pause();
-    // Folding may first have to copy up, and is the way out for an upper that is full.
+    let paused = overlay.tree.pause();
+    // An apply may first have to copy up, and is the way out for an upper that is full.
     let _uncapped = overlay.quota.suspend();
-    if let Err(errno) = copy_up_deleted_files(overlay) {
-        return (
-            Err(Error::io("cannot keep a deleted file that is still open", errno)),
-            Vec::new(),
-        );
+    let mut outdated = Vec::new();
+    let applied = apply_paused(overlay, request, &backed(), &mut outdated);
+    (applied, overlay.finish_reload(paused.reload_after_apply(&outdated)))
+}
+
+/// `outdated` gets the paths at which the merged tree shows another file from now on.
+fn apply_paused(
+    overlay: &Overlay,
+    request: Request,
+    backed: &[u64],
+    outdated: &mut Vec<PathBuf>,
+) -> Result<Applied> {
+    let (tree, root) = (&*overlay.tree, Path::new("/"));
+    let upper = tree.writable().map_err(|_| read_only())?;
+    let _exclusive = lock_top_lower(tree)?;
+    // The paths may name just what an interrupted apply has deleted.
+    if !tidy_after_interruption(overlay)? {
+        request.selection.check(tree)?;
     }
-    let fold = || {
-        let upper = tree.writable().map_err(|_| read_only())?;
-        let _exclusive = lock_top_lower(tree)?;
-        let plan = request.plan(overlay, Requests::Paused)?;
-        make_self_contained(overlay, upper)?;
-        let path = PathBuf::from("/");
-        let mut exposed =
-            hold_exposed(tree, upper, &backed()).doing("keep the open files of", &path)?;
-        let protected = protected(tree, upper).doing("read", &path)?;
-        exposed.extend(plan.iter().flat_map(|plan| &plan.split));
-        let (plan, applied) = (plan.as_ref(), Applied::default());
-        let baseline = &overlay.baseline;
-        let mut fold = Fold { tree, upper, baseline, plan, exposed, protected, path, applied };
-        match plan {
-            Some(plan) => fold.run_partly(plan)?,
-            None => {
-                fold.run()?;
-                baseline.restart(upper).or_log("record when the upper was empty");
-            }
+    let mut plan = request.plan(overlay)?;
+    overlay.begin_baseline();
+    let mut flattened = HashSet::new();
+    let mut has_index = plan::has_index_entries(tree).doing("read the index of", root)?;
+    while std::mem::take(&mut has_index) || !plan.to_flatten.is_empty() {
+        if let Some(path) = plan.to_flatten.iter().find(|&path| !flattened.insert(path.clone())) {
+            return Err(Error::new(format!("{path:?} keeps changing")).remedy("apply again"));
         }
-        Ok(fold.applied)
+        make_self_contained(overlay, upper, &plan.to_flatten)?;
+        plan = request.plan(overlay)?;
+    }
+    copy_up_deleted_files(overlay)
+        .map_err(|errno| Error::io("cannot keep a deleted file that is still open", errno))?;
+    let exposed = hold_exposed(tree, upper, backed).doing("keep the open files of", root)?;
+    let attempt = |plan: &plan::Plan, movable, outdated: &mut _| {
+        let session = upper.session.get().map_err(cannot_write_workdir)?;
+        let journal = Journal::begin(&session.state_dir).map_err(cannot_write_workdir)?;
+        let top = tree.layers.lowers.top();
+        let mut attempt = Attempt {
+            overlay,
+            upper,
+            top,
+            merge: &plan.merge,
+            request,
+            steps: &plan.steps,
+            journal: &journal,
+            real: Cursor::new(top),
+            ours: Cursor::new(&upper.layer),
+            stagings: Vec::new(),
+            prepared: HashMap::new(),
+        };
+        attempt.run(movable, outdated)
     };
-    (fold(), overlay.finish_reload(paused.reload_after_apply()))
+    let outcome = match attempt(&plan, Movable::AllBut(&exposed), outdated) {
+        Err(Failure::CannotMove(_)) => attempt(&request.plan(overlay)?, Movable::None, outdated),
+        outcome => outcome,
+    };
+    outcome.map_err(|failure| match failure {
+        Failure::Conflict(path) => plan::refusal(&[plan.merge.reported(&path).into()]),
+        Failure::CannotMove(error) | Failure::Other(error) => error,
+    })
+}
+
+impl Attempt<'_> {
+    fn run(
+        &mut self,
+        movable: Movable,
+        outdated: &mut Vec<PathBuf>,
+    ) -> std::result::Result<Applied, Failure> {
+        let mut done = undo::Done::default();
+        let staged = self.stage(movable);
+        let committed = staged.and_then(|losses| self.commit(&mut done).map(|()| losses));
+        let losses = match committed {
+            Ok(losses) => losses,
+            Err(failure) => return Err(self.roll_back(done, failure)),
+        };
+        // From here on the changes are in the real tree, and no failure can take them out again.
+        losses.warn();
+        self.warn_of_what_was_forced();
+        let applied = self.count();
+        let swept = self.journal.settle().map_err(cannot_write_workdir).and_then(|()| {
+            outdated.extend(self.outdated());
+            let retired = self.retire(&done);
+            sweep(self.overlay, self.journal, Slots::Verified).and(retired)
+        });
+        if let Err(error) = swept.and_then(|()| self.finish(&done)) {
+            log::warn!("the changes are applied, but {error}; another apply tidies up");
+        }
+        Ok(applied)
+    }
+}
+
+/// Returns whether an earlier apply had left anything.
+fn tidy_after_interruption(overlay: &Overlay) -> Result<bool> {
+    let find = || {
+        overlay.pending_journal()?.iter().try_for_each(|it| overlay.mend_after_apply(it))?;
+        Ok(overlay.work.as_deref().map(Journal::find).transpose()?.flatten())
+    };
+    let journal = find().doing("finish the last apply to", Path::new("/"))?;
+    journal.iter().try_for_each(|journal| sweep(overlay, journal, Slots::Unverified))?;
+    Ok(journal.is_some())
 }
 
 /// Keeps other applies out from the first read of the lower to the last write.
 fn lock_top_lower(tree: &Tree) -> Result<Option<Handle>> {
-    let Some(top) = tree.layers.lowers.layers().next() else { return Ok(None) };
+    let top = tree.layers.lowers.top();
     let lock = top.root.place().open(Access::Read).doing("open", &top.path)?;
     match lock.lock_soon() {
         Ok(true) => Ok(Some(lock)),
@@ -149,8 +247,8 @@ fn lock_top_lower(tree: &Tree) -> Result<Option<Handle>> {
             Err(Error::new(format!("another apply or a mount is writing to {:?}", top.path))
                 .remedy("wait for it to end"))
         }
-        // NFS cannot lock a directory that is open for reading. The staging directory's lock then
-        // fails in the same way, before anything is written to the lower.
+        // NFS cannot lock a directory that is open for reading. The lock in the staging directory
+        // then fails in the same way, before any real name changes.
         Err(_) => Ok(None),
     }
 }
@@ -159,7 +257,7 @@ fn lock_top_lower(tree: &Tree) -> Result<Option<Handle>> {
 fn copy_up_deleted_files(overlay: &Overlay) -> sys::Result<()> {
     for node in overlay.tree.table.nodes() {
         if node.is_file() && node.is_removed() && node.state().lower().is_some() {
-            overlay.copy_up(&node, Need::Data).unless(&[sys::Errno::STALE])?;
+            overlay.copy_up(&node, Need::Data).unless(&[Errno::STALE])?;
         }
     }
     Ok(())
@@ -195,68 +293,16 @@ fn hold_exposed(tree: &Tree, upper: &Upper, backed: &[u64]) -> sys::Result<HashS
     Ok(exposed)
 }
 
+fn cannot_write_workdir(errno: Errno) -> Error {
+    Error::io("cannot write to the workdir", errno).remedy("free some space on its disk")
+}
+
 fn read_only() -> Error {
     Error::new("the mount is read-only").remedy("unmount it, and name its layers")
 }
 
-/// A look at our own mount would wait for the fold to end.
+/// A look at our own mount would wait for the apply to end.
 fn mounted_inside() -> Error {
     Error::new("the overlay is mounted on or inside its own upper or work directory")
         .remedy("unmount it, and name its layers")
-}
-
-/// ESTALE if somebody has moved `dir` from `expected`, maybe out of the layer.
-fn parent_of(upper: &Upper, dir: &Handle, expected: &Level) -> sys::Result<Handle> {
-    let parent = upper.in_dir(dir, || dir.open_dir(OsStr::new("..")))?;
-    let arrived = expected.stat.identity() == parent.stat()?.identity();
-    if arrived { Ok(parent) } else { Err(sys::Errno::STALE) }
-}
-
-fn protected(tree: &Tree, upper: &Upper) -> sys::Result<Vec<(u64, u64)>> {
-    let work = upper.session.get()?.state_dir.entry(OsStr::new("..")).open(Access::Path)?;
-    let own = [upper.layer.root.stat()?.identity(), work.place().stat_cached()?.identity()];
-    Ok([&own, tree.layers.reading.exclusions.hidden()].concat())
-}
-
-impl Fold<'_> {
-    fn run(&mut self) -> Result<()> {
-        let (dir, stack) = (self.upper.layer.root.clone(), self.tree.layers.lowers.root());
-        let entries = self.upper.in_dir(&dir, || dir.entries()).doing("list", &self.path)?;
-        let staging = stack.top().layer().root.entry(OsStr::new(STAGING_DIR));
-        if entries.is_empty() && staging.stat_cached().is_err() {
-            return Ok(());
-        }
-        self.fold_tree(dir, stack, Take::Whole)
-    }
-
-    /// Folds `dir`, which is at `self.path` and merges with `stack`, and leaves `dir` itself there.
-    ///
-    /// It holds one upper directory open, and climbs through `..`, since a tree may be of any depth.
-    fn fold_tree(&mut self, mut dir: Arc<Handle>, stack: Arc<Stack>, take: Take) -> Result<()> {
-        let (upper, top) = (self.upper, stack.top().handle().doing("open", &self.path)?);
-        let target = Rc::new(Target::open(self.tree, stack.top().layer(), &top)?);
-        let stat = dir.stat().doing("read", &self.path)?;
-        let first = Level { stack, target, stat, take, subdirectories: Vec::new() };
-        let mut levels = vec![self.fold_files(&dir, first)?];
-        while let Some(mut level) = levels.pop() {
-            if let Some(name) = level.subdirectories.pop() {
-                let (child, below) = self.descend(&dir, &level, &name)?;
-                dir = child;
-                levels.extend([level, below]);
-                continue;
-            }
-            let (path, take) = (self.path.clone(), level.take);
-            keeping_times(&dir, &path, || self.finish(&dir, level))?;
-            if let (Some(above), Some(name)) = (levels.last(), path.file_name()) {
-                dir = Arc::new(parent_of(upper, &dir, above).doing("leave", &path)?);
-                self.path.pop();
-                let remove = || match take {
-                    Take::Whole => upper.in_dir(&dir, || dir.rmdir(name)),
-                    _ => self.remove_if_needless(&dir, &above.stack, name),
-                };
-                keeping_times(&dir, &self.path, || remove().doing("remove", &path))?;
-            }
-        }
-        make_durable(&upper.layer, &dir).doing("sync", &self.path)
-    }
 }

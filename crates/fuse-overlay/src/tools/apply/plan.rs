@@ -1,25 +1,30 @@
-//! What one apply is going to take, worked out before it changes anything.
+//! What one apply is going to do, worked out before it changes anything.
 
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use writeback::FileId;
-
-use super::{SharedLower, guard};
+use super::order::{self, Step};
+use super::{SharedLower, guard, permit};
 use crate::error::{Error, Result};
-use crate::layer::StandIn;
 use crate::overlay::Overlay;
-use crate::tools::changes::{Changed, Requests};
-use crate::tools::conflicts::{conflicts, read_record, refuse};
-use crate::tools::selection::{Choice, Choices, Selection, Take};
-use crate::tools::{Change, Context, no_upper};
+use crate::sys;
+use crate::tools::merge::{Item, Merge, REPOSITORY};
+use crate::tools::selection::{Selection, Take};
+use crate::tools::{Context, Outside, no_upper};
 use crate::tree::Tree;
 
 /// Whether programs may have the upper's files open.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Usage {
     Mounted,
     Unmounted,
+}
+
+/// The mtime that a file gets which the run has written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Times {
+    OfTheRun,
+    OfTheApply,
 }
 
 /// One apply, as it was asked for.
@@ -28,129 +33,122 @@ pub struct Request<'a> {
     pub selection: &'a Selection,
     pub shared: SharedLower,
     pub usage: Usage,
+    pub times: Times,
+    pub outside: Option<&'a Outside>,
 }
 
-/// The part of the upper that an apply takes, where that is not all of it.
-#[derive(Default)]
-pub(super) struct Plan {
-    takes: HashMap<PathBuf, Take>,
-    /// The directories on the way to a named path.
-    pub on_the_way: HashSet<PathBuf>,
-    /// Upper files that keep a name there. Moved, they would be in both layers.
-    pub split: HashSet<FileId>,
+pub(super) struct Plan<'a> {
+    pub merge: Merge<'a>,
+    /// They can be taken only if nothing is left to flatten.
+    pub steps: Vec<Step>,
+    /// The upper's entries that would lose the lower ones that they rely on.
+    pub to_flatten: HashSet<PathBuf>,
 }
 
-impl Plan {
-    pub fn take(&self, path: &Path) -> Take {
-        self.takes.get(path).copied().unwrap_or(Take::Nothing)
+impl<'a> Request<'a> {
+    /// One that keeps the run's times, and has no helper.
+    pub fn new(selection: &'a Selection, shared: SharedLower, usage: Usage) -> Self {
+        Self { selection, shared, usage, times: Times::OfTheRun, outside: None }
     }
 
-    fn new(tree: &Tree, choices: &Choices, request: Request, requests: Requests) -> Result<Self> {
-        let _entered = requests.admit(tree);
-        let mut plan = Self::default();
-        let mut names_left: HashMap<FileId, (u32, &Path)> = HashMap::new();
-        for choice in choices.taken() {
-            let Changed { change: Change { path, .. }, node, before } = &choice.changed;
-            plan.takes.insert(path.clone(), choice.take);
-            let stack = before.as_ref().and_then(|it| it.lower.dir());
-            if choice.take != Take::Whole
-                && choice.changed.removes_directory()
-                && stack.is_some_and(|it| it.top().depth() > 0)
-            {
-                return Err(Error::new(format!(
-                    "{path:?} was removed as a whole, and is not in the topmost lower"
-                ))
-                .remedy("take all of that directory, or none of it"));
-            }
-            let file = node
-                .as_ref()
-                .filter(|node| !node.is_dir() && node.is_upper() && choice.take == Take::Whole);
-            if let Some(file) = file {
-                let read = || Ok((file.upper_id()?, tree.getattr(file)?.nlink));
-                let (id, links) = read().doing("read", path)?;
-                let (left, _) = names_left.entry(id).or_insert((links, path));
-                *left = left.saturating_sub(1);
-            }
-        }
-        names_left.retain(|_, (left, _)| *left > 0);
-        if let (Usage::Mounted, Some(path)) =
-            (request.usage, names_left.values().map(|it| it.1).min())
-        {
-            return Err(Error::new(format!("{path:?} has a hard link that would be left behind"))
-                .remedy("take all of its names, or unmount first"));
-        }
-        plan.split = names_left.into_keys().collect();
-        plan.on_the_way =
-            request.selection.paths().flat_map(Path::ancestors).map(Into::into).collect();
-        Ok(plan)
-    }
-}
-
-impl Request<'_> {
     /// Refuses a lower that is not to be written to.
     pub fn check(self, overlay: &Overlay) -> Result<()> {
         overlay.tree.upper_layer().map_err(|_| no_upper())?;
         let allowed = guard::check(&overlay.tree.layers.lowers, self.shared, self.selection);
         // `--force` would overwrite them too, so they must be heard of first.
         if allowed.is_err()
-            && self.shared == SharedLower::Refuse
-            && let Ok(found) = find_conflicts(overlay, self.selection)
+            && let Ok(merge) = Merge::new(overlay, self.selection, self.outside)
         {
-            refuse(&found)?;
+            self.refuse_conflicts(&merge)?;
         }
         allowed
     }
 
-    /// `None` stands for all of the upper. It refuses what would lose data.
-    pub(super) fn plan(self, overlay: &Overlay, requests: Requests) -> Result<Option<Plan>> {
-        let tree = &*overlay.tree;
-        let record = match self.shared {
-            SharedLower::Refuse => read_record(tree, &overlay.baseline)?,
-            SharedLower::Change => None,
-        };
-        if self.selection.is_everything() && record.is_none() {
-            return Ok(None);
+    fn refuse_conflicts(self, merge: &Merge) -> Result<()> {
+        match merge.conflicts() {
+            paths if paths.is_empty() || self.shared == SharedLower::Change => Ok(()),
+            paths => Err(refusal(&paths)),
         }
-        let choices = Choices::make(tree, self.selection, requests)?;
-        record.map_or(Ok(()), |record| refuse(&conflicts(tree, &choices, &record, requests)?))?;
-        warn_of_lost_groups(&choices);
-        (!self.selection.is_everything())
-            .then(|| Plan::new(tree, &choices, self, requests))
-            .transpose()
+    }
+
+    pub(super) fn plan(self, overlay: &'a Overlay) -> Result<Plan<'a>> {
+        let merge = Merge::new(overlay, self.selection, self.outside)?;
+        if merge.holds_own_mount {
+            return Err(super::mounted_inside());
+        }
+        self.refuse_conflicts(&merge)?;
+        refuse_part_of_deeper_directory(&merge)?;
+        if self.usage == Usage::Mounted {
+            refuse_split_links(&merge)?;
+        }
+        let (steps, to_flatten) =
+            order::schedule(&merge, self.selection).doing("read", Path::new("/"))?;
+        permit::check(&merge, &to_flatten)?;
+        Ok(Plan { merge, steps, to_flatten })
     }
 
     /// Refuses what the apply itself would refuse, and changes nothing.
-    pub fn rehearse(self, overlay: &Overlay) -> Result<()> {
+    pub fn rehearse(self, overlay: &'a Overlay) -> Result<Merge<'a>> {
         self.check(overlay)?;
-        self.plan(overlay, Requests::Running).map(drop)
+        let _entered = overlay.tree.enter();
+        self.selection.check(&overlay.tree)?;
+        let merge = self.plan(overlay)?.merge;
+        super::attributes::Losses::foreseen(&merge).warn();
+        Ok(merge)
     }
 }
 
-/// A user namespace can give no file a group that it does not map, such as the caller's second.
-fn warn_of_lost_groups(choices: &Choices) {
-    let loses_group = |choice: &&Choice| {
-        let Changed { node, before, .. } = &choice.changed;
-        let file = before.as_ref().and_then(|it| it.lower.file()).filter(|_| node.is_some());
-        file.is_some_and(|file| {
-            let is_unmapped = |ids: StandIn| {
-                file.with_place(|place| place.stat()).is_ok_and(|it| it.gid == ids.unmapped.gid)
-            };
-            file.dir().layer().stand_in.is_some_and(is_unmapped)
-        })
+/// Only a whiteout for all of it can hide a directory of a deeper layer.
+fn refuse_part_of_deeper_directory(merge: &Merge) -> Result<()> {
+    let is_partly_removed = |item: &&Item| {
+        item.upper.is_none()
+            && item.is_active
+            && item.take != Take::Whole
+            && item.real_in_top().is_none()
     };
-    let mut paths = choices.taken().filter(loses_group).map(|choice| &choice.changed.change.path);
-    let Some(first) = paths.next() else { return };
-    let files = match paths.count() {
-        0 => format!("{first:?} gets"),
-        more => format!("{first:?} and {more} more get"),
-    };
-    log::warn!(
-        "{files} your own group, as this user namespace lacks the old one; chgrp afterwards"
-    );
+    merge.items.iter().find(is_partly_removed).map_or(Ok(()), |Item { path, .. }| {
+        Err(Error::new(format!("{path:?} was removed as a whole, and is not in the topmost lower"))
+            .remedy("take all of that directory, or none of it"))
+    })
 }
 
-pub fn find_conflicts(overlay: &Overlay, selection: &Selection) -> Result<Vec<PathBuf>> {
-    let tree = &*overlay.tree;
-    let Some(record) = read_record(tree, &overlay.baseline)? else { return Ok(Vec::new()) };
-    conflicts(tree, &Choices::make(tree, selection, Requests::Running)?, &record, Requests::Running)
+/// The kernel has one inode for all names of an upper file, and cannot be told to part them.
+fn refuse_split_links(merge: &Merge) -> Result<()> {
+    let mut first_names = HashMap::new();
+    for item in &merge.items {
+        let Some(stat) = item.upper_stat().filter(|it| !it.is_dir() && it.nlink > 1) else {
+            continue;
+        };
+        let first: &Item = first_names.entry(stat.identity()).or_insert(item);
+        if first.take != item.take {
+            let path = if item.is_taken() { &item.path } else { &first.path };
+            return Err(Error::new(format!("{path:?} has a hard link that would be left behind"))
+                .remedy("take all of its names, or unmount first"));
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn has_index_entries(tree: &Tree) -> sys::Result<bool> {
+    tree.index().map_or(Ok(false), |index| Ok(!index.entries(tree.upper_layer()?)?.is_empty()))
+}
+
+pub(super) fn refusal(conflicts: &[PathBuf]) -> Error {
+    // Git's files make sense only together, so neither side can have just some of them.
+    if let Some(path) = conflicts.iter().find(|path| path.ends_with(REPOSITORY)) {
+        let problem =
+            format!("the repository {path:?} has changed on both sides, so nothing was applied");
+        return Error::new(problem).remedy(
+            "leave all of it out with --exclude .git, and bring the run's commits over with git itself, \
+             such as by `git bundle` inside the overlay",
+        );
+    }
+    let subject = match conflicts {
+        [first, others @ ..] if !others.is_empty() => {
+            format!("{first:?} and {} more have", others.len())
+        }
+        _ => format!("{:?} has", conflicts.first().map_or(Path::new("/"), PathBuf::as_path)),
+    };
+    Error::new(format!("{subject} changed in the lower layer meanwhile, so nothing was applied"))
+        .remedy("leave that out with --exclude, or take the run's version with --force, which saves the other")
 }

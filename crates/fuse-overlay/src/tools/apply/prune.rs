@@ -2,7 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 
-use crate::sys::{Access, Errno, Handle, Result, ResultExt, Stat};
+use crate::sys::{Access, Errno, Handle, Result, ResultExt};
 use crate::upper::Slot;
 
 struct Level {
@@ -12,10 +12,9 @@ struct Level {
 }
 
 /// EBUSY at a mount, or at one of the `protected` directories. No file is changed but by unlinking.
-/// `before_chmod` is told of each directory that has to be made writable first.
-pub fn prune(slot: Slot<'_>, protected: &[(u64, u64)], before_chmod: &dyn Fn(&Stat)) -> Result<()> {
+pub fn prune(slot: Slot<'_>, protected: &[(u64, u64)]) -> Result<()> {
     let mut levels: Vec<Level> = Vec::new();
-    let Some((mut dir, top)) = remove_or_enter(slot, protected, before_chmod)? else {
+    let Some((mut dir, top)) = remove_or_enter(slot, protected)? else {
         return Ok(());
     };
     levels.push(top);
@@ -23,7 +22,7 @@ pub fn prune(slot: Slot<'_>, protected: &[(u64, u64)], before_chmod: &dyn Fn(&St
         if let Some(name) = level.entries.pop() {
             levels.push(level);
             if let Some((child, below)) =
-                remove_or_enter(Slot { dir: &dir, name: &name }, protected, before_chmod)?
+                remove_or_enter(Slot { dir: &dir, name: &name }, protected)?
             {
                 dir = child;
                 levels.push(below);
@@ -40,11 +39,7 @@ pub fn prune(slot: Slot<'_>, protected: &[(u64, u64)], before_chmod: &dyn Fn(&St
     slot.dir.rmdir(slot.name)
 }
 
-fn remove_or_enter(
-    slot: Slot<'_>,
-    protected: &[(u64, u64)],
-    before_chmod: &dyn Fn(&Stat),
-) -> Result<Option<(Handle, Level)>> {
+fn remove_or_enter(slot: Slot<'_>, protected: &[(u64, u64)]) -> Result<Option<(Handle, Level)>> {
     // Our own mount may be there, which answers nothing now.
     let Some(stat) = slot.place().stat_cached().found()? else { return Ok(None) };
     if !stat.is_dir() {
@@ -58,7 +53,6 @@ fn remove_or_enter(
         return Ok(None);
     }
     if stat.perm & 0o700 != 0o700 {
-        before_chmod(&stat);
         slot.place().open(Access::Path)?.chmod(stat.perm | 0o700).unless(&[Errno::PERM])?;
     }
     let dir = slot.dir.open_dir(slot.name)?;

@@ -117,7 +117,8 @@ proptest! {
         let world = recipe.build();
         let (lowers, merged) = (world.lowers_alone(), world.merged());
         let part = Part::new(&picks, [&lowers, &merged]);
-        let request = Request { selection: &part.selection(), shared: SharedLower::Refuse, usage: Usage::Unmounted };
+        let selection = part.selection();
+        let request = Request::new(&selection, SharedLower::Refuse, Usage::Unmounted);
         let apply = |world: &World, last_call| {
             let overlay = Overlay::open(&world.options(), None).unwrap();
             let outcome = killed_at(last_call, || crate::tools::apply(&overlay, request, Vec::new).0);

@@ -136,7 +136,7 @@ pub(super) fn killed_at<T>(last_call: u64, work: impl FnOnce() -> T) -> (T, u64)
 }
 
 pub(super) fn apply_to(overlay: &Overlay, selection: &Selection) -> crate::error::Result<Applied> {
-    let request = Request { selection, shared: SharedLower::Refuse, usage: Usage::Mounted };
+    let request = Request::new(selection, SharedLower::Refuse, Usage::Mounted);
     crate::tools::apply(overlay, request, Vec::new).0
 }
 

@@ -1,0 +1,356 @@
+//! Whether a lower entry that the upper is about to hide is the one that the mount began with.
+//!
+//! The daemon hears of no read from the kernel's cache, so it goes by time: an entry that has
+//! changed since the mount, or since a `refresh` of it, is in doubt. Sightings correct that rule.
+//! They excuse what `apply` wrote and what only lost a link, and they reveal what leaves no time
+//! behind: a name that is gone, and the old files in a directory that was moved here.
+
+use std::collections::VecDeque;
+use std::ffi::OsStr;
+use std::sync::{Arc, OnceLock};
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+
+use super::permissions::Permissions;
+use super::{Lower, LowerDir, LowerEntry, LowerFile, Stack};
+use crate::format::{PathKey, Trust, digest, time_key};
+use crate::saved::{Fact, Kind, Saved, Words};
+use crate::sys::{Name, Result, Stat, has_changed_since, nanoseconds, now};
+
+/// Past this many sightings, no more forgotten names are remembered. They take about 1 MiB.
+const MOST_FORGOTTEN: usize = 28_000;
+/// Past this many, the older half is dropped.
+const MOST: usize = 900_000;
+
+/// A `refresh` looks at this many entries below each of its paths.
+const MOST_SEARCHED: usize = 4096;
+
+/// What is known of a name. Each subject has a key of its own.
+#[derive(Clone, Copy)]
+enum Subject {
+    Version,
+    /// `refresh` has covered it, and all below it.
+    Refresh,
+    /// `refresh` has passed through this directory.
+    Passage,
+    /// This directory was put here while the mount ran.
+    Arrival,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Witness {
+    #[default]
+    Lookup,
+    /// It had other hard links when it was seen.
+    Linked,
+    Apply,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Sighting {
+    at: i64,
+    witness: Witness,
+    /// Of a file's data and permissions, or a directory's inode.
+    stamp: u32,
+    /// A file's ctime, or a directory's permissions.
+    detail: u32,
+    /// 0 if it is not known.
+    content: u32,
+}
+
+pub struct Sightings {
+    /// A leaf, but for the saved state.
+    known: Mutex<Known>,
+    saved: OnceLock<Arc<Saved>>,
+}
+
+struct Known {
+    mounted: i64,
+    /// The mount, or the last `refresh` of everything.
+    since: i64,
+    by_key: HashMap<u64, Sighting>,
+    /// An apply is copying entries up only to move them.
+    trusts_all: bool,
+}
+
+/// Names are keyed by their directory's inode, which stays when `apply` renames the directory.
+fn key(dir_ino: u64, depth: usize, name: &OsStr, subject: Subject) -> u64 {
+    let dir = digest(&[dir_ino, (depth as u64) << 2 | subject as u64]);
+    PathKey::seeded(dir).child(name).into()
+}
+
+fn key_in(dir: &LowerDir, name: &OsStr, subject: Subject) -> u64 {
+    key(dir.ino(), dir.depth(), name, subject)
+}
+
+impl Sighting {
+    fn of(dir: &LowerDir, stat: &Stat, witness: Witness) -> Self {
+        let (stamp, detail) = match stat.is_dir() {
+            true => (stat.ino as u32, Permissions::of(stat).key()),
+            false => (dir.stamp(stat) ^ Permissions::of(stat).key(), time_key(stat.ctime)),
+        };
+        Self { at: now(), witness, stamp, detail, content: 0 }
+    }
+}
+
+impl Known {
+    fn time_of(&self, dir: &LowerDir, name: &OsStr, subject: Subject) -> Option<i64> {
+        self.by_key.get(&key_in(dir, name, subject)).map(|it| it.at)
+    }
+
+    /// The latest time at which `subject` was noted of the name or of a directory above it.
+    fn latest(&self, dir: &LowerDir, name: &OsStr, subject: Subject) -> Option<i64> {
+        let lineage = std::iter::successors(Some((dir, name)), |(dir, _)| dir.place_in_parent());
+        let lineage = lineage.take_while(|_| !self.by_key.is_empty());
+        lineage.filter_map(|(dir, name)| self.time_of(dir, name, subject)).max()
+    }
+
+    fn since(&self, dir: &LowerDir, name: &OsStr) -> i64 {
+        self.latest(dir, name, Subject::Refresh).map_or(self.since, |at| at.max(self.since))
+    }
+
+    /// The version that the name has had since it was last refreshed.
+    fn version(&self, dir: &LowerDir, name: &OsStr) -> Option<Sighting> {
+        let sighting = self.by_key.get(&key_in(dir, name, Subject::Version))?;
+        (sighting.at >= self.since(dir, name)).then_some(*sighting)
+    }
+
+    fn has_arrived(&self, dir: &LowerDir, name: &OsStr) -> bool {
+        self.latest(dir, name, Subject::Arrival).is_some_and(|at| at >= self.since(dir, name))
+    }
+}
+
+impl Sightings {
+    pub fn new() -> Self {
+        let since = now();
+        let known = Known { mounted: since, since, by_key: HashMap::default(), trusts_all: false };
+        Self { known: known.into(), saved: OnceLock::new() }
+    }
+
+    /// Takes over what an earlier server saved, and saves all but forgotten names from now on.
+    pub fn save_in(&self, saved: &Arc<Saved>) {
+        let mut known = self.known.lock();
+        if let Some(mut times) = saved.fact(Fact::Refreshed) {
+            (known.mounted, known.since) = (times.word() as i64, times.word() as i64);
+        }
+        for (key, mut it) in saved.all(Kind::Sighting) {
+            let at = it.word() as i64;
+            let witnesses = [Witness::Lookup, Witness::Linked, Witness::Apply];
+            let witness = witnesses.get(it.word() as usize).copied().unwrap_or_default();
+            let [stamp, detail, content] = [(); 3].map(|()| it.word() as u32);
+            known.by_key.insert(key, Sighting { at, witness, stamp, detail, content });
+        }
+        self.saved.get_or_init(|| saved.clone());
+        self.save_times(&known);
+    }
+
+    fn save_times(&self, known: &Known) {
+        let words = Words::new().word(known.mounted as u64).word(known.since as u64);
+        self.saved.get().inspect(|saved| saved.set_fact(Fact::Refreshed, words));
+    }
+
+    fn drop_before(&self, known: &mut Known, time: i64) {
+        for (key, _) in known.by_key.extract_if(|_, sighting| sighting.at <= time) {
+            self.saved.get().inspect(|saved| saved.remove(Kind::Sighting, key));
+        }
+        known.by_key.shrink_to_fit();
+    }
+
+    fn put(&self, known: &mut Known, key: u64, sighting: Sighting) {
+        if known.by_key.len() >= MOST {
+            let mut times: Vec<_> = known.by_key.values().map(|it| it.at).collect();
+            self.drop_before(known, *times.select_nth_unstable(MOST / 2).1);
+        }
+        let Sighting { at, witness, stamp, detail, content } = sighting;
+        let words = [at as u64, witness as u64, stamp.into(), detail.into(), content.into()];
+        self.saved.get().inspect(|saved| saved.put(Kind::Sighting, key, &words));
+        known.by_key.insert(key, sighting);
+    }
+
+    fn mark(&self, known: &mut Known, key: u64) {
+        self.put(known, key, Sighting { at: now(), ..Sighting::default() });
+    }
+
+    /// When the mount began, or all of it was last refreshed.
+    pub fn since(&self) -> i64 {
+        self.known.lock().since
+    }
+
+    /// Whether the entry came or changed while the mount ran, as an executor's inputs do.
+    pub fn is_recent(&self, stat: &Stat) -> bool {
+        has_changed_since(stat.ctime, self.known.lock().mounted)
+    }
+
+    pub fn all_refreshed(&self) {
+        let mut known = self.known.lock();
+        known.since = now();
+        self.drop_before(&mut known, i64::MAX);
+        self.save_times(&known);
+    }
+
+    /// `refresh` has got to `name` in `dir`. With `is_last` it covers all below it.
+    pub fn refreshed(&self, dir: &Stack, name: &OsStr, is_last: bool) {
+        let subject = if is_last { Subject::Refresh } else { Subject::Passage };
+        let mut known = self.known.lock();
+        dir.dirs().iter().for_each(|dir| self.mark(&mut known, key_in(dir, name, subject)));
+    }
+
+    /// Notes which files have other hard links, at and below `name` or in all of `dir`. Once such a
+    /// file has lost them, nothing else explains its ctime.
+    pub fn look_for_links(&self, dir: Arc<Stack>, name: Option<&OsStr>) {
+        let mut waiting = VecDeque::from([(dir, name.map(Name::from))]);
+        let mut budget = MOST_SEARCHED;
+        while let Some((dir, name)) = waiting.pop_front() {
+            // What cannot be read is in doubt at worst.
+            let Some(name) = name else {
+                let listing = dir.listing().unwrap_or_default();
+                let names = listing.after(0).take(budget).map(|entry| Name::from(entry.name));
+                let names: Vec<_> = names.collect();
+                budget -= names.len();
+                waiting.extend(names.into_iter().map(|name| (dir.clone(), Some(name))));
+                continue;
+            };
+            match dir.lookup(&name).ok().flatten() {
+                Some(LowerEntry { lower: Lower::Dir(stack), .. }) if budget > 0 => {
+                    waiting.push_back((stack, None));
+                }
+                Some(LowerEntry { lower: Lower::File(file), stat }) if stat.nlink > 1 => {
+                    let sighting = Sighting::of(file.dir(), &stat, Witness::Linked);
+                    let key = key_in(file.dir(), &name, Subject::Version);
+                    self.put(&mut self.known.lock(), key, sighting);
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// No node stands for `lower` any more, though programs may still know what it was.
+    pub fn forgotten(&self, lower: &Lower) {
+        let Some((dir, name)) = lower.place_in_parent() else { return };
+        let mut known = self.known.lock();
+        let key = key_in(dir, name, Subject::Version);
+        let is_wanted = match known.by_key.contains_key(&key) {
+            true => known.version(dir, name).is_none(),
+            false => known.by_key.len() < MOST_FORGOTTEN,
+        };
+        if !is_wanted {
+            return;
+        }
+        let (witness, stamp, detail) = match lower {
+            Lower::Dir(stack) => (Witness::Lookup, stack.top().ino() as u32, 0),
+            Lower::File(file) => {
+                let witness = if file.was_linked() { Witness::Linked } else { Witness::Lookup };
+                (witness, file.stamp() ^ file.permissions_key(), 0)
+            }
+        };
+        known.by_key.insert(key, Sighting { at: now(), witness, stamp, detail, content: 0 });
+    }
+
+    /// An apply has left `stat` at `name`, in the directory `dir_ino` of the topmost lower `top`.
+    pub fn applied(
+        &self,
+        top: &LowerDir,
+        (dir_ino, name): (u64, &OsStr),
+        stat: &Stat,
+        content: Option<u64>,
+    ) {
+        let content = content.map_or(0, |hash| hash as u32 | 1);
+        let sighting = Sighting { content, ..Sighting::of(top, stat, Witness::Apply) };
+        self.put(&mut self.known.lock(), key(dir_ino, 0, name, Subject::Version), sighting);
+    }
+
+    /// An apply has taken `lower` from its name.
+    pub fn removed(&self, lower: &Lower) {
+        let Some((dir, name)) = lower.place_in_parent() else { return };
+        let key = key_in(dir, name, Subject::Version);
+        if self.known.lock().by_key.remove(&key).is_some() {
+            self.saved.get().inspect(|saved| saved.remove(Kind::Sighting, key));
+        }
+    }
+
+    /// An apply has moved the directory `from` to `name` in the directory `dir_ino`.
+    pub fn renamed(&self, from: &LowerDir, (dir_ino, name): (u64, &OsStr)) {
+        let mut known = self.known.lock();
+        let at = from.place_in_parent().and_then(|it| known.latest(it.0, it.1, Subject::Refresh));
+        if let Some(at) = at {
+            let key = key(dir_ino, 0, name, Subject::Refresh);
+            self.put(&mut known, key, Sighting { at, ..Sighting::default() });
+        }
+    }
+
+    /// Runs `work`, whose copy-ups take the lower entries as they are now.
+    pub fn trusting_all<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.known.lock().trusts_all = true;
+        let outcome = work();
+        self.known.lock().trusts_all = false;
+        outcome
+    }
+
+    /// Whether the mount has shown a lower entry under `name`, which is free now.
+    pub fn has_vanished(&self, dir: &Stack, name: &OsStr) -> bool {
+        let known = self.known.lock();
+        !known.by_key.is_empty() && dir.dirs().iter().any(|dir| known.version(dir, name).is_some())
+    }
+
+    /// `stat` is what the name of `file` leads to now, and `content` a hash of its data.
+    pub fn judge_file(&self, file: &LowerFile, stat: &Stat, content: Option<u64>) -> Trust {
+        let (known, dir, name) = (self.known.lock(), file.dir(), file.name());
+        let (since, seen) = (known.since(dir, name), known.version(dir, name));
+        let now = Sighting::of(dir, stat, Witness::Lookup);
+        let is_other = now.stamp != file.stamp() ^ file.permissions_key()
+            || seen.is_some_and(|seen| seen.stamp != now.stamp)
+            || known.has_arrived(dir, name);
+        let has_old_data =
+            [stat.mtime].into_iter().chain(stat.btime).all(|it| !has_changed_since(it, since));
+        let had_links = stat.nlink > 1 || file.was_linked();
+        let is_excused = match seen.zip(content) {
+            Some((seen, hash)) if seen.content != 0 => seen.content == hash as u32 | 1,
+            _ => match seen.map(|seen| (seen.witness, seen.detail)) {
+                Some((Witness::Apply, ctime)) => ctime == now.detail || had_links,
+                Some((Witness::Linked, _)) => has_old_data,
+                Some((Witness::Lookup, _)) | None => has_old_data && had_links,
+            },
+        };
+        match known.trusts_all || !is_other && (is_excused || !has_changed_since(stat.ctime, since))
+        {
+            true => Trust::Certain,
+            false => Trust::Doubtful,
+        }
+    }
+
+    /// `stat` is what `top` has now. The caller holds no lock of the descriptor cache.
+    pub fn judge_dir(&self, top: &LowerDir, stat: &Stat) -> Result<Trust> {
+        let Some((dir, name)) = top.place_in_parent() else { return Ok(Trust::Certain) };
+        let known = self.known.lock();
+        let (now, seen) = (Sighting::of(dir, stat, Witness::Lookup), known.version(dir, name));
+        let since = known.since(dir, name);
+        let since = known.time_of(dir, name, Subject::Passage).map_or(since, |at| at.max(since));
+        let is_swapped = top.ino() != stat.ino || seen.is_some_and(|seen| seen.stamp != now.stamp);
+        let is_applied =
+            seen.is_some_and(|it| it.witness == Witness::Apply && it.detail == now.detail);
+        if known.trusts_all {
+            return Ok(Trust::Certain);
+        }
+        if known.has_arrived(dir, name) {
+            return Ok(Trust::Doubtful);
+        }
+        if !is_swapped && (is_applied || !has_changed_since(stat.ctime, since)) {
+            return Ok(Trust::Certain);
+        }
+        drop(known);
+        // A change of entries sets both times. A rename sets only the ctime, with the new parent's.
+        let has_new_attributes = stat.ctime != stat.mtime;
+        let has_new_name =
+            || Ok(nanoseconds(dir.handle()?.stat()?.ctime) >= nanoseconds(stat.ctime));
+        let is_new = stat.btime.is_some_and(|born| has_changed_since(born, since));
+        if is_swapped || !is_new && has_new_attributes && has_new_name()? {
+            self.mark(&mut self.known.lock(), key_in(dir, name, Subject::Arrival));
+        }
+        Ok(if is_swapped || is_new || has_new_attributes {
+            Trust::Doubtful
+        } else {
+            Trust::Touched
+        })
+    }
+}

@@ -1,0 +1,52 @@
+//! Mending the upper after an `apply` that was killed in the middle of a step.
+//!
+//! Two steps change the lower first and the upper next. This does their second half, and only reads
+//! the lower.
+
+use super::Overlay;
+use crate::format::inode_key;
+use crate::layer::Cursor;
+use crate::sys::{Access, Errno, RenameFlags, Result, ResultExt};
+use crate::upper::{Journal, JournalEntry, Slot};
+
+impl Overlay {
+    /// The journal of an apply that may have left the upper in need of mending.
+    pub fn pending_journal(&self) -> Result<Option<Journal>> {
+        let journal = self.work.as_deref().map(Journal::find).transpose()?.flatten();
+        journal.map_or(Ok(None), |journal| Ok(journal.is_pending()?.then_some(journal)))
+    }
+
+    /// The caller knows that the apply is no longer running.
+    pub fn mend_after_apply(&self, journal: &Journal) -> Result<()> {
+        let (upper, top) = (self.tree.writable()?, self.tree.layers.lowers.top());
+        let (ours, real) = (Cursor::new(&upper.layer), Cursor::new(top));
+        let inode_at = |path| Ok(real.stat(path)?.as_ref().map(inode_key));
+        for entry in &journal.entries()? {
+            let changed = match entry {
+                JournalEntry::Exchange { path, real_path, slot, old, new } => {
+                    let Some(found) = ours.stat(path)? else { continue };
+                    if top.fingerprint(&found) != *old && inode_at(real_path)? != Some(*new) {
+                        continue;
+                    }
+                    let (dir, name) = ours.parent(path)?;
+                    let to = Slot { dir: &journal.dir, name: slot };
+                    upper.rename(Slot { dir: &dir, name }, to, RenameFlags::empty())?;
+                    dir
+                }
+                JournalEntry::Rename { path, real_path, inode } => {
+                    let dir = ours.dir(path).unless(&[Errno::NOENT, Errno::NOTDIR])?;
+                    let Some(dir) = dir else { continue };
+                    if inode_at(real_path)? != Some(*inode) {
+                        continue;
+                    }
+                    upper.remove_redirect(&dir)?;
+                    dir
+                }
+                _ => continue,
+            };
+            upper.layer.open(changed.place(), Access::Read)?.fsync().unless(&[Errno::INVAL])?;
+        }
+        journal.settle()?;
+        journal.dir.fsync().unless(&[Errno::INVAL]).map(drop)
+    }
+}

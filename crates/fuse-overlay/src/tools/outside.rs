@@ -1,0 +1,120 @@
+//! A helper outside the user namespace, for the groups and ACL entries that have no number inside.
+
+use std::ffi::OsStr;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+
+use rustix::net::{
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketFlags, SocketType, recvmsg, send, sendmsg, socketpair,
+};
+
+use crate::format::names::{ACCESS_ACL, DEFAULT_ACL};
+use crate::sys::{Errno, Handle, Result, XattrFlags, Xattrs};
+
+/// The longest xattr, and the bytes before it.
+const LONGEST: usize = (64 << 10) + 4;
+const GROUP: u8 = 0;
+const SET_GROUP: u8 = 1;
+const ACL: u8 = 2;
+const SET_ACL: u8 = 3;
+const ACLS: [&str; 2] = [ACCESS_ACL, DEFAULT_ACL];
+
+/// The way to a process that has stayed outside the user namespace in which an apply runs.
+///
+/// Inside, a user's other groups cannot be named, nor the ids in most ACLs. With a helper, files
+/// keep those. Make the [pair](Self::pair), have a child process [serve](Self::serve) one end, and
+/// then enter the namespace.
+#[derive(Debug)]
+pub struct Outside(OwnedFd);
+
+impl Outside {
+    /// The end for [`Layers::helped_by`](crate::Layers::helped_by), and the helper's.
+    pub fn pair() -> io::Result<(Self, Self)> {
+        let (ours, theirs) =
+            socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+        Ok((Self(ours), Self(theirs)))
+    }
+
+    /// Answers requests until the other end is closed.
+    pub fn serve(self) -> io::Result<()> {
+        while let (request, Some(file)) = self.receive()? {
+            let reply = match Handle::adopt(file).and_then(|file| answer(&file, &request)) {
+                Ok(value) => [&0_i32.to_le_bytes()[..], &value].concat(),
+                Err(errno) => errno.raw_os_error().to_le_bytes().into(),
+            };
+            send(&self.0, &reply, SendFlags::NOSIGNAL)?;
+        }
+        Ok(())
+    }
+
+    fn receive(&self) -> Result<(Vec<u8>, Option<OwnedFd>)> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let (mut control, mut message) = (RecvAncillaryBuffer::new(&mut space), vec![0; LONGEST]);
+        let length = rustix::io::retry_on_intr(|| {
+            let into = &mut [IoSliceMut::new(&mut message)];
+            recvmsg(&self.0, into, &mut control, RecvFlags::CMSG_CLOEXEC)
+        })?;
+        message.truncate(length.bytes);
+        let file = control.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+            _ => None,
+        });
+        Ok((message, file))
+    }
+
+    fn ask(&self, file: &Handle, request: u8, name: &str, value: &[u8]) -> Result<Vec<u8>> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let (mut control, files) = (SendAncillaryBuffer::new(&mut space), [file.as_fd()]);
+        control.push(SendAncillaryMessage::ScmRights(&files));
+        let head = [request, u8::from(name == DEFAULT_ACL)];
+        let message = [IoSlice::new(&head), IoSlice::new(value)];
+        sendmsg(&self.0, &message, &mut control, SendFlags::NOSIGNAL)?;
+        let reply = self.receive()?.0;
+        let (errno, value) = reply.split_first_chunk().ok_or(Errno::PIPE)?;
+        match i32::from_le_bytes(*errno) {
+            0 => Ok(value.into()),
+            errno => Err(Errno::from_raw_os_error(errno)),
+        }
+    }
+
+    pub(super) fn group(&self, file: &Handle) -> Result<u32> {
+        number(&self.ask(file, GROUP, "", &[])?)
+    }
+
+    pub(super) fn set_group(&self, file: &Handle, group: u32) -> Result<()> {
+        self.ask(file, SET_GROUP, "", &group.to_le_bytes()).map(drop)
+    }
+
+    /// Empty if the file has none.
+    pub(super) fn acl(&self, file: &Handle, name: &str) -> Result<Vec<u8>> {
+        self.ask(file, ACL, name, &[])
+    }
+
+    pub(super) fn set_acl(&self, file: &Handle, name: &str, acl: &[u8]) -> Result<()> {
+        self.ask(file, SET_ACL, name, acl).map(drop)
+    }
+}
+
+impl AsFd for Outside {
+    fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+fn number(bytes: &[u8]) -> Result<u32> {
+    bytes.try_into().map(u32::from_le_bytes).map_err(|_| Errno::PROTO)
+}
+
+fn answer(file: &Handle, request: &[u8]) -> Result<Vec<u8>> {
+    let (&[request, acl], value) = request.split_first_chunk().ok_or(Errno::PROTO)?;
+    let name = OsStr::new(ACLS.get(usize::from(acl)).ok_or(Errno::PROTO)?);
+    match request {
+        GROUP => Ok(file.stat()?.gid.to_le_bytes().into()),
+        SET_GROUP => file.chown(None, Some(number(value)?)).map(|()| Vec::new()),
+        ACL => Ok(Xattrs::new(false).get(file.place(), name)?.unwrap_or_default()),
+        SET_ACL => file.set_xattr(name, value, XattrFlags::empty()).map(|()| Vec::new()),
+        _ => Err(Errno::PROTO),
+    }
+}
