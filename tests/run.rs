@@ -1,5 +1,6 @@
 //! `tricklefs run`: what the command sees, and what is left afterwards.
 
+use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -11,17 +12,18 @@ use crate::harness::*;
 const EVERY_USER: [User; 4] =
     [User::AnyRoot, User::SingleId, User::Ordinary, User::OrdinaryWithoutSubordinateIds];
 
-/// A root filesystem of busybox, with no /dev, /proc or /sys.
+const PROGRAMS: &str = "awk cat chmod chown echo env false grep id ln ls mkdir mount mv rm rmdir sh sleep stat touch true tty wc";
+
+/// A root filesystem of a few of this machine's programs, with no /dev, /proc or /sys.
 pub fn image(f: &mut Fixture) -> PathBuf {
     let image =
         f.lower(&["bin/", "etc/motd=hello", "etc/data=not a program", "tmp/", "var/log/old=1"]);
-    let busybox = require_tool("busybox");
-    std::fs::copy(&busybox, image.join("bin/busybox")).unwrap();
-    for applet in
-        succeed(Command::new(busybox).arg("--list")).lines().filter(|name| *name != "busybox")
-    {
-        std::os::unix::fs::symlink("busybox", image.join("bin").join(applet)).unwrap();
-    }
+    let programs: Vec<_> = PROGRAMS.split(' ').map(require_tool).collect();
+    succeed(Command::new("cp").args(&programs).arg(image.join("bin")));
+    let libraries = succeed(Command::new("ldd").args(&programs));
+    let libraries =
+        libraries.split_whitespace().filter(|it| it.starts_with('/') && !it.ends_with(':'));
+    succeed(Command::new("cp").arg("--parents").args(BTreeSet::from_iter(libraries)).arg(&image));
     std::env::set_current_dir(&f.root).unwrap();
     image
 }

@@ -28,10 +28,10 @@ fn without_the_network_only_a_loopback_of_its_own_is_left() {
             image(f);
             let listener = TcpListener::bind("0.0.0.0:0").unwrap();
             let port = format!(":{:04X} ", listener.local_addr().unwrap().port());
-            let script = "cat /proc/net/tcp; ip -o link show up";
+            let script = "cat /proc/net/tcp /proc/net/fib_trie";
             assert!(succeed(&mut run(&["--lower", "lower0"], script)).contains(&port));
             let alone = succeed(&mut run(&["--lower", "lower0", "--no-net"], script));
-            assert!(!alone.contains(&port) && alone.contains("lo: <LOOPBACK,UP"), "{alone}");
+            assert!(!alone.contains(&port) && alone.contains("127.0.0.1"), "{alone}");
         });
     }
 }

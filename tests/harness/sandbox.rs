@@ -15,7 +15,7 @@ use std::{env, thread};
 use rustix::fs::{Mode, OFlags};
 
 use super::command::time_limit;
-use super::skip::{self, SYSTEM_PATH, Skip, skip};
+use super::skip::{self, MISSING_TOOLS, SYSTEM_PATH, Skip, skip};
 use super::storage::{self, bind, mount_tmpfs};
 use super::{BINARY, Fixture, Storage, User, open, users};
 
@@ -85,7 +85,7 @@ impl Sandbox {
                 let Err(payload) = catch_unwind(|| self.with_fixture(name, case)) else { continue };
                 match payload.downcast::<Skip>().as_deref() {
                     Ok(Skip::NotApplicable(reason)) => eprintln!("  not applicable: {reason}"),
-                    Ok(Skip::Machine(reason)) => lacking = Some(format!("{name}: {reason}")),
+                    Ok(Skip::Machine(reason)) => lacking = Some(reason.clone()),
                     Err(_) => failed.push(name),
                 }
             }
@@ -117,13 +117,12 @@ impl Sandbox {
             body();
         }));
         let Err(payload) = outcome else { exit(PASSED) };
-        match payload.downcast::<Skip>().as_deref() {
-            Ok(Skip::Machine(reason) | Skip::NotApplicable(reason)) => {
-                eprintln!("\n{SKIP_PREFIX}{reason}");
-                exit(SKIPPED)
-            }
-            Err(_) => exit(1),
-        }
+        let reason = match payload.downcast::<Skip>().map(|skip| *skip) {
+            Ok(Skip::Machine(reason) | Skip::NotApplicable(reason)) => reason,
+            Err(_) => skip::missed_tool().unwrap_or_else(|| exit(1)),
+        };
+        eprintln!("\n{SKIP_PREFIX}{reason}");
+        exit(SKIPPED)
     }
 
     fn supervise(&self, call: &str) {
@@ -139,7 +138,11 @@ impl Sandbox {
             .arg(env::current_exe().unwrap())
             .args(test_arguments());
         command.env(STAGE, "prepare").env(CALL, call).env_remove("XDG_RUNTIME_DIR");
-        command.env("PATH", format!("/run/bin:{}:{SYSTEM_PATH}", env::var("PATH").unwrap()));
+        let (own, built) = (env::var("PATH").unwrap(), skip::built_tools());
+        command.env(
+            "PATH",
+            format!("/run/bin:{own}:{}:{SYSTEM_PATH}:{MISSING_TOOLS}", built.display()),
+        );
         command.env("XDG_CONFIG_HOME", "/run/config").env("TMPDIR", "/run/tmp").env("LC_ALL", "C");
         command
             .stdin(Stdio::null())
@@ -185,6 +188,7 @@ impl Sandbox {
             bind(format!("/proc/self/fd/{}", program.as_raw_fd()), target);
         }
         cover_tmp();
+        skip::watch_missing_tools();
         if fs::exists("/etc/tricklefs").unwrap() {
             mount_tmpfs("/etc/tricklefs", "mode=755");
         }

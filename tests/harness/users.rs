@@ -64,9 +64,7 @@ impl User {
         }
         match self {
             Self::SubordinateIds => drop(require_tool("newuidmap")),
-            Self::Ordinary => drop(require_tool("fusermount3")),
             Self::OrdinaryWithoutSubordinateIds => {
-                require_tool("fusermount3");
                 cover("subuid", "");
                 cover("subgid", "");
             }

@@ -30,6 +30,7 @@ fn layers_are_shared_and_pruned_only_once_nothing_needs_them() {
         let mut running = started(shell("--image running", "echo ready; cat; cat /f > /dev/null"));
         succeed(&mut shell("--image kept --keep box", "true"));
         succeed(&mut shell("--image unused", "true"));
+        rename("box", "moved");
         assert_eq!(uses(), ["mounted", "mounted", "mounted", "kept", "unused"]);
         assert!(succeed(&mut command("cache prune")).starts_with("1 layer "));
         assert_eq!(uses(), ["mounted", "mounted", "mounted", "kept"]);
@@ -38,7 +39,7 @@ fn layers_are_shared_and_pruned_only_once_nothing_needs_them() {
         assert!(running.wait().unwrap().success());
         succeed(&mut command("unmount --wait m"));
         eventually("the daemon has gone", || daemons().is_empty());
-        sh("rm -r box");
+        sh("rm -r moved");
         succeed(&mut command("cache prune"));
         assert_eq!(sh("find cache -type f -size +0"), "");
     });

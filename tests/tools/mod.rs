@@ -3,8 +3,10 @@
 mod apply;
 mod diff;
 mod export;
+mod meanwhile;
 mod partial;
 mod review;
+mod rights;
 mod upkeep;
 
 use std::process::Command;
@@ -76,4 +78,13 @@ fn refuses(command: &mut Command, reason: &str) {
     let message = String::from_utf8_lossy(&output.stderr);
     assert_eq!(output.status.code(), Some(1), "{message}");
     assert!(message.contains(reason), "{message}");
+}
+
+/// Makes sure that a change from now on gets a later ctime than the mount's start.
+fn await_next_tick(f: &Fixture) {
+    let (now, probe) = (std::time::SystemTime::now(), f.root.join("clock"));
+    eventually("file times have moved on", || {
+        write(&probe, "x");
+        stat(&probe).modified().unwrap() > now
+    });
 }

@@ -57,15 +57,6 @@ fn a_live_mount_goes_on_with_the_rest() {
     });
 }
 
-/// Makes sure that a change from now on gets a later ctime than the mount's start.
-fn await_next_tick(f: &Fixture) {
-    let (now, probe) = (std::time::SystemTime::now(), f.root.join("clock"));
-    eventually("file times have moved on", || {
-        write(&probe, "x");
-        stat(&probe).modified().unwrap() > now
-    });
-}
-
 #[test]
 fn newer_work_in_the_lower_is_listed_and_only_force_overwrites_it() {
     for is_mounted in [true, false] {

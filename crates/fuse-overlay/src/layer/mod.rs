@@ -118,6 +118,12 @@ impl Layer {
         digest(&[ino, size, mtime, perm.into(), stat.uid.into(), stat.gid.into()])
     }
 
+    /// Tells where in a tree an entry lies.
+    pub fn name_fingerprint(&self, dir: &Stat, name: &OsStr, entry: &Stat) -> u64 {
+        let both = digest(&[self.fingerprint(dir), self.fingerprint(entry)]);
+        crate::format::PathKey::seeded(both).child(name).into()
+    }
+
     fn real_stat(&self, place: Place<'_>) -> Result<Stat> {
         let read = || match place {
             // A temporary mode on the file itself would show in the result.

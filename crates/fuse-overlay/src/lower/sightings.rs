@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use std::ffi::OsStr;
 use std::sync::{Arc, OnceLock};
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 
 use super::permissions::Permissions;
@@ -45,6 +45,8 @@ enum Witness {
     /// It had other hard links when it was seen.
     Linked,
     Apply,
+    /// A directory had new attributes, and had not been moved.
+    Judgement,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -70,8 +72,8 @@ struct Known {
     /// The mount, or the last `refresh` of everything.
     since: i64,
     by_key: HashMap<u64, Sighting>,
-    /// An apply is copying entries up only to move them.
-    trusts_all: bool,
+    /// An apply is copying entries up only to move them, and has found just these to be in doubt.
+    doubted: Option<HashSet<PathKey>>,
 }
 
 /// Names are keyed by their directory's inode, which stays when `apply` renames the directory.
@@ -82,6 +84,10 @@ fn key(dir_ino: u64, depth: usize, name: &OsStr, subject: Subject) -> u64 {
 
 fn key_in(dir: &LowerDir, name: &OsStr, subject: Subject) -> u64 {
     key(dir.ino(), dir.depth(), name, subject)
+}
+
+fn key_of_inode(ino: u64) -> u64 {
+    key(ino, 0, OsStr::new(""), Subject::Version)
 }
 
 impl Sighting {
@@ -124,7 +130,7 @@ impl Known {
 impl Sightings {
     pub fn new() -> Self {
         let since = now();
-        let known = Known { mounted: since, since, by_key: HashMap::default(), trusts_all: false };
+        let known = Known { mounted: since, since, by_key: HashMap::default(), doubted: None };
         Self { known: known.into(), saved: OnceLock::new() }
     }
 
@@ -136,7 +142,7 @@ impl Sightings {
         }
         for (key, mut it) in saved.all(Kind::Sighting) {
             let at = it.word() as i64;
-            let witnesses = [Witness::Lookup, Witness::Linked, Witness::Apply];
+            let witnesses = [Witness::Lookup, Witness::Linked, Witness::Apply, Witness::Judgement];
             let witness = witnesses.get(it.word() as usize).copied().unwrap_or_default();
             let [stamp, detail, content] = [(); 3].map(|()| it.word() as u32);
             known.by_key.insert(key, Sighting { at, witness, stamp, detail, content });
@@ -269,6 +275,11 @@ impl Sightings {
         }
     }
 
+    /// An apply has taken one of several names from the file `ino`, and so moved its ctime.
+    pub fn lost_link(&self, ino: u64) {
+        self.mark(&mut self.known.lock(), key_of_inode(ino));
+    }
+
     /// An apply has moved the directory `from` to `name` in the directory `dir_ino`.
     pub fn renamed(&self, from: &LowerDir, (dir_ino, name): (u64, &OsStr)) {
         let mut known = self.known.lock();
@@ -279,11 +290,11 @@ impl Sightings {
         }
     }
 
-    /// Runs `work`, whose copy-ups take the lower entries as they are now.
-    pub fn trusting_all<T>(&self, work: impl FnOnce() -> T) -> T {
-        self.known.lock().trusts_all = true;
+    /// Runs `work`, whose copy-ups take the lower entries as they are now, but for the `doubted` files.
+    pub fn trusting_all_but<T>(&self, doubted: HashSet<PathKey>, work: impl FnOnce() -> T) -> T {
+        self.known.lock().doubted = Some(doubted);
         let outcome = work();
-        self.known.lock().trusts_all = false;
+        self.known.lock().doubted = None;
         outcome
     }
 
@@ -294,7 +305,13 @@ impl Sightings {
     }
 
     /// `stat` is what the name of `file` leads to now, and `content` a hash of its data.
-    pub fn judge_file(&self, file: &LowerFile, stat: &Stat, content: Option<u64>) -> Trust {
+    pub fn judge_file(
+        &self,
+        file: &LowerFile,
+        key: PathKey,
+        stat: &Stat,
+        content: Option<u64>,
+    ) -> Trust {
         let (known, dir, name) = (self.known.lock(), file.dir(), file.name());
         let (since, seen) = (known.since(dir, name), known.version(dir, name));
         let now = Sighting::of(dir, stat, Witness::Lookup);
@@ -303,20 +320,22 @@ impl Sightings {
             || known.has_arrived(dir, name);
         let has_old_data =
             [stat.mtime].into_iter().chain(stat.btime).all(|it| !has_changed_since(it, since));
-        let had_links = stat.nlink > 1 || file.was_linked();
+        let had_links = stat.nlink > 1
+            || file.was_linked()
+            || known.by_key.contains_key(&key_of_inode(stat.ino));
         let is_excused = match seen.zip(content) {
             Some((seen, hash)) if seen.content != 0 => seen.content == hash as u32 | 1,
             _ => match seen.map(|seen| (seen.witness, seen.detail)) {
                 Some((Witness::Apply, ctime)) => ctime == now.detail || had_links,
                 Some((Witness::Linked, _)) => has_old_data,
-                Some((Witness::Lookup, _)) | None => has_old_data && had_links,
+                Some((Witness::Lookup | Witness::Judgement, _)) | None => has_old_data && had_links,
             },
         };
-        match known.trusts_all || !is_other && (is_excused || !has_changed_since(stat.ctime, since))
-        {
-            true => Trust::Certain,
-            false => Trust::Doubtful,
-        }
+        let is_base = match &known.doubted {
+            Some(doubted) => !doubted.contains(&key),
+            None => !is_other && (is_excused || !has_changed_since(stat.ctime, since)),
+        };
+        if is_base { Trust::Certain } else { Trust::Doubtful }
     }
 
     /// `stat` is what `top` has now. The caller holds no lock of the descriptor cache.
@@ -329,7 +348,7 @@ impl Sightings {
         let is_swapped = top.ino() != stat.ino || seen.is_some_and(|seen| seen.stamp != now.stamp);
         let is_applied =
             seen.is_some_and(|it| it.witness == Witness::Apply && it.detail == now.detail);
-        if known.trusts_all {
+        if known.doubted.is_some() {
             return Ok(Trust::Certain);
         }
         if known.has_arrived(dir, name) {
@@ -339,13 +358,18 @@ impl Sightings {
             return Ok(Trust::Certain);
         }
         drop(known);
-        // A change of entries sets both times. A rename sets only the ctime, with the new parent's.
+        // A change of entries sets both times. A rename sets only the ctime, and the new parent's mtime.
         let has_new_attributes = stat.ctime != stat.mtime;
         let has_new_name =
-            || Ok(nanoseconds(dir.handle()?.stat()?.ctime) >= nanoseconds(stat.ctime));
+            || Ok(nanoseconds(dir.handle()?.stat()?.mtime) >= nanoseconds(stat.ctime));
         let is_new = stat.btime.is_some_and(|born| has_changed_since(born, since));
-        if is_swapped || !is_new && has_new_attributes && has_new_name()? {
+        let has_stayed =
+            seen.is_some_and(|it| matches!(it.witness, Witness::Apply | Witness::Judgement));
+        if is_swapped || !is_new && !has_stayed && has_new_attributes && has_new_name()? {
             self.mark(&mut self.known.lock(), key_in(dir, name, Subject::Arrival));
+        } else if has_new_attributes {
+            let sighting = Sighting { witness: Witness::Judgement, ..now };
+            self.put(&mut self.known.lock(), key_in(dir, name, Subject::Version), sighting);
         }
         Ok(if is_swapped || is_new || has_new_attributes {
             Trust::Doubtful

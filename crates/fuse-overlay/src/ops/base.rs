@@ -52,7 +52,7 @@ impl Overlay {
                     _ => Ok(None),
                 };
                 let content = hash().unless(&[Errno::ACCESS, Errno::STALE])?.flatten();
-                (sightings.judge_file(file, stat, content), content)
+                (sightings.judge_file(file, lower.key(), stat, content), content)
             }
         };
         let version = Some(Version::of(stat, lower.depth() == 0));

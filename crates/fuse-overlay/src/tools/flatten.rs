@@ -96,8 +96,7 @@ pub(super) fn make_self_contained(
     upper: &Upper,
     paths: &HashSet<PathBuf>,
 ) -> Result<()> {
-    let sightings = &overlay.tree.caches.sightings;
-    sightings.trusting_all(|| detach_from_lowers(overlay, upper, Some(paths))).map(drop)
+    detach_from_lowers(overlay, upper, Some(paths)).map(drop)
 }
 
 fn detach_from_lowers(

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use super::Change;
+use super::apply::Plan;
 use super::merge::{Action, Item, Merge};
 use super::selection::{Choices, Selection, Take};
 use super::versions::{Visitor, compare};
@@ -45,7 +46,7 @@ impl<'a> Review<'a> {
     pub(crate) fn new(overlay: &'a Overlay, selection: &Selection) -> Result<Self> {
         let entered = overlay.tree.enter();
         selection.check(&overlay.tree)?;
-        let merge = Merge::new(overlay, selection, None)?;
+        let merge = Plan::draft(overlay, selection, None)?.merge;
         drop(entered);
         Self::of(merge, selection)
     }

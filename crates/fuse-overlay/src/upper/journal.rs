@@ -32,6 +32,8 @@ pub enum Entry {
     Rename { path: PathBuf, real_path: PathBuf, inode: u64 },
     /// A directory at one of these paths has all of its owner's permissions for a while.
     Mode { path: PathBuf, real_path: PathBuf, inode: u64, perm: u32 },
+    /// The same may happen to this entry of the upper.
+    UpperMode { path: PathBuf, inode: u64, perm: u32 },
 }
 
 impl Entry {
@@ -53,6 +55,9 @@ impl Entry {
             Self::Mode { path, real_path, inode, perm } => {
                 words.word(5).text(path).text(real_path).word(*inode).word((*perm).into())
             }
+            Self::UpperMode { path, inode, perm } => {
+                words.word(6).text(path).text("").word(*inode).word((*perm).into())
+            }
         }
     }
 
@@ -69,6 +74,7 @@ impl Entry {
             }
             4 => Self::Rename { path, real_path, inode: it.word() },
             5 => Self::Mode { path, real_path, inode: it.word(), perm: it.word() as u32 },
+            6 => Self::UpperMode { path, inode: it.word(), perm: it.word() as u32 },
             _ => return None,
         })
     }

@@ -355,14 +355,13 @@ impl Commit<'_, '_> {
         }
         self.rename(&from, &spot, RenameFlags::EXCHANGE)?;
         self.guard(&spot, new, None);
-        let slot = match source {
-            Source::Upper => Spot::Held(attempt.journal.dir.clone(), prepared.slot.clone()),
-            Source::Staged(_) => from.clone(),
-        };
+        self.done.displaced.push((at, from.clone()));
         if *source == Source::Upper {
+            let slot = Spot::Held(attempt.journal.dir.clone(), prepared.slot.clone());
             self.rename(&from, &slot, FREE)?;
+            self.done.displaced.pop();
+            self.done.displaced.push((at, slot));
         }
-        self.done.displaced.push((at, slot));
         Ok(())
     }
 

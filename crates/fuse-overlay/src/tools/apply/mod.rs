@@ -33,6 +33,7 @@ use writeback::FileId;
 
 pub use guard::SharedLower;
 use order::Step;
+pub(super) use plan::Plan;
 pub use plan::{Request, Times, Usage};
 use stage::Prepared;
 pub(super) use staging::STAGING_DIR;
@@ -135,9 +136,11 @@ pub fn apply(
     let paused = overlay.tree.pause();
     // An apply may first have to copy up, and is the way out for an upper that is full.
     let _uncapped = overlay.quota.suspend();
-    let mut outdated = Vec::new();
-    let applied = apply_paused(overlay, request, &backed(), &mut outdated);
-    (applied, overlay.finish_reload(paused.reload_after_apply(&outdated)))
+    let (mut outdated, mut stale) = (Vec::new(), Vec::new());
+    let reload = || stale.extend(overlay.finish_reload(paused.reload(&[Vec::new()])));
+    let applied = apply_paused(overlay, request, &backed(), reload, &mut outdated);
+    stale.extend(overlay.finish_reload(paused.reload_after_apply(&outdated)));
+    (applied, stale)
 }
 
 /// `outdated` gets the paths at which the merged tree shows another file from now on.
@@ -145,6 +148,7 @@ fn apply_paused(
     overlay: &Overlay,
     request: Request,
     backed: &[u64],
+    reload: impl FnOnce(),
     outdated: &mut Vec<PathBuf>,
 ) -> Result<Applied> {
     let (tree, root) = (&*overlay.tree, Path::new("/"));
@@ -156,19 +160,25 @@ fn apply_paused(
     }
     let mut plan = request.plan(overlay)?;
     overlay.begin_baseline();
+    // Flattening copies what the mount has cached, which may be older than what the plan saw.
+    if !plan.to_flatten.is_empty() {
+        reload();
+    }
     let mut flattened = HashSet::new();
     let mut has_index = plan::has_index_entries(tree).doing("read the index of", root)?;
     while std::mem::take(&mut has_index) || !plan.to_flatten.is_empty() {
         if let Some(path) = plan.to_flatten.iter().find(|&path| !flattened.insert(path.clone())) {
             return Err(Error::new(format!("{path:?} keeps changing")).remedy("apply again"));
         }
-        make_self_contained(overlay, upper, &plan.to_flatten)?;
+        let stranded = plan.merge.stranded.iter().map(|it| it.key).collect();
+        let flatten = || make_self_contained(overlay, upper, &plan.to_flatten);
+        tree.caches.sightings.trusting_all_but(stranded, flatten)?;
         plan = request.plan(overlay)?;
     }
     copy_up_deleted_files(overlay)
         .map_err(|errno| Error::io("cannot keep a deleted file that is still open", errno))?;
     let exposed = hold_exposed(tree, upper, backed).doing("keep the open files of", root)?;
-    let attempt = |plan: &plan::Plan, movable, outdated: &mut _| {
+    let attempt = |plan: &Plan, movable, outdated: &mut _| {
         let session = upper.session.get().map_err(cannot_write_workdir)?;
         let journal = Journal::begin(&session.state_dir).map_err(cannot_write_workdir)?;
         let top = tree.layers.lowers.top();
@@ -214,11 +224,11 @@ impl Attempt<'_> {
         losses.warn();
         self.warn_of_what_was_forced();
         let applied = self.count();
-        let swept = self.journal.settle().map_err(cannot_write_workdir).and_then(|()| {
-            outdated.extend(self.outdated());
-            let retired = self.retire(&done);
-            sweep(self.overlay, self.journal, Slots::Verified).and(retired)
-        });
+        outdated.extend(self.outdated());
+        let retired = self.retire(&done);
+        let settled = self.journal.settle().map_err(cannot_write_workdir);
+        let sweep = |()| sweep(self.overlay, self.journal, &self.stagings, Slots::Verified);
+        let swept = settled.and_then(sweep).and(retired);
         if let Err(error) = swept.and_then(|()| self.finish(&done)) {
             log::warn!("the changes are applied, but {error}; another apply tidies up");
         }
@@ -233,7 +243,7 @@ fn tidy_after_interruption(overlay: &Overlay) -> Result<bool> {
         Ok(overlay.work.as_deref().map(Journal::find).transpose()?.flatten())
     };
     let journal = find().doing("finish the last apply to", Path::new("/"))?;
-    journal.iter().try_for_each(|journal| sweep(overlay, journal, Slots::Unverified))?;
+    journal.iter().try_for_each(|journal| sweep(overlay, journal, &[], Slots::Unverified))?;
     Ok(journal.is_some())
 }
 
@@ -253,11 +263,11 @@ fn lock_top_lower(tree: &Tree) -> Result<Option<Handle>> {
     }
 }
 
-/// Deleted lower files that are still open are about to lose their data.
+/// Deleted lower files that are still open are about to lose their data, unless they already have.
 fn copy_up_deleted_files(overlay: &Overlay) -> sys::Result<()> {
     for node in overlay.tree.table.nodes() {
         if node.is_file() && node.is_removed() && node.state().lower().is_some() {
-            overlay.copy_up(&node, Need::Data).unless(&[Errno::STALE])?;
+            overlay.copy_up(&node, Need::Data).unless(&[Errno::STALE, Errno::NOENT])?;
         }
     }
     Ok(())

@@ -100,7 +100,6 @@ pub fn schedule(merge: &Merge, selection: &Selection) -> Result<(Vec<Step>, Hash
     let (mut to_flatten, mut moving) = (HashSet::new(), HashMap::new());
     for (at, item) in renamed() {
         let source = sources.get(&at).copied();
-        // What only the real directory holds has no item, but may be named all the same.
         let is_touched = |it: &Item| it.take != Take::Nothing || on_the_way.contains(&*it.path);
         if !is_touched(item) && !source.is_some_and(|at| is_touched(&items[at])) {
             continue;

@@ -37,12 +37,26 @@ pub struct Request<'a> {
     pub outside: Option<&'a Outside>,
 }
 
-pub(super) struct Plan<'a> {
+pub struct Plan<'a> {
     pub merge: Merge<'a>,
     /// They can be taken only if nothing is left to flatten.
-    pub steps: Vec<Step>,
+    pub(super) steps: Vec<Step>,
     /// The upper's entries that would lose the lower ones that they rely on.
     pub to_flatten: HashSet<PathBuf>,
+}
+
+impl<'a> Plan<'a> {
+    /// With all conflicts found, and nothing refused.
+    pub fn draft(
+        overlay: &'a Overlay,
+        selection: &Selection,
+        outside: Option<&'a Outside>,
+    ) -> Result<Self> {
+        let (mut merge, root) = (Merge::new(overlay, selection, outside)?, Path::new("/"));
+        let (steps, to_flatten) = order::schedule(&merge, selection).doing("read", root)?;
+        merge.find_stranded(selection, &to_flatten).doing("read", root)?;
+        Ok(Self { merge, steps, to_flatten })
+    }
 }
 
 impl<'a> Request<'a> {
@@ -57,9 +71,9 @@ impl<'a> Request<'a> {
         let allowed = guard::check(&overlay.tree.layers.lowers, self.shared, self.selection);
         // `--force` would overwrite them too, so they must be heard of first.
         if allowed.is_err()
-            && let Ok(merge) = Merge::new(overlay, self.selection, self.outside)
+            && let Ok(plan) = Plan::draft(overlay, self.selection, self.outside)
         {
-            self.refuse_conflicts(&merge)?;
+            self.refuse_conflicts(&plan.merge)?;
         }
         allowed
     }
@@ -72,19 +86,16 @@ impl<'a> Request<'a> {
     }
 
     pub(super) fn plan(self, overlay: &'a Overlay) -> Result<Plan<'a>> {
-        let merge = Merge::new(overlay, self.selection, self.outside)?;
-        if merge.holds_own_mount {
+        let plan = Plan::draft(overlay, self.selection, self.outside)?;
+        if plan.merge.holds_own_mount {
             return Err(super::mounted_inside());
         }
-        self.refuse_conflicts(&merge)?;
-        refuse_part_of_deeper_directory(&merge)?;
+        self.refuse_conflicts(&plan.merge)?;
+        refuse_part_of_deeper_directory(&plan.merge)?;
         if self.usage == Usage::Mounted {
-            refuse_split_links(&merge)?;
+            refuse_split_links(&plan.merge)?;
         }
-        let (steps, to_flatten) =
-            order::schedule(&merge, self.selection).doing("read", Path::new("/"))?;
-        permit::check(&merge, &to_flatten)?;
-        Ok(Plan { merge, steps, to_flatten })
+        permit::check(&plan.merge, &plan.to_flatten).map(|()| plan)
     }
 
     /// Refuses what the apply itself would refuse, and changes nothing.

@@ -157,6 +157,11 @@ impl Attempt<'_> {
             .filter(is_gone)
             .flat_map(|item| &item.real)
             .for_each(|it| sightings.removed(&it.lower));
+        let replaced = items.iter().filter(|item| item.is_taken() && item.is_changed);
+        replaced
+            .filter_map(Item::real_in_top)
+            .filter(|real| real.stat.nlink > 1 && !real.stat.is_dir())
+            .for_each(|real| sightings.lost_link(real.stat.ino));
         for (at, item) in items.iter().enumerate().skip(1) {
             let prepared = self.prepared.get(&at);
             if item.upper.is_none() || prepared.is_none() && !done.real_dirs.contains(&at) {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::prune::prune;
-use super::staging::{OWN_PREFIX, STAGING_DIR};
+use super::staging::{OWN_PREFIX, STAGING_DIR, Staging};
 use super::widen::{self, with_rights};
 use crate::error::{Error, Result};
 use crate::layer::{Cursor, Layer};
@@ -18,7 +18,7 @@ use crate::upper::{Journal, JournalEntry, Original, Slot, Upper};
 
 /// In the workdir's state directory. Nothing in it is ever deleted.
 const SAVED_DIR: &str = "displaced";
-const GONE: [Errno; 3] = [Errno::NOENT, Errno::NOTDIR, Errno::LOOP];
+pub const GONE: [Errno; 3] = [Errno::NOENT, Errno::NOTDIR, Errno::LOOP];
 
 /// Whether the commit has just compared the slots with the plan.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,9 +36,11 @@ pub fn fingerprint(layer: &Layer, dir: &Handle, name: &OsStr) -> sys::Result<Opt
         let mut waiting = vec![PathBuf::from("/")];
         while let Some(path) = waiting.pop() {
             let dir = cursor.dir(&path)?;
+            let above = layer.stat(dir.place())?;
             for entry in dir.entries()? {
                 let stat = layer.stat(dir.entry(&entry.name))?;
                 sum = sum.wrapping_add(layer.fingerprint(&stat));
+                sum = sum.wrapping_add(layer.name_fingerprint(&above, &entry.name, &stat));
                 waiting.extend(stat.is_dir().then(|| path.join(entry.name)));
             }
         }
@@ -56,8 +58,9 @@ struct Sweep<'a> {
     saved: Option<Arc<Handle>>,
 }
 
-/// Removes the journal too. After an error, another call goes on.
-pub fn sweep(overlay: &Overlay, journal: &Journal, slots: Slots) -> Result<()> {
+/// Removes the journal too. After an error, another call goes on. The apply's `own` staging
+/// directories are found even if the user has moved them with their parents.
+pub fn sweep(overlay: &Overlay, journal: &Journal, own: &[Staging], slots: Slots) -> Result<()> {
     let (root, top) = (Path::new("/"), overlay.tree.layers.lowers.top());
     let upper = overlay.tree.writable().doing("write to", root)?;
     let entries = journal.entries().doing("read the journal of", root)?;
@@ -74,7 +77,8 @@ pub fn sweep(overlay: &Overlay, journal: &Journal, slots: Slots) -> Result<()> {
                 restored.doing("restore the mode of", real_path)?;
             }
             JournalEntry::Staging { path, real_path, name } => {
-                stagings.push(sweep.find_staging([path, real_path], name).doing("open", path)?);
+                let found = sweep.find_staging(own.get(stagings.len()), [path, real_path], name);
+                stagings.push(found.doing("open", path)?);
             }
             _ => {}
         }
@@ -116,13 +120,16 @@ struct Found<'a> {
 impl Sweep<'_> {
     fn find_staging<'p>(
         &self,
+        own: Option<&Staging>,
         paths: [&'p PathBuf; 2],
         name: &'p OsStr,
     ) -> sys::Result<Option<Found<'p>>> {
         let mut fallback = None;
         for path in paths {
             let open = || {
-                self.real.dir(path).and_then(|it| Ok((it.open_dir(OsStr::new(STAGING_DIR))?, it)))
+                let host =
+                    own.map_or_else(|| self.real.dir(path), |it| Ok(it.lower.layer.root.clone()))?;
+                Ok((host.open_dir(OsStr::new(STAGING_DIR))?, host))
             };
             let Some((shared, host)) = open().unless(&GONE)? else { continue };
             match shared.open_dir(name).found()? {

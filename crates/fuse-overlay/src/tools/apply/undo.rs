@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::stage::Source;
-use super::sweep::{Slots, fingerprint, sweep};
+use super::sweep::{GONE, Slots, fingerprint, sweep};
 use super::widen::with_rights;
 use super::{Attempt, Failure};
 use crate::error::Error;
@@ -174,8 +174,10 @@ impl Attempt<'_> {
     /// Takes back all that was done, and returns what to report.
     pub(super) fn roll_back(&self, done: Done, failure: Failure) -> Failure {
         let mut is_whole = true;
-        let undone =
-            done.undos.iter().rev().try_for_each(|it| self.undo(it).map(|whole| is_whole &= whole));
+        let undone = done.undos.iter().rev().try_for_each(|undo| {
+            // The user may have removed or moved the very directory.
+            self.undo(undo).unless(&GONE).map(|whole| is_whole &= whole == Some(true))
+        });
         if let Err(errno) = undone {
             // The state is that after a kill.
             let mended = self.overlay.mend_after_apply(self.journal);
@@ -192,7 +194,7 @@ impl Attempt<'_> {
         }
         let tidy = || {
             self.journal.settle().doing("tidy the workdir of", Path::new("/"))?;
-            sweep(self.overlay, self.journal, Slots::Unverified)?;
+            sweep(self.overlay, self.journal, &self.stagings, Slots::Unverified)?;
             self.restore_after_undo(&done, matches!(failure, Failure::Conflict(_)))
                 .doing("restore", Path::new("/"))
         };

@@ -1,8 +1,9 @@
 //! The verdicts on directories and on removals.
 
 use super::files::Origins;
-use super::{Action, Item, Merge, Wanted};
+use super::{Action, Base, Merge, Wanted};
 use crate::format::{Trust, XattrDigests};
+use crate::lower::LowerEntry;
 use crate::sys::{Result, nanoseconds};
 use crate::tools::selection::Take;
 
@@ -16,26 +17,31 @@ fn parts_of(attributes: &Wanted) -> [u32; 6] {
 }
 
 /// Those of the base, where they are known and may differ from those that the real directory has `now`.
-fn parts_of_base(item: &Item, now: &Wanted) -> Option<[u32; 6]> {
-    let record = item.base.record?;
-    let (base, real) = (record.lower?, item.real.as_ref()?);
+fn parts_of_base(base: &Base, real: &LowerEntry, now: &Wanted) -> Option<[u32; 6]> {
+    let record = base.record?;
+    let base = record.lower?;
     let xattrs = record.initial.xattrs.unwrap_or_else(|| now.digests());
     (base.ctime != nanoseconds(real.stat.ctime))
         .then(|| parts(base.perm, base.uid, base.gid, xattrs))
 }
 
 impl Merge<'_> {
+    /// Whether removing `real` would lose more than the base. A directory's entries do not count.
+    pub(super) fn has_changed(&self, real: &LowerEntry, base: &Base) -> Result<bool> {
+        if !real.stat.is_dir() || !base.is_same {
+            return Ok(!base.is_same);
+        }
+        let now = self.attributes_of(real)?;
+        Ok(base.trust == Trust::Doubtful
+            || parts_of_base(base, real, &now).is_some_and(|base| base != parts_of(&now)))
+    }
+
     pub(super) fn judge_removal(&mut self, at: usize) -> Result<()> {
         let item = &self.items[at];
         let Some(real) = item.real.as_ref().filter(|_| item.renamed_to.is_none()) else {
             return Ok(());
         };
-        let mut is_conflict = !item.base.is_same;
-        if real.stat.is_dir() && !is_conflict {
-            let now = self.attributes_of(real)?;
-            is_conflict = item.base.trust == Trust::Doubtful
-                || parts_of_base(item, &now).is_some_and(|base| base != parts_of(&now));
-        }
+        let is_conflict = self.has_changed(real, &item.base)?;
         let item = &mut self.items[at];
         (item.action, item.is_changed, item.is_conflict) = (Action::Remove, true, is_conflict);
         Ok(())
@@ -58,7 +64,8 @@ impl Merge<'_> {
             // The root keeps its attributes in the upper.
             (now, _) if at == 0 => (now, None, false, false),
             (Some(now), Some(initial)) => {
-                let (real, base) = (parts_of(&now), parts_of_base(item, &now));
+                let base = item.real.as_ref().and_then(|it| parts_of_base(&item.base, it, &now));
+                let real = parts_of(&now);
                 let changes =
                     (0..own.len()).filter(|&it| before.is_some_and(|before| before[it] != own[it]));
                 let changes: Vec<_> = changes.filter(|&it| real[it] != own[it]).collect();

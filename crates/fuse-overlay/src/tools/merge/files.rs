@@ -146,7 +146,9 @@ impl Merge<'_> {
                 self.items[at].is_outdated = likeness == Likeness::Outdated;
                 continue;
             }
-            let wanted = self.wanted(item, origin.map_or(item, |at| &self.items[at]))?;
+            // Another file may have taken the old name, and its attributes are not for this one.
+            let source = origin.map(|at| &self.items[at]).filter(|source| source.base.is_same);
+            let wanted = self.wanted(item, source.unwrap_or(item))?;
             let item = &mut self.items[at];
             (item.action, item.wanted) = (anchor.map_or(Action::Write, Action::Link), wanted);
             item.is_changed = true;

@@ -13,6 +13,7 @@ mod base;
 mod dirs;
 mod files;
 mod scan;
+mod stranded;
 mod take;
 mod walk;
 mod wanted;
@@ -130,6 +131,8 @@ pub struct Merge<'a> {
     pub items: Vec<Item>,
     /// For each renamed directory, the removal of its old path.
     pub sources: HashMap<usize, usize>,
+    /// Empty until [`find_stranded`](Self::find_stranded) is called.
+    pub stranded: Vec<stranded::Stranded>,
     /// The overlay's own mount shows inside the upper.
     pub holds_own_mount: bool,
     cursor: Cursor<'a>,
@@ -156,6 +159,7 @@ impl<'a> Merge<'a> {
             bases,
             items: Vec::new(),
             sources: HashMap::new(),
+            stranded: Vec::new(),
             holds_own_mount: false,
             cursor,
             upper_has_xattrs,
@@ -211,6 +215,7 @@ impl<'a> Merge<'a> {
         };
         let conflicts = self.items.iter().filter(|item| item.is_conflict && !is_covered(item));
         let paths = conflicts.flat_map(|item| [&item.path, item.real_home()]);
+        let paths = paths.chain(self.stranded.iter().filter_map(|it| it.conflict.as_deref()));
         let mut paths: Vec<_> = paths.map(|path| self.reported(path).to_owned()).collect();
         paths.sort_unstable_by(|a, b| a.as_os_str().cmp(b.as_os_str()));
         paths.dedup();

@@ -13,10 +13,16 @@ use crate::tools::selection::{Scope, Selection, Take};
 impl Merge<'_> {
     pub(super) fn take(&mut self, selection: &Selection) {
         let mut scopes: Vec<Scope> = Vec::with_capacity(self.items.len());
+        let on_the_way = Self::on_the_way(selection);
         for item in &mut self.items {
             let above = item.parent.map(|at| scopes[at]);
             let scope = above.map_or(selection.root(), |above| selection.scope(above, &item.path));
-            item.take = if scope.is_chosen() { Take::Whole } else { Take::Nothing };
+            item.take = match item.renamed_from {
+                _ if scope.is_chosen() => Take::Whole,
+                // What only the real directory holds has no item, but may be named all the same.
+                Some(_) if on_the_way.contains(&*item.path) => Take::Below,
+                _ => Take::Nothing,
+            };
             scopes.push(scope);
         }
         // An entry comes after the removal that frees its name, and what they hold after both.

@@ -114,9 +114,17 @@ impl Merge<'_> {
             else {
                 continue;
             };
+            let (item, dir) = (&self.items[at], self.items[parent].real_in_top());
+            let name = dir.zip(item.real_in_top()).zip(item.path.file_name()).map_or(
+                0,
+                |((dir, real), name)| {
+                    real.lower.layer().name_fingerprint(&dir.stat, name, &real.stat)
+                },
+            );
             let parent = &mut self.items[parent];
             if parent.upper.is_none() {
-                parent.fingerprint = parent.fingerprint.wrapping_add(fingerprint);
+                parent.fingerprint =
+                    parent.fingerprint.wrapping_add(fingerprint).wrapping_add(name);
                 parent.holds_layers |= holds_layers;
             }
         }
@@ -296,7 +304,12 @@ impl Walk<'_, '_> {
         let (layer, handle) = (top.layer(), top.handle()?);
         for entry in handle.entries()?.iter().filter(|entry| !known.contains(&*entry.name)) {
             let Some(stat) = layer.stat(handle.entry(&entry.name)).found()? else { continue };
-            dir.fingerprint = dir.fingerprint.wrapping_add(layer.fingerprint(&stat));
+            let name = dir
+                .real
+                .as_ref()
+                .map_or(0, |it| layer.name_fingerprint(&it.stat, &entry.name, &stat));
+            dir.fingerprint =
+                dir.fingerprint.wrapping_add(layer.fingerprint(&stat)).wrapping_add(name);
             let is_layer = layer.reading().exclusions.hidden().contains(&stat.identity());
             let is_marker = stat.size == 0
                 && !stat.is_dir()

@@ -1,5 +1,6 @@
 //! The tools on real directories, without a mount.
 
+mod actors;
 mod partial;
 mod properties;
 mod scenarios;

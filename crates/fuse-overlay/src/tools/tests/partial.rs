@@ -86,7 +86,7 @@ fn assert_the_rest_applies(world: &World, merged: &View) {
 }
 
 proptest! {
-    #![proptest_config(config())]
+    #![proptest_config(config(96))]
 
     #[test]
     fn a_live_apply_takes_the_chosen_part_and_no_more(recipe in recipes(ANY_NAMES), picks in picks()) {

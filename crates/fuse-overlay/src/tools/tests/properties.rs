@@ -73,7 +73,7 @@ impl Recipe {
     }
 }
 
-fn stored_entries(dir: &Path) -> Vec<PathBuf> {
+pub(super) fn stored_entries(dir: &Path) -> Vec<PathBuf> {
     let children = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
     let below = |path: PathBuf| match path.symlink_metadata().unwrap().is_dir() {
         true => [stored_entries(&path), vec![path]].concat(),
@@ -140,16 +140,16 @@ pub(super) fn apply_to(overlay: &Overlay, selection: &Selection) -> crate::error
     crate::tools::apply(overlay, request, Vec::new).0
 }
 
-pub(super) fn config() -> Config {
+pub(super) fn config(cases: u32) -> Config {
     let mut config = Config { failure_persistence: None, ..Config::default() };
     if std::env::var_os("PROPTEST_CASES").is_none() {
-        (config.cases, config.rng_seed) = (96, RngSeed::Fixed(7));
+        (config.cases, config.rng_seed) = (cases, RngSeed::Fixed(7));
     }
     config
 }
 
 proptest! {
-    #![proptest_config(config())]
+    #![proptest_config(config(96))]
 
     #[test]
     fn diff_equals_a_brute_force_comparison(recipe in recipes(ANY_NAMES)) {
