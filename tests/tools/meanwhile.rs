@@ -219,3 +219,56 @@ fn inputs_that_gain_and_lose_links_in_a_cache_are_no_conflict() {
         assert_eq!(tree(lower), ["a=2\nrun\n", "b=2\nrun\n", "output=run\nrun\nrun\n"]);
     });
 }
+
+#[test]
+fn a_keep_directory_that_has_lost_its_xattrs_applies_only_what_needs_none() {
+    for (script, applies) in
+        [("mv d e", false), ("rm -r d; mkdir d", false), ("printf run >d/f; rm -r gone", true)]
+    {
+        Sandbox::new().run(|f| {
+            project(f, &["d/f=old", "gone/g=old"]);
+            in_run(f, script);
+            sh("mv ../box ../first; cp -r ../first ../box");
+            let (status, said) = on_box("apply --force");
+            assert_eq!((status == 0, said.contains("cp -a")), (applies, !applies), "{said}");
+            assert_eq!(
+                tree("."),
+                if applies { &["d/f=run"][..] } else { &["d/f=old", "gone/g=old"] }
+            );
+        });
+    }
+}
+
+#[test]
+fn pruned_objects_are_a_conflict_with_a_new_branch() {
+    Sandbox::new().run(|f| {
+        project(f, &[".git/refs/main=1", ".git/objects/1=commit"]);
+        in_run(f, "rm .git/objects/1");
+        assert_eq!(on_box("apply --dry-run").0, 0);
+        write(".git/refs/backup", "1");
+        refuses(tricklefs().args(["apply", "../box"]), "the repository");
+    });
+}
+
+#[test]
+fn half_of_a_conflict_is_neither_applied_nor_in_the_patch() {
+    let cases = [
+        ("mv d e", "echo mine >e", "e"),
+        ("mv d/f g", "echo mine >g", "g"),
+        ("rm -r d; echo run >d", "echo mine >d/new", "d/new"),
+    ];
+    for (script, meanwhile, conflict) in cases {
+        Sandbox::new().run(|f| {
+            project(f, &["d/f=old"]);
+            in_run(f, script);
+            sh(meanwhile);
+            assert_eq!(sh("tricklefs diff --patch ../box"), "", "{script}");
+            if conflict.len() == 1 {
+                assert_eq!(
+                    (on_box(&format!("apply --exclude {conflict}")).0, read("d/f")),
+                    (1, "old".into())
+                );
+            }
+        });
+    }
+}

@@ -98,3 +98,8 @@ pub(super) fn refuse_unfollowed_redirect(tree: &Tree, dir: &Node, path: &Path) -
     refuse_misread_markers(tree, &handle, &whiteouts, path)?;
     if is_renamed && dir.stack().is_none() { Err(dangling(path)) } else { Ok(()) }
 }
+
+pub(super) fn lost_markers(path: &Path) -> Error {
+    Error::new(format!("{path:?} was renamed or replaced, and the xattr that said so is lost"))
+        .remedy("use the original upper, or copy it with its xattrs, as `cp -a` does")
+}

@@ -77,7 +77,7 @@ pub fn set_attributes(
             lost.owner = is_refused(file.chown(Some(wanted.uid), None))?;
         }
         if kind != FileType::Directory {
-            perm &= !(SETUID * u32::from(lost.owner) | SETGID * u32::from(lost.group));
+            perm &= !((SETUID * u32::from(lost.owner)) | (SETGID * u32::from(lost.group)));
         }
     }
     let present = layer.xattrs(file.place())?;

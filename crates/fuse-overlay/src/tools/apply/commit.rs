@@ -7,7 +7,7 @@ use super::attributes::set_attributes;
 use super::order::Step;
 use super::stage::{Prepared, Source};
 use super::sweep::fingerprint;
-use super::undo::{Done, Spot, Undo};
+use super::undo::{Done, HeldDir, Spot, Undo};
 use super::widen::with_rights;
 use super::{Attempt, Failure, Times};
 use crate::format::{inode_key, names};
@@ -26,7 +26,7 @@ struct Commit<'c, 'a> {
     attempt: &'c Attempt<'a>,
     done: &'c mut Done,
     /// The last directory that a step has worked in, by its item.
-    last_dir: Option<(usize, Option<Arc<(Arc<Handle>, crate::fds::Pin)>>)>,
+    last_dir: Option<(usize, Option<HeldDir>)>,
     /// By item: its upper directory was opaque.
     unsealed: Vec<bool>,
 }

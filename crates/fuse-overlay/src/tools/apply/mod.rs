@@ -40,9 +40,9 @@ pub(super) use staging::STAGING_DIR;
 use staging::Staging;
 use sweep::{Slots, sweep};
 
-use super::Context;
 use super::flatten::make_self_contained;
 use super::merge::Merge;
+use super::{Context, Selection};
 use crate::error::{Error, Result};
 use crate::layer::{Cursor, Layer};
 use crate::node::Locator;
@@ -153,7 +153,7 @@ fn apply_paused(
 ) -> Result<Applied> {
     let (tree, root) = (&*overlay.tree, Path::new("/"));
     let upper = tree.writable().map_err(|_| read_only())?;
-    let _exclusive = lock_top_lower(tree)?;
+    let _exclusive = lock_top_lower(tree, request.selection)?;
     // The paths may name just what an interrupted apply has deleted.
     if !tidy_after_interruption(overlay)? {
         request.selection.check(tree)?;
@@ -248,8 +248,12 @@ fn tidy_after_interruption(overlay: &Overlay) -> Result<bool> {
 }
 
 /// Keeps other applies out from the first read of the lower to the last write.
-fn lock_top_lower(tree: &Tree) -> Result<Option<Handle>> {
+fn lock_top_lower(tree: &Tree, selection: &Selection) -> Result<Option<Handle>> {
     let top = tree.layers.lowers.top();
+    // All projects of all users lie in `/`. Where two applies meet, the commit finds a conflict.
+    if top.path == Path::new("/") && selection.is_narrow() {
+        return Ok(None);
+    }
     let lock = top.root.place().open(Access::Read).doing("open", &top.path)?;
     match lock.lock_soon() {
         Ok(true) => Ok(Some(lock)),

@@ -17,11 +17,13 @@ use crate::sys::{Access, Errno, Handle, RenameFlags, Result, ResultExt, XattrFla
 use crate::tools::Context;
 use crate::upper::Slot;
 
+pub type HeldDir = Arc<(Arc<Handle>, Pin)>;
+
 /// A name that a commit renames to or from.
 #[derive(Clone)]
 pub enum Spot {
     /// The directory is held open if descriptors allow, in case the user moves it meanwhile.
-    Real(PathBuf, Option<Arc<(Arc<Handle>, Pin)>>),
+    Real(PathBuf, Option<HeldDir>),
     Upper(PathBuf),
     Held(Arc<Handle>, OsString),
 }

@@ -7,12 +7,13 @@
 //!
 //! `scan` reads the upper, and `walk` pairs its entries with the real ones. `take` marks what the
 //! selection chooses. `files` and `dirs` then give each item its verdict, with the help of `base`
-//! and `wanted`.
+//! and `wanted`. `spread` and `stranded` add the conflicts that follow from several entries.
 
 mod base;
 mod dirs;
 mod files;
 mod scan;
+mod spread;
 mod stranded;
 mod take;
 mod walk;
@@ -184,6 +185,8 @@ impl<'a> Merge<'a> {
         }
         self.judge_files(&origins)?;
         self.conclude_dirs();
+        self.spread_to_other_halves(&origins);
+        self.spread_to_repositories().doing("read a repository in", Path::new("/"))?;
         self.drop_untaken_conflicts(selection);
         Ok(())
     }

@@ -46,6 +46,8 @@ pub(super) struct Scan {
     /// The root first.
     pub dirs: Vec<ScannedDir>,
     pub holds_own_mount: bool,
+    /// Some entry has an xattr of the overlay's.
+    pub has_markers: bool,
 }
 
 impl Merge<'_> {
@@ -53,7 +55,7 @@ impl Merge<'_> {
         let root = PathBuf::from("/");
         let read_root = || self.entry(self.upper.root.place(), Marks::default());
         let (entry, dirs) = (read_root().doing("read", &root)?, vec![ScannedDir::default()]);
-        let mut scan = Scan { root: entry, dirs, holds_own_mount: false };
+        let mut scan = Scan { root: entry, dirs, holds_own_mount: false, has_markers: false };
         // With the path of the lower directory that it merges with.
         let mut waiting = vec![(0, root.clone(), Some(root))];
         while let Some((at, path, below)) = waiting.pop() {
@@ -75,6 +77,8 @@ impl Merge<'_> {
                     scan.holds_own_mount |= dir.entry(&name).stat_cached().is_ok_and(is_own);
                     continue;
                 };
+                let marks = &entry.marks;
+                scan.has_markers |= marks.redirect.is_some() || marks.note.origin.is_some();
                 if !entry.stat.is_dir() {
                     entries.insert(name, Scanned::File(entry));
                     continue;

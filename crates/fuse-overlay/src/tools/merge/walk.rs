@@ -9,12 +9,12 @@ use super::base::{Surroundings, birth};
 use super::scan::{Scan, Scanned, ScannedDir};
 use super::{Action, Base, Item, Merge, UpperEntry};
 use crate::error::Result;
-use crate::format::{PathKey, Trust};
+use crate::format::{History, PathKey, Trust};
 use crate::layer::Probe;
 use crate::lower::{Lower, LowerEntry, Stack};
 use crate::sys::{self, Errno, ResultExt, nanoseconds};
 use crate::tools::selection::Take;
-use crate::tools::unfollowed::dangling;
+use crate::tools::unfollowed::{dangling, lost_markers};
 use crate::tools::{Context, names_in};
 
 /// A directory whose entries have yet to get their items.
@@ -41,6 +41,8 @@ struct Walk<'m, 'a> {
     dirs: Vec<ScannedDir>,
     origins: HashSet<PathBuf>,
     waiting: Vec<Visit>,
+    /// The upper is a copy that may have been made without its xattrs.
+    may_lack_markers: bool,
 }
 
 impl Item {
@@ -79,7 +81,7 @@ impl Item {
 }
 
 impl Merge<'_> {
-    pub(super) fn walk(&mut self, Scan { root, dirs, .. }: Scan) -> Result<()> {
+    pub(super) fn walk(&mut self, Scan { root, dirs, has_markers, .. }: Scan) -> Result<()> {
         let (path, lower) = (PathBuf::from("/"), Lower::Dir(self.tree.layers.lowers.root()));
         let stat = lower.with_place(|place| lower.layer().stat(place)).doing("read", &path)?;
         let item = Item::new(path.clone(), path, PathKey::ROOT, Some(LowerEntry { lower, stat }));
@@ -87,7 +89,9 @@ impl Merge<'_> {
         let origins = dirs.iter().filter_map(|dir| dir.origin.clone()).collect();
         let root =
             Visit { item: 0, scanned: Some(0), hides_all: false, is_fresh: false, hidden_at: None };
-        let mut walk = Walk { merge: self, dirs, origins, waiting: vec![root] };
+        let may_lack_markers =
+            !has_markers && self.bases.upper_is_copy && self.bases.history() == History::Complete;
+        let mut walk = Walk { merge: self, dirs, origins, waiting: vec![root], may_lack_markers };
         while let Some(visit) = walk.waiting.pop() {
             walk.visit(&visit)?;
         }
@@ -168,6 +172,9 @@ impl Walk<'_, '_> {
             }
             .doing("read", &path)?;
         }
+        if self.may_lack_markers && self.has_lost_marker(visit, first_child).doing("list", &path)? {
+            return Err(lost_markers(&path));
+        }
         let mut added = self.merge.items[first_child..].iter();
         // Its origin has gone from the topmost lower, or else was in a layer that is not named now.
         let was_in_top = |item: &Item| {
@@ -181,6 +188,25 @@ impl Walk<'_, '_> {
             None => self.count_markers(visit.item, first_child).doing("list", &path),
             Some(_) => Ok(()),
         }
+    }
+
+    /// Whether the baseline contradicts what the upper says of a directory, whose items start at
+    /// `first_child`. The run has recorded each entry that it removed, and none that it only moved.
+    fn has_lost_marker(&self, visit: &Visit, first_child: usize) -> sys::Result<bool> {
+        let (dir, children) = (&self.merge.items[visit.item], &self.merge.items[first_child..]);
+        let Some(stack) = dir.stack() else { return Ok(false) };
+        if visit.hides_all {
+            let is_unrecorded =
+                |it: &Item| it.real.is_some() && it.base.record.is_none() && it.base.is_same;
+            return Ok(children.iter().any(is_unrecorded));
+        }
+        let hidden: HashSet<_> = children.iter().filter_map(|it| it.path.file_name()).collect();
+        let listing = stack.listing().unless(&[Errno::ACCESS])?.unwrap_or_default();
+        let was_removed =
+            |name: &OsStr| self.merge.bases.records(dir.key.child(name)).next().is_some();
+        Ok(names_in(&listing)
+            .into_iter()
+            .any(|name| !hidden.contains(&*name) && was_removed(&name)))
     }
 
     /// An item at `spot`, whose real entry is `real` and lies at `origin` or else there.

@@ -239,7 +239,7 @@ impl Case {
             let User { work, base, .. } = &mut *self.user.borrow_mut();
             work.retain(|content| base.iter().all(|it| it.1 != *content));
         }
-        if outcome.is_ok() && !is_tangled {
+        if outcome.is_ok() && !is_tangled && !self.model.is_contested() {
             let (values, paths) =
                 (real.values(), edit.paths().into_iter().flat_map(Path::ancestors));
             let paths = paths.filter(|path| values.contains_key(*path));

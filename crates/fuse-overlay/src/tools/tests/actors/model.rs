@@ -126,9 +126,9 @@ impl Model {
             let change = Change { base: real.value(&key), ours, is_contested };
             let change = self.changes.entry(key.clone()).or_insert(change);
             change.ours = ours;
-            // Once both have removed an entry, the upper hides nothing.
+            // Whether the upper goes on hiding a name depends on what the lower has by then.
             self.is_tangled |=
-                ours.is_none() && change.base.is_some() && real.value(&key).is_none();
+                ours.is_none() && change.base.is_some() != real.value(&key).is_some();
         }
         self.changes.retain(|_, change| change.base.is_some() || change.ours.is_some());
         self.is_tangled |= self.may_have_remade_a_contested_dir();
