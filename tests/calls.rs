@@ -226,7 +226,7 @@ fn a_draining_daemon_leaves_the_lowers_filesystem_free() {
         assert_eq!(f.status()["state"], "draining");
         succeed(tricklefs().args(["tune", "--flush-rate", "1G"]).arg(&f.mountpoint));
         wait_for_exit(f.daemon());
-        assert_eq!(list(f.work.join("tricklefs.1")), [""; 0]);
+        assert_eq!(list(f.work.join("tricklefs.1")), ["baseline"]);
     });
 }
 

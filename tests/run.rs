@@ -12,12 +12,18 @@ use crate::harness::*;
 const EVERY_USER: [User; 4] =
     [User::AnyRoot, User::SingleId, User::Ordinary, User::OrdinaryWithoutSubordinateIds];
 
-const PROGRAMS: &str = "awk cat chmod chown echo env false grep id ln ls mkdir mount mv rm rmdir sh sleep stat touch true tty wc";
+const PROGRAMS: &str = "awk cat chmod chown dd echo env false grep id ln ls mkdir mount mv rm rmdir sh sleep stat touch true tty wc";
 
 /// A root filesystem of a few of this machine's programs, with no /dev, /proc or /sys.
 pub fn image(f: &mut Fixture) -> PathBuf {
-    let image =
-        f.lower(&["bin/", "etc/motd=hello", "etc/data=not a program", "tmp/", "var/log/old=1"]);
+    let image = f.lower(&[
+        "usr/bin/",
+        "bin->usr/bin",
+        "etc/motd=hello",
+        "etc/data=not a program",
+        "tmp/",
+        "var/log/old=1",
+    ]);
     let programs: Vec<_> = PROGRAMS.split(' ').map(require_tool).collect();
     succeed(Command::new("cp").args(&programs).arg(image.join("bin")));
     let libraries = succeed(Command::new("ldd").args(&programs));

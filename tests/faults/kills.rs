@@ -43,7 +43,9 @@ fn each_change_is_done_or_not_done(parent: &mut Fixture) {
         changes[reached..].iter().for_each(|change| change(&f.mountpoint).unwrap());
         assert_eq!(Some(&survey(".")), states.last());
         f.unmount();
-        let staged = tree(&f.work).into_iter().filter(|entry| entry.contains(" bytes, "));
+        let staged = tree(&f.work)
+            .into_iter()
+            .filter(|it| it.contains(" bytes, ") && !it.contains("/baseline="));
         assert_eq!(staged.collect::<Vec<_>>(), [""; 0], "copies are left in the workdir");
     }
 }

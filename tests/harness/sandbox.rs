@@ -119,7 +119,10 @@ impl Sandbox {
         let Err(payload) = outcome else { exit(PASSED) };
         let reason = match payload.downcast::<Skip>().map(|skip| *skip) {
             Ok(Skip::Machine(reason) | Skip::NotApplicable(reason)) => reason,
-            Err(_) => skip::missed_tool().unwrap_or_else(|| exit(1)),
+            Err(failure) => {
+                let message = failure.downcast::<String>().unwrap_or_default();
+                skip::missed_tool(&message).unwrap_or_else(|| exit(1))
+            }
         };
         eprintln!("\n{SKIP_PREFIX}{reason}");
         exit(SKIPPED)

@@ -61,9 +61,13 @@ pub fn watch_missing_tools() {
 }
 
 /// The reason to skip a failed test, if it or one of its programs has looked for a missing tool.
-pub fn missed_tool() -> Option<String> {
+/// A program with a `PATH` of its own shows that only in the `failure`'s message.
+pub fn missed_tool(failure: &str) -> Option<String> {
     let links = std::fs::read_dir(MISSING_TOOLS).ok()?.map(Result::unwrap);
-    let missed = links.filter(|link| link.metadata().unwrap().atime() != 0);
+    let missed = links.filter(|link| {
+        link.metadata().unwrap().atime() != 0
+            || failure.contains(&format!("{} is missing", link.file_name().display()))
+    });
     missed.map(|link| format!("{} is not installed", link.file_name().display())).min()
 }
 

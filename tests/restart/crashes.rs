@@ -78,7 +78,7 @@ fn a_successor_needs_no_path_and_keeps_the_budget_and_the_backlog() {
         assert!(restarts.unwrap().ends_with(" 1"), "{metrics}");
         unmount(&lower);
         f.unmount();
-        assert_eq!(tree(&f.work), ["tricklefs.1/"]);
+        assert_eq!(list(f.work.join("tricklefs.1")), ["baseline"]);
     });
 }
 
@@ -94,7 +94,7 @@ fn a_drain_goes_on_after_a_crash() {
         assert_eq!(f.status()["state"], "draining");
         succeed(tricklefs().arg("tune").arg(&f.mountpoint).arg("flush_rate=off"));
         eventually("the drain is over", || daemons().is_empty());
-        assert_eq!(tree(&f.work), ["tricklefs.1/"]);
+        assert_eq!(list(f.work.join("tricklefs.1")), ["baseline"]);
     });
 }
 

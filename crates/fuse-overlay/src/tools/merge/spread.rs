@@ -52,10 +52,7 @@ impl Merge<'_> {
                 }
                 continue;
             };
-            for name in names_in(&*stack.listing()?)
-                .into_iter()
-                .filter(|it| key != item.key || it != OBJECTS)
-            {
+            for name in names_in(&*stack.listing()?).filter(|it| key != item.key || it != OBJECTS) {
                 let key = key.child(&name);
                 waiting.extend(stack.lookup(&name.into())?.map(|real| (real, key)));
             }

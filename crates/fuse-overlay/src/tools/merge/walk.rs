@@ -204,9 +204,7 @@ impl Walk<'_, '_> {
         let listing = stack.listing().unless(&[Errno::ACCESS])?.unwrap_or_default();
         let was_removed =
             |name: &OsStr| self.merge.bases.records(dir.key.child(name)).next().is_some();
-        Ok(names_in(&listing)
-            .into_iter()
-            .any(|name| !hidden.contains(&*name) && was_removed(&name)))
+        Ok(names_in(&listing).any(|name| !hidden.contains(&*name) && was_removed(&name)))
     }
 
     /// An item at `spot`, whose real entry is `real` and lies at `origin` or else there.

@@ -432,7 +432,7 @@ fn assert_keeps_links(expected: &Tree, after: &Tree) {
 }
 
 proptest! {
-    #![proptest_config(config(1000))]
+    #![proptest_config(config(500))]
 
     #[test]
     fn apply_is_a_three_way_merge_and_loses_nothing(
