@@ -327,13 +327,7 @@ impl Case {
                 // A moved directory that is taken apart is judged by its times alone.
                 let is_limit = part.is_some()
                     && (self.model.has_moved_dirs() || error.to_string().contains("hard link"));
-                // A copy that could not keep an ACL looks like one from before the ACL.
-                let lacks_acls = self.world.settings.contains("upper_xattrs")
-                    && before.0.values().any(|it| it.value.acl.is_some());
-                assert!(
-                    self.model.is_tangled || self.model.is_contested() || is_limit || lacks_acls,
-                    "{error}"
-                );
+                assert!(self.model.is_tangled || self.model.is_contested() || is_limit, "{error}");
                 assert!(rehearsed.is_err(), "the dry run has missed that {error}");
                 self.assert_unchanged(&before);
             }
@@ -442,10 +436,14 @@ proptest! {
         last in applies(0.01),
     ) {
         println!("\nsettings: {settings}");
+        // A run whose upper has no xattrs can neither keep nor drop an ACL.
+        let is_possible = |edit: &Edit<Pick>| !matches!((edit, settings), (Edit::SetAcl(..), "disable=upper_xattrs"));
+        let first = Vec::from_iter(first.into_iter().filter(is_possible));
         let mut case = Case::new(settings, &first);
         for step in steps.iter().chain([&Step::Apply(last)]) {
             match step {
                 Step::Run(edit) => case.run(edit),
+                Step::User(edit) if !is_possible(edit) => {}
                 Step::User(edit) => {
                     let [before, after] = case.user.borrow_mut().edit(edit);
                     case.model.user_did(&before, &after);
