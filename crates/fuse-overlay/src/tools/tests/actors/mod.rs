@@ -187,6 +187,11 @@ impl Case {
         self.overlay.as_ref().unwrap()
     }
 
+    /// The user may have taken away the data of a file that the run has only the attributes of.
+    fn may_lack_data(&self) -> bool {
+        self.world.settings == "metacopy=on" && self.model.is_tangled
+    }
+
     fn reopen(&mut self) {
         self.held.clear();
         self.overlay.take().inspect(|overlay| assert!(overlay.drain(None).unwrap().complete));
@@ -328,7 +333,10 @@ impl Case {
                 let is_limit = part.is_some()
                     && (self.model.has_moved_dirs() || error.to_string().contains("hard link"));
                 assert!(self.model.is_tangled || self.model.is_contested() || is_limit, "{error}");
-                assert!(rehearsed.is_err(), "the dry run has missed that {error}");
+                assert!(
+                    rehearsed.is_err() || self.may_lack_data(),
+                    "the dry run has missed that {error}"
+                );
                 self.assert_unchanged(&before);
             }
             (_, Ok(())) => {
@@ -360,6 +368,8 @@ impl Case {
         }
         let mut user = self.user.borrow_mut();
         let applied = &after.files() - &before.files();
+        // What has been copied to its new path may go from the old one.
+        user.work.retain(|content| part.is_none() || applied.iter().all(|it| it.1 != *content));
         let applied = Vec::from_iter(applied.into_iter().filter(|it| !user.work.contains(&it.1)));
         user.base.extend(applied);
         user.deleted.retain(|path| !back.contains(path));
@@ -403,14 +413,8 @@ impl Case {
         let (outcome, _) =
             self.attempt(Request::new(&everything, SharedLower::Change, Usage::Unmounted), None);
         self.assert_nothing_is_lost();
-        // Such changes have no data of their own.
-        let lacks_origin = |error: &crate::Error| {
-            ["no lower layer has", "cannot find the data"]
-                .iter()
-                .any(|it| error.to_string().contains(it))
-        };
         assert!(
-            outcome.as_ref().map_or_else(lacks_origin, |()| self.world.upper_is_empty()),
+            outcome.is_ok() && self.world.upper_is_empty() || self.may_lack_data(),
             "{outcome:?}"
         );
         self.overlay().drain(None).unwrap();

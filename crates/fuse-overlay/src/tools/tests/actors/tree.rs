@@ -92,10 +92,21 @@ impl Tree {
 
     /// The keys in and below `dir`, with their paths from there.
     pub fn below(&self, dir: u64) -> Vec<(PathBuf, Key)> {
+        self.below_within(dir, &[])
+    }
+
+    /// If each actor has moved a directory into the other's, one of those `above` comes again.
+    fn below_within(&self, dir: u64, above: &[u64]) -> Vec<(PathBuf, Key)> {
+        let above = [above, &[dir]].concat();
         let own = self.0.range((dir, OsString::new())..).take_while(|(key, _)| key.0 == dir);
         let with_inner = |(key, entry): (&Key, &Entry)| {
             let path = PathBuf::from(if key.1 == ITSELF { "".as_ref() } else { &*key.1 });
-            let inner = entry.value.dir.into_iter().flat_map(|dir| self.below(dir));
+            let inner = entry
+                .value
+                .dir
+                .into_iter()
+                .filter(|dir| !above.contains(dir))
+                .flat_map(|dir| self.below_within(dir, &above));
             let inner: Vec<_> = inner.map(|(rest, key)| (path.join(rest), key)).collect();
             [(path, key.clone())].into_iter().chain(inner)
         };
