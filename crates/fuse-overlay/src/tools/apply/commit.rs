@@ -43,8 +43,9 @@ impl Attempt<'_> {
             self.explain(at, outcome)?;
         }
         self.real.forget();
-        let dirs =
-            self.merge.items.iter().enumerate().filter(|(_, it)| it.is_dir() && it.is_active);
+        // A removed directory stays if only some of its entries are taken.
+        let stays = |it: &Item| it.is_dir() || it.action == Action::Remove && !it.is_taken();
+        let dirs = self.merge.items.iter().enumerate().filter(|(_, it)| stays(it) && it.is_active);
         for (at, _) in dirs {
             self.explain(at, self.conclude_dir(at, done))?;
         }

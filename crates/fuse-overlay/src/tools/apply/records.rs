@@ -85,9 +85,12 @@ impl Attempt<'_> {
         self.append(&records)
     }
 
-    /// After an undo: the files that went to a slot and back have new ctimes, and are still the base.
+    /// After an undo nothing is expected any more. The files that went to a slot and back have new
+    /// ctimes, and are still the base.
     pub(super) fn record_new_ctimes(&self, done: &Done) -> Result<()> {
-        let mut records = Vec::new();
+        let taken = self.merge.items.iter().filter(|item| item.take != Take::Nothing);
+        let bases = taken.filter_map(|item| self.base_record(item));
+        let mut records: Vec<_> = bases.map(|it| Record { role: Role::Base, ..it }).collect();
         let anchors = self.prepared.keys().filter_map(|&at| match self.merge.items[at].action {
             Action::Link(anchor) => Some(anchor),
             _ => None,

@@ -105,17 +105,16 @@ impl Bases {
         if version.ctime == nanoseconds(real.stat.ctime) {
             return Ok(false);
         }
-        let Some(content) = record.content else {
-            let has_no_data = !real.stat.is_file() || real.stat.size == 0;
-            return Ok(!(has_no_data
-                || version.is_linked
-                || real.stat.nlink > 1
-                || self.lower_is_copy));
-        };
+        let has_no_data = !real.stat.is_file() || real.stat.size == 0;
+        let is_explained = has_no_data || version.is_linked || real.stat.nlink > 1;
         let is_intact = || {
             let xattrs = file.with_place(|place| real.lower.layer().xattr_digests(place))?;
-            Ok(record.initial.xattrs.is_none_or(|initial| initial == xattrs)
-                && file.open_data()?.hash(version.size)? == content)
+            // Xattrs that were not recorded may be new.
+            let has_xattrs = record.initial.xattrs.unwrap_or_default() == xattrs;
+            Ok(match record.content {
+                Some(content) => has_xattrs && file.open_data()?.hash(version.size)? == content,
+                None => has_xattrs && is_explained || self.lower_is_copy,
+            })
         };
         Ok(is_intact().unless(&[Errno::ACCESS, Errno::STALE, Errno::NOENT])? != Some(true))
     }

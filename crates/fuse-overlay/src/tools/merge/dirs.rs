@@ -88,7 +88,7 @@ impl Merge<'_> {
                 (self.wanted(item, source)?, None, is_changed, is_changed && !item.base.is_same)
             }
         };
-        is_conflict |= is_renamed && is_doubtful;
+        is_conflict |= is_renamed && (is_doubtful || item.real.is_none());
         let item = &mut self.items[at];
         item.has_new_attributes = replaced.is_some();
         (item.wanted, item.replaced_attributes) = (wanted, replaced);

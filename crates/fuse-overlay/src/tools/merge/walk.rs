@@ -178,8 +178,8 @@ impl Walk<'_, '_> {
         let mut added = self.merge.items[first_child..].iter();
         // Its origin has gone from the topmost lower, or else was in a layer that is not named now.
         let was_in_top = |item: &Item| {
-            let base = item.base.record.and_then(|record| record.lower);
-            base.is_some_and(|it| it.is_in_top_lower) && !self.merge.bases.lower_is_copy
+            let mut bases = self.merge.bases.records(item.key).filter_map(|record| record.lower);
+            bases.any(|it| it.is_in_top_lower) && !self.merge.bases.lower_is_copy
         };
         if let Some(item) = added.find(|item| item.is_dangling() && !was_in_top(item)) {
             return Err(dangling(&item.path));

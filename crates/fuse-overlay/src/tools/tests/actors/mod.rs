@@ -372,7 +372,7 @@ impl Case {
         user.work.retain(|content| part.is_none() || applied.iter().all(|it| it.1 != *content));
         let applied = Vec::from_iter(applied.into_iter().filter(|it| !user.work.contains(&it.1)));
         user.base.extend(applied);
-        user.deleted.retain(|path| !back.contains(path));
+        user.deleted.retain(|path| part.is_some() && !back.contains(path));
         user.seen.retain(|path| after.values().contains_key(path));
         drop(user);
         if part.is_none() {

@@ -137,10 +137,13 @@ impl Model {
     pub fn user_did(&mut self, before: &Tree, after: &Tree) {
         for key in BTreeSet::from_iter(before.0.keys().chain(after.0.keys())) {
             let entries = [before, after].map(|tree| tree.0.get(key));
-            // A cache that takes a link to a file has not touched it.
+            // A cache that takes a link to a file has not touched it. An ACL may have come with the link.
             if let [Some(old), Some(new)] = entries
                 && (old == new
-                    || old.value == new.value && new.links > old.links && key.1 != ITSELF)
+                    || old.value == new.value
+                        && new.value.acl.is_none()
+                        && new.links > old.links
+                        && key.1 != ITSELF)
             {
                 continue;
             }
