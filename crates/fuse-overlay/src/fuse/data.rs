@@ -104,6 +104,8 @@ impl Shared {
             {
                 let outcome = written(new.size);
                 let end = outcome.ok().filter(|&count| count > 0).map(|count| new.size + count);
+                // A needless store would wait for the writer's page, and then zero its next append.
+                let end = end.filter(|_| new.size != *offset);
                 let whole_pages = *offset - *offset % rustix::param::page_size() as u64;
                 return self.reply_after(write.waiter, call, outcome, move |server| {
                     // The writer may have locked the next page, which holds up the other two calls.
