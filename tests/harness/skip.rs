@@ -5,6 +5,7 @@ use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use host::find_program;
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, utimensat};
 
 use super::mount_tmpfs;
@@ -37,21 +38,16 @@ pub fn built_tools() -> PathBuf {
     Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("tools/bin")
 }
 
-fn find_tool(name: &str) -> Option<PathBuf> {
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    std::env::split_paths(&path).map(|directory| directory.join(name)).find(|tool| tool.is_file())
-}
-
 /// Finds a program, or skips the test.
 pub fn require_tool(name: &str) -> PathBuf {
-    find_tool(name).unwrap_or_else(|| skip(&format!("{name} is not installed")))
+    find_program(name).unwrap_or_else(|| skip(&format!("{name} is not installed")))
 }
 
 /// Puts a dangling symlink on the sandbox's `PATH` for each optional tool that is missing. To a
 /// program that is the same as nothing, but the symlink's atime shows that it was looked for.
 pub fn watch_missing_tools() {
     mount_tmpfs(MISSING_TOOLS, "mode=755");
-    for tool in OPTIONAL_TOOLS.split_whitespace().filter(|tool| find_tool(tool).is_none()) {
+    for tool in OPTIONAL_TOOLS.split_whitespace().filter(|tool| find_program(tool).is_none()) {
         let link = Path::new(MISSING_TOOLS).join(tool);
         std::os::unix::fs::symlink("/nonexistent", &link).unwrap();
         let times =

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use writeback::FileId;
 
 use crate::sync::Mutex;
-use crate::sys::{Errno, Handle, Result, ResultExt};
+use crate::sys::{Errno, GONE, Handle, Result, ResultExt};
 use crate::upper::{OwnSession, random};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -200,8 +200,7 @@ impl Drop for AwaitingInheritedData {
         let Some((state_dir, record, file)) = &self.0 else { return };
         let note = || {
             for entry in state_dir.entries()? {
-                let gone = [Errno::NOENT, Errno::NOTDIR, Errno::LOOP];
-                let Some(dir) = state_dir.open_dir(&entry.name).unless(&gone)? else { continue };
+                let Some(dir) = state_dir.open_dir(&entry.name).unless(GONE)? else { continue };
                 let has = |kind: RecordKind| dir.entry(&kind.name(*record)).stat().is_ok();
                 if has(RecordKind::Copies) || has(RecordKind::Replaced) {
                     dir.create_file(&failure_name(*record, *file), 0o600)

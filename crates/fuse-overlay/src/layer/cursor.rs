@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::Layer;
-use crate::sys::{Errno, Handle, Result, ResultExt, Stat};
+use crate::sys::{Errno, GONE, Handle, Result, ResultExt, Stat};
 
 /// A tree may be of any depth, and descriptors are few.
 const MOST_OPEN: usize = 12;
@@ -56,7 +56,7 @@ impl<'a> Cursor<'a> {
     /// `None` if nothing has that path.
     pub fn stat(&self, path: &Path) -> Result<Option<Stat>> {
         let stat = self.parent(path).and_then(|(dir, name)| self.layer.stat(dir.entry(name)));
-        stat.unless(&[Errno::NOENT, Errno::NOTDIR, Errno::LOOP])
+        stat.unless(GONE)
     }
 
     /// Directories have been moved or removed.

@@ -6,9 +6,7 @@
 use crate::format::{Override, acl};
 use crate::options::{Options, OwnerOverride};
 use crate::sys::process::{self, Owner};
-use crate::sys::{FileType, Result, Stat};
-
-const STICKY: u32 = 0o1000;
+use crate::sys::{FileType, Result, STICKY, Stat};
 
 /// What a mount knows that bears on the records in its layers.
 #[derive(Clone, Copy, Debug)]

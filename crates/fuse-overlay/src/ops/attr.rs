@@ -11,13 +11,13 @@ use crate::format::Override;
 use crate::format::names::ACCESS_ACL;
 use crate::node::Node;
 use crate::overlay::Overlay;
-use crate::sys::{Access, Errno, FileType, Handle, Result, ResultExt, Stat, StatVfs};
+use crate::sys::{
+    Access, Errno, FileType, Handle, Result, ResultExt, SETGID, SETUID, Stat, StatVfs,
+};
 use crate::sys::{TIME_NOW, TIME_UNCHANGED, Timespec, timespec};
 use crate::tree::Tree;
 use crate::upper::SETID;
 
-const SETUID: u32 = 0o4000;
-pub(super) const SETGID: u32 = 0o2000;
 const GROUP_EXECUTE: u32 = 0o010;
 
 /// With no field set, this is `chown(-1, -1)`, which is also how the kernel asks for the setid

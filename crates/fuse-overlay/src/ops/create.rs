@@ -3,7 +3,6 @@
 use std::ffi::OsStr;
 use std::sync::Arc;
 
-use super::attr::SETGID;
 use super::{Need, lock_entries};
 use crate::durability::Placement;
 use crate::format::acl;
@@ -11,7 +10,9 @@ use crate::format::names::{self, ACCESS_ACL, DEFAULT_ACL};
 use crate::node::{Locator, Node, State, UpperFile};
 use crate::overlay::Overlay;
 use crate::sys::process::{self, Owner};
-use crate::sys::{Access, Errno, FileType, Handle, Name, Result, ResultExt, Stat, XattrFlags};
+use crate::sys::{
+    Access, Errno, FileType, Handle, Name, Result, ResultExt, SETGID, Stat, XattrFlags,
+};
 use crate::tree::{Entry, Step, Tree, check_name};
 use crate::upper::{Arrival, FileSpec, Occupant, SETID, Slot, TempFile};
 

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::ffi::{OsStr, OsString};
 use std::sync::Arc;
 
-use super::attr::{SETGID, set_perm};
+use super::attr::set_perm;
 use super::metacopy::delay_filling;
 use super::{Caller, Need};
 use crate::format::acl;
@@ -12,7 +12,7 @@ use crate::format::names::{self, ACCESS_ACL};
 use crate::node::Node;
 use crate::options::Options;
 use crate::overlay::Overlay;
-use crate::sys::{Errno, Result, XattrFlags};
+use crate::sys::{Errno, Result, SETGID, XattrFlags};
 use crate::tree::Tree;
 
 impl Overlay {

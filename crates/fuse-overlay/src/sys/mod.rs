@@ -31,7 +31,8 @@ pub use read_only::ReadOnlyMounts;
 pub use rustix::fs::{FileType, RenameFlags, StatVfs, Timespec, XattrFlags};
 pub use rustix::io::Errno;
 pub use stat::{
-    Stat, TIME_NOW, TIME_UNCHANGED, from_nanoseconds, has_changed_since, nanoseconds, now, timespec,
+    SETGID, SETUID, STICKY, Stat, TIME_NOW, TIME_UNCHANGED, from_nanoseconds, has_changed_since,
+    nanoseconds, now, timespec,
 };
 pub use xattr::Xattrs;
 
@@ -44,6 +45,8 @@ pub const NAME_MAX: usize = 255;
 
 /// The errors of a full disk and of a full quota.
 pub const NO_ROOM: &[Errno] = &[Errno::NOSPC, Errno::DQUOT];
+/// The errors of a path that no longer leads to what it did.
+pub const GONE: &[Errno] = &[Errno::NOENT, Errno::NOTDIR, Errno::LOOP];
 
 /// Makes one call, again if a signal interrupts it. Tests count and fail calls here.
 fn call<T>(_name: &'static str, run: impl FnMut() -> Result<T>) -> Result<T> {

@@ -27,6 +27,10 @@ pub fn from_nanoseconds(nanos: impl Into<i128>) -> Timespec {
     }
 }
 
+pub const SETUID: u32 = 0o4000;
+pub const SETGID: u32 = 0o2000;
+pub const STICKY: u32 = 0o1000;
+
 /// In nanoseconds since 1970.
 pub fn now() -> i64 {
     nanoseconds(timespec(SystemTime::now()))

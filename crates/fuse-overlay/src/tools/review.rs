@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::format::XattrDigests;
 use crate::overlay::Overlay;
 use crate::sys::process::Owner;
-use crate::sys::{self, FileType};
+use crate::sys::{self, FileType, SETGID};
 use crate::tools::Context;
 use crate::tree::Tree;
 
@@ -119,7 +119,7 @@ impl<'a> Review<'a> {
                 .transpose()?;
             // Git has one bit for all three, which follows the owner's.
             let (shown_bits, inherited_bits) =
-                if upper.stat.is_dir() { (0, 0o2000) } else { (0o111, 0) };
+                if upper.stat.is_dir() { (0, SETGID) } else { (0o111, 0) };
             let is_odd_mode = match &old {
                 Some(old) if (old.perm ^ wanted.perm) & 0o100 != 0 => {
                     (old.perm ^ wanted.perm) & !shown_bits != 0

@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::sync::Arc;
 
 use super::Tree;
+use super::versions::lower_only;
 use crate::format::{Malformed, Redirect};
 use crate::layer::{Marks, Probe};
 use crate::lower::{Lower, LowerEntry, LowerFile, Stack};
@@ -268,11 +269,7 @@ impl Tree {
 
     /// ESTALE for a lower file whose data or permissions have changed. The kernel then looks it up again.
     pub fn getattr(&self, node: &Arc<Node>) -> Result<Stat> {
-        let lower = {
-            let state = node.state();
-            state.lower_file().filter(|_| state.upper_id().is_none()).cloned()
-        };
-        let stored = match lower {
+        let stored = match lower_only(node) {
             Some(file) => file.stat()?,
             None => self.with_place(node, |layer, place| {
                 let _times = node.directory().ok().map(|directory| directory.lock_times());

@@ -13,7 +13,7 @@ use crate::node::{Node, Pages, State};
 use crate::sys::{Errno, Handle, Result, ResultExt, Stat};
 
 /// The node's file, if only a lower layer has it.
-fn lower_only(node: &Node) -> Option<LowerFile> {
+pub(super) fn lower_only(node: &Node) -> Option<LowerFile> {
     let state = node.state();
     state.lower_file().filter(|_| state.upper_id().is_none()).cloned()
 }

@@ -7,14 +7,12 @@ use crate::error::{Error, Result};
 use crate::format::{Override, acl, names};
 use crate::layer::Layer;
 use crate::sys::process::{self, Owner};
-use crate::sys::{self, Errno, FileType, Handle, ResultExt, XattrFlags};
+use crate::sys::{self, Errno, FileType, Handle, ResultExt, SETGID, SETUID, XattrFlags};
 use crate::tools::Outside;
 use crate::tools::merge::{Action, Item, Merge, Unnamed, Wanted};
 
 const REFUSED: [Errno; 5] =
     [Errno::PERM, Errno::INVAL, Errno::OPNOTSUPP, Errno::ACCESS, Errno::OVERFLOW];
-const SETUID: u32 = 0o4000;
-const SETGID: u32 = 0o2000;
 
 /// What one entry could not be given.
 #[derive(Clone, Copy, Default)]

@@ -103,10 +103,7 @@ impl Attempt<'_> {
         self.confirm_dir(at, &dir)?;
         done.real_dirs.insert(at);
         self.set_dir_times(item, &dir)?;
-        match self.is_unordered() {
-            true => make_durable(self.top, &dir).unless(&[Errno::ACCESS]).map(drop),
-            false => Ok(()),
-        }
+        self.sync_if_unordered(self.top, &dir).unless(&[Errno::ACCESS]).map(drop)
     }
 
     /// Gives a real directory the mtime of the upper's, unless the user's or the present one is due.
@@ -407,6 +404,6 @@ impl Commit<'_, '_> {
         attempt.upper.uncover(crate::upper::Slot { dir: &parent, name })?;
         self.done.undos.push(Undo::Redirect(at, attempt.redirects(&dir)?));
         attempt.upper.remove_redirect(&dir)?;
-        if attempt.is_unordered() { make_durable(&attempt.upper.layer, &dir) } else { Ok(()) }
+        attempt.sync_if_unordered(&attempt.upper.layer, &dir)
     }
 }

@@ -6,12 +6,10 @@ use std::path::{Path, PathBuf};
 use crate::error::{Error, Result};
 use crate::lower::LowerEntry;
 use crate::sys::process::{self, Owner};
-use crate::sys::{self, Errno, Stat};
+use crate::sys::{self, Errno, STICKY, Stat};
 use crate::tools::merge::{Action, Item, Merge};
 use crate::tools::selection::Take;
 use crate::tools::{Context, names_in};
-
-const STICKY: u32 = 0o1000;
 
 fn refusal(verb: &str, path: &Path, errno: Errno) -> Error {
     Error::io(format!("cannot {verb} {path:?}"), errno)

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 
 use super::Attempt;
 use crate::format::names::{self, Marker};
-use crate::layer::Probe;
+use crate::layer::{Layer, Probe};
 use crate::lower::Stack;
 use crate::sys::{Handle, Result};
 use crate::tools::merge::Item;
@@ -36,16 +36,12 @@ impl Attempt<'_> {
             self.upper.unlink(Slot { dir: &dir, name: OsStr::new(names::OPAQUE_FILE) })?;
         }
         self.upper.uncover(Slot { dir: &parent, name })?;
-        if self.is_unordered() {
-            [&dir, &parent].into_iter().try_for_each(|it| make_durable(layer, it))?;
-        }
+        [&dir, &parent].into_iter().try_for_each(|it| self.sync_if_unordered(layer, it))?;
         Ok(true)
     }
 
     fn hide_each(&self, dir: &Handle, below: &Stack) -> Result<()> {
         let (upper, layer) = (self.upper, &self.upper.layer);
-        let sync =
-            |dir: &Handle| if self.is_unordered() { make_durable(layer, dir) } else { Ok(()) };
         for name in names_in(&*below.listing()?) {
             match layer.probe(dir, &name, true)? {
                 Probe::Missing => {
@@ -57,13 +53,17 @@ impl Attempt<'_> {
                     let child = layer.open_dir(dir, &name)?;
                     if layer.marks(child.place())?.redirect.is_none() {
                         upper.make_opaque(&child)?;
-                        sync(&child)?;
+                        self.sync_if_unordered(layer, &child)?;
                     }
                 }
                 _ => {}
             }
         }
-        sync(dir)
+        self.sync_if_unordered(layer, dir)
+    }
+
+    pub(super) fn sync_if_unordered(&self, layer: &Layer, dir: &Handle) -> Result<()> {
+        if self.is_unordered() { make_durable(layer, dir) } else { Ok(()) }
     }
 
     /// Whether changes may reach the disks in another order than they were made in.

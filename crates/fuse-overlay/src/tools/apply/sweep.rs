@@ -12,13 +12,12 @@ use super::widen::{self, with_rights};
 use crate::error::{Error, Result};
 use crate::layer::{Cursor, Layer};
 use crate::overlay::Overlay;
-use crate::sys::{self, Access, Errno, Handle, RenameFlags, ResultExt};
+use crate::sys::{self, Access, Errno, GONE, Handle, RenameFlags, ResultExt};
 use crate::tools::{Context, make_durable};
 use crate::upper::{Journal, JournalEntry, Original, Slot, Upper};
 
 /// In the workdir's state directory. Nothing in it is ever deleted.
 const SAVED_DIR: &str = "displaced";
-pub const GONE: [Errno; 3] = [Errno::NOENT, Errno::NOTDIR, Errno::LOOP];
 
 /// Whether the commit has just compared the slots with the plan.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -73,7 +72,7 @@ pub fn sweep(overlay: &Overlay, journal: &Journal, own: &[Staging], slots: Slots
                     |path: &PathBuf| widen::restore(&*sweep.real.dir(path)?, *inode, *perm);
                 let restored = [path, real_path]
                     .into_iter()
-                    .try_for_each(|it| restore(it).unless(&GONE).map(drop));
+                    .try_for_each(|it| restore(it).unless(GONE).map(drop));
                 restored.doing("restore the mode of", real_path)?;
             }
             JournalEntry::Staging { path, real_path, name } => {
@@ -131,7 +130,7 @@ impl Sweep<'_> {
                     own.map_or_else(|| self.real.dir(path), |it| Ok(it.lower.layer.root.clone()))?;
                 Ok((host.open_dir(OsStr::new(STAGING_DIR))?, host))
             };
-            let Some((shared, host)) = open().unless(&GONE)? else { continue };
+            let Some((shared, host)) = open().unless(GONE)? else { continue };
             match shared.open_dir(name).found()? {
                 Some(own) => return Ok(Some(Found { host, path, name, own: Arc::new(own) })),
                 // The apply was killed before it had its own directory, or after removing it.

@@ -6,14 +6,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::stage::Source;
-use super::sweep::{GONE, Slots, fingerprint, sweep};
+use super::sweep::{Slots, fingerprint, sweep};
 use super::widen::with_rights;
 use super::{Attempt, Failure};
 use crate::error::Error;
 use crate::fds::Pin;
 use crate::format::names::Marker;
 use crate::layer::Probe;
-use crate::sys::{Access, Errno, Handle, RenameFlags, Result, ResultExt, XattrFlags};
+use crate::sys::{Access, Errno, GONE, Handle, RenameFlags, Result, ResultExt, XattrFlags};
 use crate::tools::Context;
 use crate::upper::Slot;
 
@@ -178,7 +178,7 @@ impl Attempt<'_> {
         let mut is_whole = true;
         let undone = done.undos.iter().rev().try_for_each(|undo| {
             // The user may have removed or moved the very directory.
-            self.undo(undo).unless(&GONE).map(|whole| is_whole &= whole == Some(true))
+            self.undo(undo).unless(GONE).map(|whole| is_whole &= whole == Some(true))
         });
         if let Err(errno) = undone {
             // The state is that after a kill.

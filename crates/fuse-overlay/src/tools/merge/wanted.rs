@@ -8,9 +8,7 @@ use crate::format::names::{self, ACCESS_ACL, CAPABILITY, DEFAULT_ACL};
 use crate::format::{Initial, XattrDigests, acl};
 use crate::lower::LowerEntry;
 use crate::sys::process::{self, Owner};
-use crate::sys::{Access, FileType, Result};
-
-const SETGID: u32 = 0o2000;
+use crate::sys::{Access, FileType, Result, SETGID};
 
 /// What an entry has that this user namespace cannot name.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
