@@ -9,13 +9,21 @@ use crate::lower::Lower;
 use crate::node::Node;
 use crate::overlay::Overlay;
 use crate::sys::{Errno, Handle, NO_ROOM, Result, ResultExt, Stat};
-use crate::upper::Copied;
+use crate::upper::{Copied, Original};
 
 /// A hash of the data tells a new or lost hard link, which moves the ctime, from an edit that put
 /// the mtime back. Files that are likely to be linked get one up to this size.
 pub const LARGEST_HASHED: u64 = 64 << 20;
 /// Any other file gets one up to this size, and only if its data is read anyway.
 const LARGEST_HASHED_COPY: u64 = 256 << 10;
+
+/// What is at hand of a lower file's data.
+#[derive(Clone, Copy)]
+enum Data<'a> {
+    Closed,
+    Open(&'a Handle),
+    Hashed(u64),
+}
 
 impl Overlay {
     /// For a mount that has succeeded, and for `apply`.
@@ -36,8 +44,8 @@ impl Overlay {
         append().unless(&expected).or_log("record what a lower layer had");
     }
 
-    /// `stat` is what `lower` has now, and `data` its data if that is open.
-    fn base_of(&self, lower: &Lower, stat: &Stat, data: Option<&Handle>) -> Result<Record> {
+    /// `stat` is what `lower` has now.
+    fn base_of(&self, lower: &Lower, stat: &Stat, data: Data<'_>) -> Result<Record> {
         let sightings = &self.tree.caches.sightings;
         let (trust, content) = match lower {
             Lower::Dir(stack) => (sightings.judge_dir(stack.top(), stat)?, None),
@@ -45,10 +53,11 @@ impl Overlay {
                 let may_be_linked = stat.nlink > 1 || sightings.is_recent(stat);
                 let hash = || match data {
                     _ if !stat.is_file() || stat.size > LARGEST_HASHED => Ok(None),
-                    Some(data) if may_be_linked || stat.size <= LARGEST_HASHED_COPY => {
+                    Data::Hashed(hash) => Ok(Some(hash)),
+                    Data::Open(data) if may_be_linked || stat.size <= LARGEST_HASHED_COPY => {
                         data.hash(stat.size).map(Some)
                     }
-                    None if may_be_linked => file.open_data()?.hash(stat.size).map(Some),
+                    Data::Closed if may_be_linked => file.open_data()?.hash(stat.size).map(Some),
                     _ => Ok(None),
                 };
                 let content = hash().unless(&[Errno::ACCESS, Errno::STALE])?.flatten();
@@ -65,9 +74,14 @@ impl Overlay {
         &self,
         lower: &Lower,
         stat: &Stat,
-        data: Option<&Handle>,
+        original: &Original<'_>,
         copied: &Copied,
     ) {
+        let data = match (copied.content, original.data) {
+            (Some(hash), _) if original.stat.size == stat.size => Data::Hashed(hash),
+            (_, Some(data)) => Data::Open(data),
+            (_, None) => Data::Closed,
+        };
         self.record(|| {
             let base = self.base_of(lower, stat, data)?;
             let initial = Initial { mtime: base.initial.mtime, ..copied.attributes };
@@ -91,7 +105,7 @@ impl Overlay {
         self.record(|| {
             let layer = lower.layer();
             let read = lower.with_place(|place| {
-                let mut base = self.base_of(lower, &layer.stat(place)?, None)?;
+                let mut base = self.base_of(lower, &layer.stat(place)?, Data::Closed)?;
                 if lower.dir().is_some() || base.content.is_some() {
                     base.initial.xattrs = layer.xattr_digests(place).unless(&[Errno::ACCESS])?;
                 }

@@ -222,7 +222,7 @@ impl Overlay {
                 upper.set_marker(&temp.handle, Marker::Nlink, &index::encode_extra_links(others))
             })
         })?;
-        self.record_copy(source.lower, &source.stat, original.data, &copied);
+        self.record_copy(source.lower, &source.stat, original, &copied);
         let temp = copied.temp;
         if content == Content::MetadataOnly {
             self.durability.write_metacopy(&temp.handle)?;

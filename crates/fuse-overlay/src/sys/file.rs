@@ -18,6 +18,17 @@ pub enum Extent {
     Written,
 }
 
+const PIECE: u64 = 64 << 10;
+
+fn hash_onto(hash: u64, data: &[u8]) -> u64 {
+    data.chunks(PIECE as usize).fold(hash, twox_hash::XxHash3_64::oneshot_with_seed)
+}
+
+/// What [`Handle::hash`] gives for a file with this data.
+pub fn hash(data: &[u8]) -> u64 {
+    hash_onto(0, data)
+}
+
 impl Handle {
     /// Fills `buffer`, or stops at the end of the file.
     pub fn read_at(&self, buffer: &mut [u8], offset: u64) -> Result<usize> {
@@ -40,11 +51,10 @@ impl Handle {
 
     /// Of the first `size` bytes.
     pub fn hash(&self, size: u64) -> Result<u64> {
-        const PIECE: u64 = 64 << 10;
         let (mut piece, mut hash) = (vec![0; size.min(PIECE) as usize], 0);
         for offset in (0..size).step_by(PIECE as usize) {
             let length = self.read_at(&mut piece[..(size - offset).min(PIECE) as usize], offset)?;
-            hash = twox_hash::XxHash3_64::oneshot_with_seed(hash, &piece[..length]);
+            hash = hash_onto(hash, &piece[..length]);
         }
         Ok(hash)
     }

@@ -18,7 +18,7 @@ mod xattr;
 
 pub use entries::RawEntry;
 pub use entries::remove_tree;
-pub use file::Extent;
+pub use file::{Extent, hash};
 pub use flags::InodeFlags;
 pub use handle::{Access, Filesystem, Handle, Place};
 #[cfg(test)]

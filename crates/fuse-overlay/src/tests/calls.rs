@@ -97,3 +97,11 @@ fn a_directory_that_changes_is_not_read_again() {
     world.core.unlink(&dir, "a".as_ref()).unwrap();
     assert_eq!(list(&world), (2, false));
 }
+
+#[test]
+fn a_small_file_is_read_once_for_its_copy_and_its_record() {
+    let mut world = stacked(1);
+    world.take(&[Op::Write(0, 1).at("a/a")]).unwrap();
+    let reads = world.calls.iter().filter(|call| ["copy_file_range", "pread"].contains(call));
+    assert_eq!(reads.count(), 1, "{:?}", world.calls);
+}

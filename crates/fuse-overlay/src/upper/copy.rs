@@ -9,11 +9,15 @@ use crate::format::names::{self, ACCESS_ACL};
 use crate::format::{Initial, XattrDigests, acl};
 use crate::layer::Layer;
 use crate::sys::process::Owner;
-use crate::sys::{Errno, FileType, Handle, Result, ResultExt, Stat, XattrFlags};
+use crate::sys::{self, Errno, FileType, Handle, Result, ResultExt, Stat, XattrFlags};
 
 /// Below this size, looking for holes costs more than it saves.
 const DENSE_UP_TO: u64 = 64 << 10;
 const BUFFER: u64 = 256 << 10;
+
+fn is_small(size: u64, source: &Stat) -> bool {
+    size <= DENSE_UP_TO && !source.may_have_holes()
+}
 
 /// A file to copy.
 pub struct Original<'a> {
@@ -29,6 +33,8 @@ pub struct Copied {
     pub temp: TempFile,
     /// Those of the original, as far as the copy could be given them.
     pub attributes: Initial,
+    /// A hash of the data, if that went through memory in one piece.
+    pub content: Option<u64>,
 }
 
 impl Upper {
@@ -48,8 +54,13 @@ impl Upper {
         let mut spec =
             FileSpec { kind: stat.kind, perm: stat.perm, owner, rdev: stat.rdev, target: &target };
         let temp = fds.opening(|| self.temp_file(&spec))?;
-        if let Some(data) = original.data {
-            self.copy_data(data, &temp.handle, stat.size)?;
+        let mut content = None;
+        match original.data {
+            Some(data) if is_small(stat.size, &stat) => {
+                content = self.copy_small(data, &temp.handle, stat.size)?;
+            }
+            Some(data) => self.copy_data(data, &temp.handle, stat.size)?,
+            None => {}
         }
         mark(&temp)?;
         self.give_owner(&temp, &mut spec)?;
@@ -58,19 +69,42 @@ impl Upper {
         temp.handle.set_times(stat.atime, stat.mtime)?;
         let FileSpec { perm, owner: Owner { uid, gid }, .. } = spec;
         let attributes = Initial::of(&Stat { perm, uid, gid, ..stat }, Some(xattrs));
-        Ok(Copied { temp, attributes })
+        Ok(Copied { temp, attributes, content })
+    }
+
+    /// Returns whether `to` shares the blocks of `from` now.
+    fn reflink(&self, from: &Handle, to: &Handle, size: u64) -> Result<bool> {
+        // Whatever keeps a reflink from working either shows again in the copy, or does not matter.
+        let is_shared = self.abilities.reflink && to.reflink_from(from).is_ok();
+        if is_shared && to.stat()?.size != size {
+            to.truncate(size)?;
+        }
+        Ok(is_shared)
+    }
+
+    /// Returns a hash of the data if it was read, which spares the baseline a second reading.
+    fn copy_small(&self, from: &Handle, to: &Handle, size: u64) -> Result<Option<u64>> {
+        if self.reflink(from, to, size)? {
+            return Ok(None);
+        }
+        let mut data = vec![0; size as usize];
+        let length = from.read_at(&mut data, 0)?;
+        to.write_all_at(&data[..length], 0)?;
+        if length < data.len() {
+            to.truncate(size)?;
+        }
+        Ok(Some(sys::hash(&data)))
     }
 
     /// Gives `to` the first `size` bytes of `from`, and that size. Holes stay holes.
     pub fn copy_data(&self, from: &Handle, to: &Handle, size: u64) -> Result<()> {
+        if self.reflink(from, to, size)? {
+            return Ok(());
+        }
         let source = from.stat()?;
         let wanted = size.min(source.size);
-        // Whatever keeps a reflink from working either shows again below, or does not matter.
-        if self.abilities.reflink && to.reflink_from(from).is_ok() {
-            return if size == source.size { Ok(()) } else { to.truncate(size) };
-        }
         let mut end = 0;
-        if wanted <= DENSE_UP_TO && !source.may_have_holes() {
+        if is_small(wanted, &source) {
             end = self.copy_range(from, to, 0..wanted)?;
         } else {
             for range in from.data_ranges(wanted)? {
