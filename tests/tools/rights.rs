@@ -74,6 +74,86 @@ fn read_only_directories_are_worked_in_and_keep_their_modes() {
     }
 }
 
+/// Mounts a lower that the script `setup` has made, and runs the script `work` in the mount.
+fn work_on(f: &mut Fixture, setup: &str, work: &str) -> std::path::PathBuf {
+    let lower = f.lower(&[]);
+    sh(&format!("cd {}; {setup}", lower.display()));
+    f.mount();
+    f.allow_lower_changes();
+    sh(work);
+    lower
+}
+
+#[test]
+fn closed_entries_keep_their_modes_wherever_an_apply_is_killed() {
+    Sandbox::new().user(User::Ordinary).run(|f| {
+        let is_killed = |moment: &u32| {
+            let f = &mut f.sibling(&moment.to_string());
+            let lower = work_on(f, "true", "mkdir d; echo 1 >d/f; chmod 0 d/f d");
+            f.unmount();
+            let (mut strace, mut apply) = (Command::new("strace"), unmounted(f, &["apply"]));
+            strace.args(["-fqqo/dev/null", &format!("-einject=/chmod:signal=KILL:when={moment}")]);
+            let status = strace.arg(apply.get_program()).args(apply.get_args()).status().unwrap();
+            succeed(&mut apply);
+            assert_eq!(mode(lower.join("d")), "0", "at {moment}");
+            set_mode(lower.join("d"), 0o700);
+            assert_eq!(mode(lower.join("d/f")), "0", "at {moment}");
+            !status.success()
+        };
+        assert!((1..).take_while(is_killed).count() > 2);
+    });
+}
+
+#[test]
+fn closed_entries_stop_neither_a_dry_run_nor_a_part() {
+    let closed_dir = |mode| format!("mkdir d; echo 1 >d/f; echo 2 >g; chmod {mode} d");
+    let cases = [
+        ("true", closed_dir("0"), "--exclude=d", "g"),
+        ("true", closed_dir("300"), "--exclude=other", "g"),
+        ("true", closed_dir("400"), "/d/f", "d"),
+        ("echo 1 >f", "chmod 0 f; echo 2 >g".into(), "/", "g"),
+        ("mkdir -p a/c; echo 1 >a/c/f; chmod 0 a/c", "mv a b".into(), "/", "b/c"),
+        (
+            "mkdir a e; echo 1 >a/f; chmod 500 e",
+            "chmod 700 e; mv a e; chmod 400 e/a e".into(),
+            "/",
+            "e",
+        ),
+    ];
+    Sandbox::new().user(User::Ordinary).run(|f| {
+        for (at, (setup, work, choice, applied)) in cases.iter().enumerate() {
+            for is_mounted in [false, true] {
+                let f = &mut f.sibling(&format!("{at}{is_mounted}"));
+                let lower = work_on(f, setup, work);
+                if !is_mounted {
+                    f.unmount();
+                }
+                for arguments in [&["apply", "-n"][..], &["apply"]] {
+                    succeed(if is_mounted { live } else { unmounted }(f, arguments).arg(choice));
+                }
+                assert!(lower.join(applied).exists(), "{work}");
+                if is_mounted {
+                    f.unmount();
+                }
+            }
+        }
+    });
+}
+
+#[test]
+fn what_a_part_of_a_rename_cannot_copy_is_named_beforehand() {
+    for (closed, mode) in [("a/c", "0"), ("a/c", "400"), ("a/g", "200")] {
+        Sandbox::new().user(User::Ordinary).run(|f| {
+            let setup =
+                format!("mkdir -p a/c; touch a/c/f a/f; echo 1 >a/g; chmod {mode} {closed}");
+            work_on(f, &setup, "mv a b");
+            for arguments in [&["apply", "-n"][..], &["apply"]] {
+                refuses(live(f, arguments).arg("/b/f"), &format!("/{closed}\""));
+            }
+        });
+    }
+}
+
 #[test]
 fn a_missing_fusermount3_is_called_missing_behind_a_closed_directory_too() {
     Sandbox::new().user(User::Ordinary).run(|f| {

@@ -19,6 +19,7 @@ pub use marks::Marks;
 use recorded::Belief;
 pub use recorded::Records;
 pub use scan::{LayerListing, Probe};
+pub use temporary_mode::has_temporary_modes;
 
 use crate::format::names::{self, Namespace};
 use crate::format::{Malformed, Override, XattrDigests, digest};

@@ -1,19 +1,32 @@
-//! Lets a daemon without CAP_DAC_OVERRIDE work on its own write-protected upper files.
+//! Lets a process without CAP_DAC_OVERRIDE work on its own closed or write-protected upper files.
 //!
-//! It gives itself the owner's permissions for the length of one call.
+//! It gives itself the owner's permissions for the length of one call. A file in the workdir has
+//! the true modes meanwhile, so that not even a kill leaves them changed.
 
+use std::cell::Cell;
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 
-use super::{Layer, Role};
-use crate::sys::{Access, Errno, FileType, Handle, Place, Result, ResultExt};
+use super::{Cursor, Layer, Role};
+use crate::format::inode_key;
+use crate::sys::{Access, Errno, FileType, Handle, NO_ROOM, Place, Result, ResultExt, Stat};
+
+/// It has two words for each entry: the inode key, and the true mode.
+const NOTES: &str = "modes";
 
 #[derive(Default)]
 pub struct TemporaryModes {
-    lock: ReentrantMutex<()>,
+    /// Has whether an outer call of this thread is going to remove the notes.
+    lock: ReentrantMutex<Cell<bool>>,
     begun: AtomicU64,
     ended: AtomicU64,
+    /// Where the notes are kept.
+    state_dir: OnceLock<Arc<Handle>>,
 }
 
 /// Puts the mode back when dropped.
@@ -22,17 +35,8 @@ struct TemporaryMode {
     perm: u32,
 }
 
-impl TemporaryMode {
-    fn on(place: Place<'_>) -> Option<Self> {
-        let file = place.open(Access::Path).ok()?;
-        let stat = file.stat().ok()?;
-        let needed = if stat.is_dir() { 0o700 } else { 0o600 };
-        if stat.perm & needed == needed || stat.kind == FileType::Symlink {
-            return None;
-        }
-        file.chmod(stat.perm | needed).ok()?;
-        Some(Self { file, perm: stat.perm })
-    }
+fn owners_rights(stat: &Stat) -> u32 {
+    if stat.is_dir() { 0o700 } else { 0o600 }
 }
 
 impl Drop for TemporaryMode {
@@ -41,35 +45,126 @@ impl Drop for TemporaryMode {
     }
 }
 
+/// Whether modes are widened now, or were when a process was killed.
+pub fn has_temporary_modes(state_dir: &Handle) -> Result<bool> {
+    Ok(state_dir.entry(OsStr::new(NOTES)).stat().found()?.is_some())
+}
+
+impl TemporaryModes {
+    fn widen(&self, place: Place<'_>) -> Option<TemporaryMode> {
+        let file = place.open(Access::Path).ok()?;
+        let stat = file.stat().ok()?;
+        let needed = owners_rights(&stat);
+        if stat.perm & needed == needed || stat.kind == FileType::Symlink {
+            return None;
+        }
+        let note = [inode_key(&stat), stat.perm.into()].map(u64::to_le_bytes);
+        self.change_notes(|dir| {
+            dir.open_to_append(OsStr::new(NOTES))?.write_all_at(note.as_flattened(), 0)
+        });
+        file.chmod(stat.perm | needed).ok()?;
+        Some(TemporaryMode { file, perm: stat.perm })
+    }
+
+    /// Files must be deletable on a full disk too, and an engine may have removed the workdir.
+    fn change_notes(&self, change: impl FnOnce(&Handle) -> Result<()>) {
+        let changed = self.state_dir.get().map_or(Ok(()), |dir| change(dir));
+        changed.unless(NO_ROOM).found().or_log("note a mode in the workdir");
+    }
+
+    /// Runs `work`, which has put back all modes when it returns.
+    fn during<T>(&self, work: impl FnOnce() -> T) -> T {
+        let is_nested = self.lock.lock();
+        let was_nested = is_nested.replace(true);
+        self.begun.fetch_add(1, SeqCst);
+        let outcome = work();
+        self.ended.fetch_add(1, SeqCst);
+        is_nested.set(was_nested);
+        if !was_nested {
+            self.change_notes(|dir| dir.unlink(OsStr::new(NOTES)));
+        }
+        outcome
+    }
+}
+
 impl Layer {
+    /// From now on modes are noted in `state_dir`, and widened in a frozen upper too.
+    pub fn note_modes_in(&self, state_dir: Arc<Handle>) {
+        self.temporary_modes.state_dir.get_or_init(|| state_dir);
+    }
+
     /// Runs `operation`, and again with access to `places` and their directories if it lacks that.
     pub fn with_access<T>(
         &self,
         places: &[Place<'_>],
         operation: impl Fn() -> Result<T>,
     ) -> Result<T> {
+        let modes = &self.temporary_modes;
         match operation() {
-            Err(Errno::ACCESS) if self.role == Role::Upper => {}
+            Err(Errno::ACCESS) if self.role == Role::Upper || modes.state_dir.get().is_some() => {}
             other => return other,
         }
-        let _modes = self.lock_modes();
-        self.temporary_modes.begun.fetch_add(1, SeqCst);
-        // A mode that cannot be widened shows as the operation's own EACCES.
-        let mut widened = Vec::new();
-        for &place in places {
-            if let Place::Entry(dir, _) = place {
-                widened.extend(TemporaryMode::on(dir.place()));
+        modes.during(|| {
+            // A mode that cannot be widened shows as the operation's own EACCES.
+            let mut widened = Vec::new();
+            for &place in places {
+                if let Place::Entry(dir, _) = place {
+                    widened.extend(modes.widen(dir.place()));
+                }
+                widened.extend(modes.widen(place));
             }
-            widened.extend(TemporaryMode::on(place));
+            operation()
+        })
+    }
+
+    /// Puts back the modes that a killed process has left widened. Nobody else uses the layer.
+    pub fn restore_modes(&self) -> Result<()> {
+        let open = |dir: &Arc<Handle>| dir.entry(OsStr::new(NOTES)).open(Access::Read).found();
+        let Some(file) = self.temporary_modes.state_dir.get().map(open).transpose()?.flatten()
+        else {
+            return Ok(());
+        };
+        let bytes = file.read_all()?;
+        let words: Vec<_> = bytes.as_chunks().0.iter().map(|it| u64::from_le_bytes(*it)).collect();
+        let noted = words.as_chunks().0.iter().map(|&[inode, perm]| (inode, perm as u32));
+        self.temporary_modes.during(|| self.find_and_restore(noted.collect()))
+    }
+
+    /// A note has no path, since the call that it is for may be a rename.
+    fn find_and_restore(&self, mut noted: HashMap<u64, u32>) -> Result<()> {
+        let (cursor, mut waiting) = (Cursor::new(self), vec![PathBuf::from("/")]);
+        let mut restore = |place: Place<'_>| {
+            // Our own mount may be on top of a directory, and does not answer yet.
+            let stat = match place {
+                Place::Entry(dir, _) => self.with_access(&[dir.place()], || place.stat_cached()),
+                Place::Open(_) => place.stat(),
+            }?;
+            let perm = noted.remove(&inode_key(&stat));
+            if let Some(perm) = perm.filter(|perm| stat.perm == perm | owners_rights(&stat)) {
+                self.open(place, Access::Path)?.chmod(perm)?;
+            }
+            Ok(stat.is_dir() && !stat.is_mountpoint)
+        };
+        restore(self.root.place())?;
+        while let Some(path) = waiting.pop() {
+            let list =
+                |dir: Arc<Handle>| Ok((self.with_access(&[dir.place()], || dir.entries())?, dir));
+            // What another user has closed holds nothing that we have widened.
+            let Some((entries, dir)) = cursor.dir(&path).and_then(list).unless(&[Errno::ACCESS])?
+            else {
+                continue;
+            };
+            for entry in entries {
+                if restore(dir.entry(&entry.name)).unless(&[Errno::ACCESS])? == Some(true) {
+                    waiting.push(path.join(entry.name));
+                }
+            }
         }
-        let outcome = operation();
-        drop(widened);
-        self.temporary_modes.ended.fetch_add(1, SeqCst);
-        outcome
+        Ok(())
     }
 
     /// Held to change a mode, so that restoring a temporary one cannot undo the change.
-    pub fn lock_modes(&self) -> ReentrantMutexGuard<'_, ()> {
+    pub fn lock_modes(&self) -> ReentrantMutexGuard<'_, impl Sized> {
         self.temporary_modes.lock.lock()
     }
 

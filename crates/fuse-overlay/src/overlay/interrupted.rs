@@ -1,12 +1,12 @@
 //! Mending the upper after an `apply` that was killed in the middle of a step.
 //!
 //! Two steps change the lower first and the upper next. This does their second half, and only reads
-//! the lower. It also puts back the modes that were widened for a step.
+//! the lower.
 
 use super::Overlay;
 use crate::format::inode_key;
 use crate::layer::Cursor;
-use crate::sys::{Access, Errno, RenameFlags, Result, ResultExt, Stat};
+use crate::sys::{Access, Errno, RenameFlags, Result, ResultExt};
 use crate::upper::{Journal, JournalEntry, Slot};
 
 impl Overlay {
@@ -41,18 +41,6 @@ impl Overlay {
                     }
                     upper.remove_redirect(&dir)?;
                     dir
-                }
-                JournalEntry::UpperMode { path, inode, perm } => {
-                    let is_widened = |it: &Stat| {
-                        inode_key(it) == *inode
-                            && it.perm != *perm
-                            && it.perm | 0o700 == perm | 0o700
-                    };
-                    if ours.stat(path)?.as_ref().is_some_and(is_widened) {
-                        let (dir, name) = ours.parent(path)?;
-                        upper.layer.open(dir.entry(name), Access::Path)?.chmod(*perm)?;
-                    }
-                    continue;
                 }
                 _ => continue,
             };

@@ -15,7 +15,9 @@ use crate::format::Override;
 use crate::format::names::Namespace;
 use crate::ids::Ids;
 use crate::ino::Numbering;
-use crate::layer::{Covered, Exclusions, Layer, Reading, Records, Role, StandIn};
+use crate::layer::{
+    Covered, Exclusions, Layer, Reading, Records, Role, StandIn, has_temporary_modes,
+};
 use crate::lower::{Caches, Lowers};
 use crate::options::{Feature, Options, RedirectDir};
 use crate::quota::{Quota, SavedCount};
@@ -234,8 +236,11 @@ impl Overlay {
         if let Some(layer) = &mut upper_layer {
             layer.stand_in = upper_stand_in;
             if workdir.is_some() {
-                choose_override(layer, options)?;
                 upper_lock = upper_lock.or_else(|| claim_upper(layer, &mut warnings));
+                if let Some(session) = workdir.and_then(|it| it.session.existing()) {
+                    restore_modes(layer, &session.state_dir, upper_lock.as_ref())?;
+                }
+                choose_override(layer, options)?;
             }
         }
         let baseline = Baseline::new(lower_stats[0]);
@@ -295,6 +300,16 @@ impl Overlay {
             _roots,
         }))
     }
+}
+
+/// Comes before anything reads a mode.
+fn restore_modes(layer: &Layer, state_dir: &Arc<Handle>, lock: Option<&Handle>) -> Result<()> {
+    layer.note_modes_in(state_dir.clone());
+    let is_shared = || lock.is_some_and(|lock| lock.share_lock() == Ok(false));
+    let restore = |is_noted| if is_noted && !is_shared() { layer.restore_modes() } else { Ok(()) };
+    has_temporary_modes(state_dir).and_then(restore).map_err(|errno| {
+        Error::io("cannot put back the modes that a killed process has widened in the upper", errno)
+    })
 }
 
 /// Refusing a second daemon would break restarts after a lazy unmount, so this only warns.

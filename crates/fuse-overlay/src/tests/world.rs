@@ -238,7 +238,7 @@ impl World {
     }
 
     /// Whether docs/testing.md lists the request among those that take two visible steps.
-    fn takes_two_steps(&self, op: Op, ends: [Target; 2]) -> bool {
+    fn takes_two_steps(&self, op: Op, ends: [Target; 2], fault: Option<Fault>) -> bool {
         let Model { setup, inodes } = &self.model;
         let cannot_cover = |(dir, name): (Id, Name)| {
             name == LONG
@@ -250,18 +250,18 @@ impl World {
         let needs_grant = inodes.iter().any(|inode| inode.is_restricted())
             || matches!(op, Op::Create(kind, perm) if Inode::new(kind, perm, inodes[ROOT].owner).is_restricted());
         falls_back && ends.iter().filter_map(|end| end.entry).any(cannot_cover)
-            || needs_grant && !setup.is_privileged()
+            || needs_grant && !setup.is_privileged() && !matches!(fault, Some(Fault::Kill(_)))
     }
 
     fn request(&mut self, op: Op, at: Target, to: Target, fault: Option<Fault>) -> Verdict {
         if let Some(Fault::Kill(point)) = fault.filter(|_| self.is_restartable())
-            && !self.takes_two_steps(op, [at, to])
+            && !self.takes_two_steps(op, [at, to], fault)
         {
             return self.restart_during(op, [at, to], point);
         }
         let by_node = op.is_by_node();
         let operands = (self.operand(at, by_node)?, self.operand(to, by_node)?);
-        let fault = fault.filter(|_| !self.takes_two_steps(op, [at, to]));
+        let fault = fault.filter(|_| !self.takes_two_steps(op, [at, to], fault));
         let (outcome, calls) = traced(fault, || execute(&self.core, op, &operands.0, &operands.1));
         drop(operands);
         self.calls = calls;

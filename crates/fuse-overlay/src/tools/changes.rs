@@ -81,6 +81,7 @@ fn is_same_directory(a: &Stack, b: &Stack) -> sys::Result<bool> {
 
 /// On a live mount, entries come and go while we look.
 const VANISHED: [Errno; 2] = [Errno::NOENT, Errno::STALE];
+const VANISHED_OR_CLOSED: [Errno; 3] = [Errno::NOENT, Errno::STALE, Errno::ACCESS];
 
 /// The change to one name, its node, and the lower entry of that name.
 type Outcome = (Option<ChangeKind>, Option<Arc<Node>>, Option<LowerEntry>);
@@ -116,11 +117,14 @@ pub(super) fn changed_nodes(
         if unchanged.is_none() {
             refuse_unfollowed_redirect(tree, &visit.dir, &dir_path)?;
         }
-        let names = candidates(tree, &visit, everywhere).unless(&VANISHED);
+        // A closed lower directory goes along with a rename above it, and is shown without entries.
+        let is_carried = unchanged.is_some() && !everywhere && !visit.dir.is_upper();
+        let skipped = if is_carried { &VANISHED_OR_CLOSED[..] } else { &VANISHED };
+        let names = candidates(tree, &visit, everywhere).unless(skipped);
         for name in names.doing("list", &dir_path)?.unwrap_or_default() {
             let path = dir_path.join(&name);
             let Some((kind, node, before)) =
-                compare(tree, &visit, &name).unless(&VANISHED).doing("read", &path)?
+                compare(tree, &visit, &name).unless(skipped).doing("read", &path)?
             else {
                 continue;
             };

@@ -1,5 +1,6 @@
 //! The handle on layers that are not mounted.
 
+use std::ffi::OsStr;
 use std::fs;
 use std::io::{ErrorKind, Write};
 use std::path::Path;
@@ -15,10 +16,11 @@ use super::{
 };
 use crate::error::{Error, Result};
 use crate::format::index::is_entry_name;
+use crate::layer::has_temporary_modes;
 use crate::options::Options;
 use crate::overlay::Overlay;
-use crate::sys::Handle;
-use crate::upper::{Index, Upper};
+use crate::sys::{Access, Handle, ResultExt};
+use crate::upper::{Index, STATE_DIR, Upper};
 
 /// The layers of an overlay that is not mounted. None of this needs FUSE.
 ///
@@ -145,15 +147,26 @@ impl Layers {
         self.options.work.as_deref().map_or(Ok(Vec::new()), survey_workdir)
     }
 
-    /// First mends an upper that an interrupted apply may have left showing the wrong files.
+    /// First mends an upper that an interrupted apply may have left showing the wrong files or modes.
     pub(crate) fn read(&self) -> Result<Arc<Overlay>> {
-        let overlay = self.read_as_it_is()?;
-        let journal = overlay.pending_journal().doing("read the workdir of", Path::new("/"))?;
-        if journal.is_none() || self.refuse_if_served().is_err() {
-            return Ok(overlay);
+        let mut overlay = self.read_as_it_is()?;
+        let survey = |work: &Handle| {
+            let Some(dir) = work.open_dir(OsStr::new(STATE_DIR)).found()? else { return Ok(None) };
+            Ok(Some((overlay.pending_journal()?.is_some() || has_temporary_modes(&dir)?, dir)))
+        };
+        let state = overlay.work.as_deref().map_or(Ok(None), survey);
+        let state = state.doing("read the workdir of", Path::new("/"))?;
+        let Some((is_interrupted, state_dir)) = state else { return Ok(overlay) };
+        if is_interrupted && self.refuse_if_served().is_ok() {
+            self.write(|_, _| Ok(()))?;
+            overlay = self.read_as_it_is()?;
         }
-        self.write(|_, _| Ok(()))?;
-        self.read_as_it_is()
+        // A daemon would show a mode that we widen.
+        let upper = overlay.tree.upper_layer().map_err(|_| no_upper())?;
+        if upper.root.place().open(Access::Read).and_then(|root| root.try_lock()) == Ok(true) {
+            upper.note_modes_in(Arc::new(state_dir));
+        }
+        Ok(overlay)
     }
 
     fn read_as_it_is(&self) -> Result<Arc<Overlay>> {

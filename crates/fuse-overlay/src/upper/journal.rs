@@ -32,8 +32,6 @@ pub enum Entry {
     Rename { path: PathBuf, real_path: PathBuf, inode: u64 },
     /// A directory at one of these paths has all of its owner's permissions for a while.
     Mode { path: PathBuf, real_path: PathBuf, inode: u64, perm: u32 },
-    /// The same may happen to this entry of the upper.
-    UpperMode { path: PathBuf, inode: u64, perm: u32 },
 }
 
 impl Entry {
@@ -55,9 +53,6 @@ impl Entry {
             Self::Mode { path, real_path, inode, perm } => {
                 words.word(5).text(path).text(real_path).word(*inode).word((*perm).into())
             }
-            Self::UpperMode { path, inode, perm } => {
-                words.word(6).text(path).text("").word(*inode).word((*perm).into())
-            }
         }
     }
 
@@ -74,7 +69,6 @@ impl Entry {
             }
             4 => Self::Rename { path, real_path, inode: it.word() },
             5 => Self::Mode { path, real_path, inode: it.word(), perm: it.word() as u32 },
-            6 => Self::UpperMode { path, inode: it.word(), perm: it.word() as u32 },
             _ => return None,
         })
     }

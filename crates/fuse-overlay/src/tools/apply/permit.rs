@@ -2,14 +2,17 @@
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use crate::error::{Error, Result};
-use crate::lower::LowerEntry;
+use crate::lower::{Lower, LowerEntry};
+use crate::node::Node;
 use crate::sys::process::{self, Owner};
-use crate::sys::{self, Errno, STICKY, Stat};
+use crate::sys::{self, Errno, ResultExt, STICKY, Stat};
 use crate::tools::merge::{Action, Item, Merge};
 use crate::tools::selection::Take;
 use crate::tools::{Context, names_in};
+use crate::tree::Tree;
 
 fn refusal(verb: &str, path: &Path, errno: Errno) -> Error {
     Error::io(format!("cannot {verb} {path:?}"), errno)
@@ -42,7 +45,38 @@ struct Permit<'a> {
 
 pub fn check(merge: &Merge, to_flatten: &HashSet<PathBuf>) -> Result<()> {
     let mut permit = Permit { merge, writable: HashSet::new() };
-    merge.items.iter().enumerate().try_for_each(|(at, item)| permit.item(at, item, to_flatten))
+    merge.items.iter().enumerate().try_for_each(|(at, item)| permit.item(at, item, to_flatten))?;
+    let is_outermost =
+        |path: &&PathBuf| !path.ancestors().skip(1).any(|it| to_flatten.contains(it));
+    to_flatten.iter().filter(is_outermost).try_for_each(|path| check_copyable(merge.tree, path))
+}
+
+/// For a renamed directory of which the upper is going to get a copy.
+fn check_copyable(tree: &Tree, path: &Path) -> Result<()> {
+    let child = |dir: Option<Arc<Node>>, name| dir.map_or(Ok(None), |dir| tree.child(&dir, name));
+    let top = path.iter().skip(1).try_fold(Some(tree.root.clone()), child).doing("read", path)?;
+    let mut waiting = Vec::from_iter(top);
+    while let Some(node) = waiting.pop() {
+        let lower = node.state().lower().cloned();
+        let mut read = || {
+            if node.is_dir() {
+                for name in names_in(&*tree.listing(&node)?) {
+                    waiting.extend(tree.child(&node, &name)?);
+                }
+            } else if let Some(file) = lower.as_ref().and_then(Lower::file) {
+                (node.is_file() && file.size() > 0).then(|| file.open_data()).transpose()?;
+            }
+            Ok(())
+        };
+        // The copying itself deals with a lower entry that has changed.
+        if let Err(errno) = read().unless(&[Errno::NOENT, Errno::STALE]) {
+            let real = lower.and_then(|it| it.with_place(|place| Ok(place.describe())).ok());
+            let problem = format!("cannot copy {:?}", real.as_deref().unwrap_or(path));
+            let remedy = format!("make it readable, or take all of the renamed {path:?}");
+            return Err(Error::io(problem, errno).remedy(remedy));
+        }
+    }
+    Ok(())
 }
 
 impl Permit<'_> {

@@ -41,7 +41,6 @@ impl Attempt<'_> {
     pub(super) fn stage(&mut self, movable: Movable) -> std::result::Result<Losses, Failure> {
         let (merge, mut losses) = (self.merge, Losses::default());
         let new_times = self.new_times();
-        self.note_upper_modes().map_err(cannot_write_workdir)?;
         // The copy that was made of each upper file with several names.
         let mut copies = HashMap::new();
         for (at, item) in merge.items.iter().enumerate().filter(|(_, item)| merge.is_due(item)) {
@@ -76,21 +75,6 @@ impl Attempt<'_> {
         }
         self.write_journal().map_err(cannot_write_workdir)?;
         Ok(losses)
-    }
-
-    /// A mode that a kill leaves widened in the upper would pass for the run's choice.
-    fn note_upper_modes(&self) -> sys::Result<()> {
-        let closed = self.merge.items.iter().skip(1).filter_map(|item| {
-            let stat = item.upper_stat()?;
-            let (rights, path) = (if stat.is_dir() { 0o700 } else { 0o600 }, &item.path);
-            let (inode, perm) = (inode_key(stat), stat.perm);
-            (perm & rights != rights).then(|| JournalEntry::UpperMode {
-                path: path.clone(),
-                inode,
-                perm,
-            })
-        });
-        self.journal.append(&Vec::from_iter(closed)).map(drop)
     }
 
     /// Whether the run's own work gave an entry its mtime, which the run did not set to the past.

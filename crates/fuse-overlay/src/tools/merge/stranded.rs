@@ -9,9 +9,11 @@ use std::path::PathBuf;
 use super::Merge;
 use super::base::{Surroundings, birth};
 use crate::format::PathKey;
-use crate::sys::{Result, nanoseconds};
+use crate::sys::{Errno, Result, ResultExt, nanoseconds};
 use crate::tools::names_in;
 use crate::tools::selection::Selection;
+
+const CLOSED: &[Errno] = &[Errno::ACCESS];
 
 /// A real entry that has changed since the base, and will not be at its new path.
 pub struct Stranded {
@@ -48,9 +50,10 @@ impl Merge<'_> {
                 let (ctime, hidden_at) =
                     (nanoseconds(real.stat.ctime), item.upper_stat().map(birth));
                 let around = Surroundings { is_same: base.is_same, ctime, hidden_at };
-                for name in names_in(&*stack.listing()?) {
+                // What is closed can be neither copied nor removed, which `permit` says.
+                for name in names_in(&stack.listing().unless(CLOSED)?.unwrap_or_default()) {
                     let (key, below) = (key.child(&name), below.join(&name));
-                    if let Some(real) = stack.lookup(&name.into())? {
+                    if let Some(real) = stack.lookup(&name.into()).unless(CLOSED)?.flatten() {
                         let base = self.bases.judge(key, Some(&real), around)?;
                         waiting.push((real, key, base, below));
                     }
