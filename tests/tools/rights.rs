@@ -113,6 +113,8 @@ fn closed_entries_stop_neither_a_dry_run_nor_a_part() {
         ("true", closed_dir("400"), "/d/f", "d"),
         ("echo 1 >f", "chmod 0 f; echo 2 >g".into(), "/", "g"),
         ("mkdir -p a/c; echo 1 >a/c/f; chmod 0 a/c", "mv a b".into(), "/", "b/c"),
+        ("mkdir a; echo 1 >a/f; chmod 100 a", "mv a b".into(), "/", "b"),
+        ("mkdir a; echo 1 >a/f; chmod 400 a", "mv a b".into(), "/", "b"),
         (
             "mkdir a e; echo 1 >a/f; chmod 500 e",
             "chmod 700 e; mv a e; chmod 400 e/a e".into(),
@@ -152,6 +154,14 @@ fn what_a_part_of_a_rename_cannot_copy_is_named_beforehand() {
             }
         });
     }
+}
+
+#[test]
+fn a_path_in_a_closed_lower_directory_names_that() {
+    Sandbox::new().user(User::Ordinary).run(|f| {
+        work_on(f, "mkdir d; touch d/f; chmod 400 d", "true");
+        refuses(live(f, &["apply"]).arg("/d/f"), "\"/d\"");
+    });
 }
 
 #[test]

@@ -81,7 +81,6 @@ fn is_same_directory(a: &Stack, b: &Stack) -> sys::Result<bool> {
 
 /// On a live mount, entries come and go while we look.
 const VANISHED: [Errno; 2] = [Errno::NOENT, Errno::STALE];
-const VANISHED_OR_CLOSED: [Errno; 3] = [Errno::NOENT, Errno::STALE, Errno::ACCESS];
 
 /// The change to one name, its node, and the lower entry of that name.
 type Outcome = (Option<ChangeKind>, Option<Arc<Node>>, Option<LowerEntry>);
@@ -117,14 +116,11 @@ pub(super) fn changed_nodes(
         if unchanged.is_none() {
             refuse_unfollowed_redirect(tree, &visit.dir, &dir_path)?;
         }
-        // A closed lower directory goes along with a rename above it, and is shown without entries.
-        let is_carried = unchanged.is_some() && !everywhere && !visit.dir.is_upper();
-        let skipped = if is_carried { &VANISHED_OR_CLOSED[..] } else { &VANISHED };
-        let names = candidates(tree, &visit, everywhere).unless(skipped);
-        for name in names.doing("list", &dir_path)?.unwrap_or_default() {
+        let names = candidates(tree, &visit, everywhere, unchanged.is_some());
+        for name in names.unless(&VANISHED).doing("list", &dir_path)?.unwrap_or_default() {
             let path = dir_path.join(&name);
             let Some((kind, node, before)) =
-                compare(tree, &visit, &name).unless(skipped).doing("read", &path)?
+                compare(tree, &visit, &name).unless(&VANISHED).doing("read", &path)?
             else {
                 continue;
             };
@@ -154,18 +150,32 @@ pub(super) fn changed_nodes(
     Ok(changes)
 }
 
+/// Whether what the lower layers have in `dir` is out of this user's reach.
+fn is_closed(dir: &Node) -> bool {
+    let look = |stack: Arc<Stack>| {
+        let first = names_in(&*stack.listing()?).next();
+        first.map_or(Ok(()), |name| stack.lookup(&name.into()).map(drop))
+    };
+    dir.stack().is_some_and(|stack| look(stack) == Err(Errno::ACCESS))
+}
+
 /// The names in one directory that may have changed.
 fn candidates(
     tree: &Tree,
     Visit { dir, base, .. }: &Visit,
     everywhere: bool,
+    is_review: bool,
 ) -> sys::Result<BTreeSet<OsString>> {
     if let (Some(stack), Some(base), false) = (dir.stack(), base, everywhere)
         && is_same_directory(&stack, base)?
     {
         return upper_names(tree, dir);
     }
-    let mut names: BTreeSet<_> = names_in(&*tree.listing(dir)?).collect();
+    // A rename takes a closed directory along, and a review shows that without its entries.
+    let mut names = match is_review && is_closed(dir) {
+        true => upper_names(tree, dir)?,
+        false => names_in(&*tree.listing(dir)?).collect(),
+    };
     if let Some(base) = base {
         names.extend(names_in(&*base.listing()?));
     }

@@ -82,9 +82,11 @@ impl Selection {
             }
             let names: Vec<_> = path.iter().skip(1).map(Into::into).collect();
             let mut merged = Some(tree.root.clone());
+            let mut dir_path = PathBuf::from("/");
             for name in path.iter().skip(1) {
                 let child = merged.filter(|dir| dir.is_dir()).map(|dir| tree.child(&dir, name));
-                merged = child.transpose().doing("read", path)?.flatten();
+                merged = child.transpose().doing("look into", &dir_path)?.flatten();
+                dir_path.push(name);
             }
             if merged.is_none()
                 && tree.layers.lowers.root().walk(&names).doing("read", path)?.is_none()
