@@ -52,15 +52,10 @@ fn read_only_directories_are_worked_in_and_keep_their_modes() {
     for is_mounted in [false, true] {
         Sandbox::new().user(User::Ordinary).run(|f| {
             let lower = f.lower(&["ro/f=old", "ro/gone/g=old"]);
-            populate(&f.upper, &["ro/f=new", "ro/new/h=new"]);
-            let closed = [
-                lower.join("ro/gone"),
-                lower.join("ro"),
-                f.upper.join("ro/new"),
-                f.upper.join("ro"),
-            ];
-            write(f.upper.join("ro/.wh.gone"), "");
-            closed.iter().for_each(|dir| set_mode(dir, 0o555));
+            // Without a baseline, a later change in the lower would be a conflict.
+            ["ro/gone", "ro"].iter().for_each(|dir| set_mode(lower.join(dir), 0o555));
+            populate(&f.upper, &["ro/f=new", "ro/new/h=new", "ro/.wh.gone="]);
+            ["ro/new", "ro"].iter().for_each(|dir| set_mode(f.upper.join(dir), 0o555));
             if is_mounted {
                 f.mount();
                 f.allow_lower_changes();
