@@ -4,7 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use fuse_overlay::remove_tree;
+use host::fs::remove_tree;
 
 use crate::output;
 

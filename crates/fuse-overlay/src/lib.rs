@@ -2,7 +2,6 @@
 
 mod cache;
 mod durability;
-mod error;
 mod fds;
 mod format;
 mod fuse;
@@ -29,14 +28,13 @@ mod tools;
 mod tree;
 mod upper;
 
-pub use error::Error;
+pub use host::Error;
+
 #[doc(hidden)]
 pub use mount::restart;
 pub use mount::{Layout, Mount, Mountpoint, Selected, State, Status, Traffic};
 pub use options::{Cap, OptionGroup, OptionSpec, Options};
 pub use overlay::Facts;
-#[doc(hidden)]
-pub use sys::remove_tree;
 pub use tools::{
     Applied, Change, ChangeKind, Detail, FileVersion, Flattened, Layers, Outside, Problem,
     ProblemKind, Review, Selection, SharedLower,

@@ -1,13 +1,17 @@
-//! What more than one crate of tricklefs asks of Linux. This is no stable interface.
+//! What the crates of tricklefs ask of Linux, and the error that they share.
+#![allow(missing_docs, reason = "the crate is internal, and promises no stable interface")]
 
-mod file;
+pub mod credentials;
+mod error;
+pub mod fs;
 mod ids;
 mod kernel;
 mod mount_table;
+pub mod process;
 mod programs;
 mod sys;
 
-pub use file::data_ranges;
+pub use error::{Error, Result};
 pub use ids::{maps_every_uid, maps_id, outer_uid};
 pub use kernel::{Version, kernel_release, kernel_version, parse_version};
 pub use mount_table::{MountEntry, mount_table};

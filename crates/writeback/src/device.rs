@@ -131,7 +131,7 @@ impl Device for Kernel {
     }
 
     fn data_ranges(&self, file: BorrowedFd, size: u64) -> Vec<Range<u64>> {
-        let ranges = host::data_ranges(size, |whence| seek(file, whence)).take(MAX_PROBES);
+        let ranges = host::fs::data_ranges(size, |whence| seek(file, whence)).take(MAX_PROBES);
         ranges.collect::<Result<_, _>>().unwrap_or_else(|_| std::iter::once(0..size).collect())
     }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
-use fuse_overlay::remove_tree;
+use host::fs::remove_tree;
 
 use super::Args;
 use super::causes::Disk;

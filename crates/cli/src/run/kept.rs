@@ -6,7 +6,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use fuse_overlay::remove_tree;
+use host::fs::remove_tree;
 use image_layers::Image;
 
 use crate::keep::{self, Keep, Limits, Recorded};

@@ -130,7 +130,7 @@ fn remove_abandoned(parent: &Path) {
         if ours && found.mode() & 0o777 == 0o700 && dir.join(MOUNTPOINT).try_exists()? {
             let lock = File::open(dir)?;
             lock.try_lock()?;
-            fuse_overlay::remove_tree(dir)?;
+            host::fs::remove_tree(dir)?;
         }
         io::Result::Ok(())
     };

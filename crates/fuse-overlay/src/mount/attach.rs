@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
+use host::{Error, Result};
 use nix::errno::Errno;
 use nix::mount::{MsFlags, mount};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -12,7 +13,6 @@ use rustix::fs::{FileType, OFlags, fcntl_getfl, fcntl_setfl, fstat, makedev};
 use rustix::process::{getegid, geteuid};
 
 use super::fusermount;
-use crate::error::{Error, Result};
 use crate::options::MountFlags;
 use crate::sys::process;
 

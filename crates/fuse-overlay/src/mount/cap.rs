@@ -1,7 +1,8 @@
 //! The handle's methods for the cap on the upper layer.
 
+use host::{Error, Result};
+
 use super::Mount;
-use crate::error::{Error, Result};
 use crate::options::Cap;
 use crate::quota::Usage;
 use crate::sys::ResultExt;

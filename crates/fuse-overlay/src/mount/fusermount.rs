@@ -9,11 +9,11 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::{Command, Output, Stdio};
 
+use host::{Error, Result};
 use nix::mount::MsFlags;
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 
 use super::mountpoint::BUSY_REMEDY;
-use crate::error::{Error, Result};
 use crate::options::MountFlags;
 
 /// The helper forces nosuid and nodev, so those need no words.

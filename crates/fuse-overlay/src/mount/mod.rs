@@ -17,20 +17,19 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use attach::Device;
+use host::{Error, Result};
+pub use mountpoint::Mountpoint;
 use parking_lot::{RwLock, RwLockReadGuard};
+pub use selected::Selected;
+pub use status::{Layout, State, Status};
+pub use traffic::Traffic;
 use writeback::{Barrier, Budget};
 
-use crate::error::{Error, Result};
 use crate::fuse::{Root, Server};
 use crate::options::Options;
 use crate::overlay::Overlay;
 use crate::saved::Saved;
-use attach::Device;
-
-pub use mountpoint::Mountpoint;
-pub use selected::Selected;
-pub use status::{Layout, State, Status};
-pub use traffic::Traffic;
 
 /// A mounted overlay, served by threads of this process.
 ///

@@ -3,13 +3,12 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use host::MountEntry;
+use host::{Error, MountEntry, Result};
 use nix::errno::Errno;
 use nix::mount::{MntFlags, umount2};
 use rustix::fs::{AtFlags, CWD, Statx, StatxAttributes, StatxFlags, makedev, statx};
 
 use super::fusermount;
-use crate::error::{Error, Result};
 use crate::fuse::Root;
 
 /// A directory, and the filesystem that was mounted there when it was looked at.

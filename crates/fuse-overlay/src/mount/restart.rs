@@ -5,9 +5,10 @@ use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use host::{Error, Result};
+
 use super::attach::Device;
 use super::{Layout, Mount, Mountpoint};
-use crate::error::{Error, Result};
 pub use crate::fuse::Death;
 use crate::fuse::Server;
 use crate::options::Options;

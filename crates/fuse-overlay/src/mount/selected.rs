@@ -3,8 +3,9 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use host::Result;
+
 use super::Mount;
-use crate::error::Result;
 use crate::overlay::Overlay;
 use crate::tools::{Applied, Change, FileVersion, Layers, Review, Selection, SharedLower};
 

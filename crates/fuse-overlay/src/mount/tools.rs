@@ -2,8 +2,9 @@
 
 use std::io::Write;
 
+use host::{Error, Result};
+
 use super::Mount;
-use crate::error::{Error, Result};
 use crate::tools::{self, Applied, Change, Request, Review, Selection, SharedLower, Usage};
 
 impl Mount {

@@ -2,11 +2,11 @@
 
 use std::fmt;
 
+use host::{Error, Result};
 use serde::{Deserialize, Serialize};
 use writeback::{format_size, parse_size};
 
 use super::values::Parsed;
-use crate::error::{Error, Result};
 
 /// The most that the upper layer may hold. `None` is no limit.
 ///

@@ -14,10 +14,9 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use crate::error::{Error, Result};
-
 pub use cap::Cap;
 pub(crate) use flags::{Access, MountFlags};
+use host::{Error, Result};
 pub use recipe::Recipe;
 pub use table::{OptionGroup, OptionSpec};
 

@@ -3,13 +3,13 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
+use host::{Error, Result};
 use writeback::BudgetError;
 
 use super::Options;
 use super::syntax::{self, Item, Value};
 use super::table::{Action, OptionSpec};
 use super::values::{self, Parsed};
-use crate::error::{Error, Result};
 
 /// Its presence in the environment asks fuse-overlayfs for `.wh.` files.
 const WHITEOUT_FILES_VARIABLE: &str = "FUSE_OVERLAYFS_DISABLE_OVL_WHITEOUT";

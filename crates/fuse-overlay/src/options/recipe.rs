@@ -3,10 +3,10 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use host::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use super::Options;
-use crate::error::{Error, Result};
 
 /// How to make some [`Options`] again.
 #[derive(Serialize, Deserialize)]

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
-use crate::error::{Error, Result};
+use host::{Error, Result};
 
 /// A backslash before any other byte is an ordinary character.
 const ESCAPABLE: &[u8] = b",:\\\"";

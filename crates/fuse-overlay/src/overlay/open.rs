@@ -4,13 +4,13 @@ use std::ffi::OsStr;
 use std::path::Path;
 use std::sync::Arc;
 
+use host::{Error, Result};
 use writeback::Writeback;
 
 use super::Overlay;
 use super::resume::{Carried, save_roots};
 use super::roots::{Root, Roots};
 use crate::durability::Durability;
-use crate::error::{Error, Result};
 use crate::format::Override;
 use crate::format::names::Namespace;
 use crate::ids::Ids;

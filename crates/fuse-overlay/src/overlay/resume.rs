@@ -6,11 +6,12 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use host::{Error, Result};
+
 use super::Overlay;
 use super::open::{Start, Workdir};
 use super::roots::{Root, Roots};
 use crate::durability::OldRecords;
-use crate::error::{Error, Result};
 use crate::format::names::Namespace;
 use crate::layer::Covered;
 use crate::options::Options;

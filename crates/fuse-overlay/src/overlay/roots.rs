@@ -4,7 +4,8 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::error::{Error, Result};
+use host::{Error, Result};
+
 use crate::fds;
 use crate::layer::{Layer, Reading, Role};
 use crate::options::Options;

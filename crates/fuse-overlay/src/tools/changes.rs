@@ -5,12 +5,12 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use host::Result;
 use serde::{Deserialize, Serialize};
 
 use super::attributes::{attributes, same_data};
 use super::unfollowed::refuse_unfollowed_redirect;
 use super::{Context, has_unlinked_names, names_in, no_upper, upper_names};
-use crate::error::Result;
 use crate::lower::{LowerEntry, Stack};
 use crate::node::Node;
 use crate::sys::{self, Errno, ResultExt};

@@ -4,13 +4,13 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use host::Result;
 use serde::Serialize;
 
 use super::apply::STAGING_DIR;
 use super::unfollowed::ignores_redirect;
 use super::{Context, make_durable, no_upper};
 use crate::durability::RecordKind;
-use crate::error::Result;
 use crate::format::names::{self, Marker};
 use crate::format::{Malformed, Note, Override, Redirect};
 use crate::node::Node;

@@ -7,12 +7,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 
+use host::{Error, Result};
 use tar::EntryType;
 
 use super::attributes::{Attributes, attributes};
 use super::changes::{Changed, changed_nodes};
 use super::{Change, ChangeKind, Context, archive};
-use crate::error::{Error, Result};
 use crate::format::names;
 use crate::node::Node;
 use crate::sys::{FileType, Handle, Timespec};

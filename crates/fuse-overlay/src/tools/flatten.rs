@@ -7,11 +7,11 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use host::Result;
 use serde::{Deserialize, Serialize};
 
 use super::unfollowed::refuse_unfollowed_redirect;
 use super::{Context, has_unlinked_names, keeping_times, make_durable, names_in, upper_names};
-use crate::error::Result;
 use crate::format::names::{self, Marker};
 use crate::layer::Probe;
 use crate::node::{Locator, Node};

@@ -6,6 +6,8 @@ use std::io::{ErrorKind, Write};
 use std::path::Path;
 use std::sync::Arc;
 
+use host::{Error, Result};
+
 use super::changes::changes;
 use super::check::{Dangling, check, survey_workdir};
 use super::flatten::flatten;
@@ -14,7 +16,6 @@ use super::{
     Applied, Change, Context, Flattened, Outside, Problem, Request, Review, Selection, SharedLower,
     Times, Usage, apply, export, no_upper,
 };
-use crate::error::{Error, Result};
 use crate::format::index::is_entry_name;
 use crate::layer::has_temporary_modes;
 use crate::options::Options;

@@ -28,13 +28,13 @@ pub use changes::{Change, ChangeKind, changes};
 pub use check::{Problem, ProblemKind};
 pub use export::export;
 pub use flatten::Flattened;
+use host::{Error, Result};
 pub use layers::Layers;
 pub use outside::Outside;
 pub use review::{Detail, Review};
 pub use selection::Selection;
 pub use versions::FileVersion;
 
-use crate::error::{Error, Result};
 use crate::layer::Layer;
 use crate::listing::Listing;
 use crate::node::Node;

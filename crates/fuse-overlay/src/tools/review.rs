@@ -2,12 +2,13 @@
 
 use std::path::PathBuf;
 
+use host::Result;
+
 use super::Change;
 use super::apply::Plan;
 use super::merge::{Action, Item, Merge};
 use super::selection::{Choices, Selection, Take};
 use super::versions::{Visitor, compare};
-use crate::error::Result;
 use crate::format::XattrDigests;
 use crate::overlay::Overlay;
 use crate::sys::process::Owner;

@@ -3,9 +3,10 @@
 use std::collections::{HashMap, HashSet};
 use std::path::{Component, Path, PathBuf};
 
+use host::{Error, Result};
+
 use super::changes::{Changed, changed_nodes};
 use super::{Change, ChangeKind, Context, names_in};
-use crate::error::{Error, Result};
 use crate::sys::{Errno, ResultExt};
 use crate::tree::Tree;
 

@@ -3,8 +3,9 @@
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
+use host::{Error, Result};
+
 use super::Context;
-use crate::error::{Error, Result};
 use crate::format::names::{Marker, Namespace};
 use crate::node::Node;
 use crate::options::Options;

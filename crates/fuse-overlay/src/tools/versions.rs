@@ -5,11 +5,12 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
 use std::sync::Arc;
 
+use host::{Error, Result};
+
 use super::Context;
 use super::attributes::{Attributes, attributes};
 use super::changes::Changed;
 use super::selection::{Choices, Take};
-use crate::error::{Error, Result};
 use crate::sys::{self, FileType, Handle, ResultExt};
 use crate::tree::Tree;
 

@@ -3,7 +3,8 @@
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
-use crate::error::{Error, Result};
+use host::{Error, Result};
+
 use crate::format::{Override, acl, names};
 use crate::layer::Layer;
 use crate::sys::process::{self, Owner};

@@ -28,22 +28,21 @@ mod widen;
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use serde::{Deserialize, Serialize};
-use writeback::FileId;
-
 pub use guard::SharedLower;
+use host::{Error, Result};
 use order::Step;
 pub(super) use plan::Plan;
 pub use plan::{Request, Times, Usage};
+use serde::{Deserialize, Serialize};
 use stage::Prepared;
 pub(super) use staging::STAGING_DIR;
 use staging::Staging;
 use sweep::{Slots, sweep};
+use writeback::FileId;
 
 use super::flatten::make_self_contained;
 use super::merge::Merge;
 use super::{Context, Selection};
-use crate::error::{Error, Result};
 use crate::layer::{Cursor, Layer};
 use crate::node::Locator;
 use crate::ops::Need;

@@ -4,7 +4,8 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::error::{Error, Result};
+use host::{Error, Result};
+
 use crate::lower::{Lower, LowerEntry};
 use crate::node::Node;
 use crate::sys::process::{self, Owner};

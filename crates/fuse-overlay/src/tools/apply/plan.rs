@@ -3,9 +3,10 @@
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
+use host::{Error, Result};
+
 use super::order::{self, Step};
 use super::{SharedLower, guard, permit};
-use crate::error::{Error, Result};
 use crate::overlay::Overlay;
 use crate::sys;
 use crate::tools::merge::{Item, Merge, REPOSITORY};

@@ -4,9 +4,10 @@ use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsString;
 use std::path::Path;
 
+use host::Result;
+
 use super::attributes::{Losses, Lost, set_attributes};
 use super::{Attempt, Failure, Movable, Times, Usage, cannot_write_workdir};
-use crate::error::Result;
 use crate::format::inode_key;
 use crate::format::names::{self, Marker};
 use crate::ops::LARGEST_HASHED;

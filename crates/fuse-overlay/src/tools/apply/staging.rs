@@ -3,10 +3,11 @@
 use std::ffi::{OsStr, OsString};
 use std::sync::Arc;
 
+use host::{Error, Result};
+
 use super::widen::with_rights;
 use super::{Attempt, permit};
 use crate::durability::Guarantee;
-use crate::error::{Error, Result};
 use crate::layer::{Layer, Role};
 use crate::sys::{self, Handle};
 use crate::upper::{Abilities, JournalEntry, Session, Upper, random};

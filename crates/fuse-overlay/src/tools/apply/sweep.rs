@@ -6,10 +6,11 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use host::{Error, Result};
+
 use super::prune::prune;
 use super::staging::{OWN_PREFIX, STAGING_DIR, Staging};
 use super::widen::{self, with_rights};
-use crate::error::{Error, Result};
 use crate::layer::{Cursor, Layer};
 use crate::overlay::Overlay;
 use crate::sys::{self, Access, Errno, GONE, Handle, RenameFlags, ResultExt};

@@ -5,11 +5,12 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use host::Error;
+
 use super::stage::Source;
 use super::sweep::{Slots, fingerprint, sweep};
 use super::widen::with_rights;
 use super::{Attempt, Failure};
-use crate::error::Error;
 use crate::fds::Pin;
 use crate::format::names::Marker;
 use crate::layer::Probe;

@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use host::Result;
+
 use super::{Action, Item, Merge, UpperEntry};
-use crate::error::Result;
 use crate::format::names::looks_like_whiteout;
 use crate::format::{History, Initial, Record, Role, XattrDigests, inode_key};
 use crate::lower::{Lower, LowerEntry};

@@ -23,12 +23,12 @@ use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 pub use base::{Base, Bases};
+use host::Result;
 pub use scan::UpperEntry;
 pub use wanted::{Unnamed, Wanted};
 
 use super::selection::{Selection, Take};
 use super::{Context, Outside, no_upper};
-use crate::error::Result;
 use crate::format::PathKey;
 use crate::format::names::Marker;
 use crate::layer::{Cursor, Layer};

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
+use host::Result;
+
 use super::Merge;
-use crate::error::Result;
 use crate::format::{Redirect, XattrDigests, names};
 use crate::layer::{Marks, Probe};
 use crate::lower::LowerFile;

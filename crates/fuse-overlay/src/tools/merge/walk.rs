@@ -5,10 +5,11 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use host::Result;
+
 use super::base::{Surroundings, birth};
 use super::scan::{Scan, Scanned, ScannedDir};
 use super::{Action, Base, Item, Merge, UpperEntry};
-use crate::error::Result;
 use crate::format::{History, PathKey, Trust};
 use crate::layer::Probe;
 use crate::lower::{Lower, LowerEntry, Stack};

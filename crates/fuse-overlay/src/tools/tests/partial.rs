@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
+use host::Error;
 use proptest::prelude::*;
 use proptest::sample::Index;
 
 use super::properties::{ANY_NAMES, apply_to, config, killed_at, recipes};
 use super::view::{View, view};
 use super::world::{World, attempt};
-use crate::error::Error;
 use crate::overlay::Overlay;
 use crate::tools::{Request, Selection, SharedLower, Usage};
 

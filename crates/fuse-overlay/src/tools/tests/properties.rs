@@ -135,7 +135,7 @@ pub(super) fn killed_at<T>(last_call: u64, work: impl FnOnce() -> T) -> (T, u64)
     (fault::with_hook(hook, work), calls.get())
 }
 
-pub(super) fn apply_to(overlay: &Overlay, selection: &Selection) -> crate::error::Result<Applied> {
+pub(super) fn apply_to(overlay: &Overlay, selection: &Selection) -> host::Result<Applied> {
     let request = Request::new(selection, SharedLower::Refuse, Usage::Mounted);
     crate::tools::apply(overlay, request, Vec::new).0
 }

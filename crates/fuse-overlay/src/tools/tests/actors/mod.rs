@@ -15,19 +15,19 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 
+use edits::{Edit, Pick, edits};
+use host::Result;
+use model::Model;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
+use tree::Tree;
 
 use super::properties::{config, stored_entries};
 use super::world::World;
-use crate::error::Result;
 use crate::node::Node;
 use crate::overlay::Overlay;
 use crate::sys::{self, Errno, fault};
 use crate::tools::{Request, Selection, SharedLower, Usage};
-use edits::{Edit, Pick, edits};
-use model::Model;
-use tree::Tree;
 
 const SETTINGS: &[&str] = &[
     "",

@@ -1,7 +1,6 @@
 //! The error of everything but single filesystem requests, which fail with an errno.
 
-use std::fmt;
-use std::io;
+use std::{fmt, io};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -14,15 +13,15 @@ pub struct Error {
 }
 
 impl Error {
-    pub(crate) fn new(problem: impl Into<String>) -> Self {
+    pub fn new(problem: impl Into<String>) -> Self {
         Self { problem: problem.into(), cause: None, remedy: None }
     }
 
-    pub(crate) fn io(problem: impl Into<String>, cause: impl Into<io::Error>) -> Self {
+    pub fn io(problem: impl Into<String>, cause: impl Into<io::Error>) -> Self {
         Self { cause: Some(cause.into()), ..Self::new(problem) }
     }
 
-    pub(crate) fn remedy(self, remedy: impl Into<String>) -> Self {
+    pub fn remedy(self, remedy: impl Into<String>) -> Self {
         Self { remedy: Some(remedy.into()), ..self }
     }
 

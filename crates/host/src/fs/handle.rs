@@ -145,7 +145,7 @@ impl Handle {
 
     /// Lets go of the file, although others still have this handle. Their calls fail from now on.
     pub fn disconnect(&self) -> Result<()> {
-        super::raw::disconnect(self.as_fd())
+        crate::sys::disconnect(self.as_fd())
     }
 
     /// Fails as adding an entry to this directory would for lack of rights.

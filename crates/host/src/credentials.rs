@@ -4,8 +4,8 @@ use std::fs;
 
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
-use super::Result;
-use super::process::Owner;
+use crate::fs::Result;
+use crate::process::Owner;
 
 /// Whether process `pid` may keep a file of this owner setgid. `None` if we cannot see it.
 pub fn keeps_setgid(pid: u32, file: Owner) -> Option<bool> {

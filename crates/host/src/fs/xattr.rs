@@ -7,7 +7,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rustix::fs;
 
-use super::{Access, Errno, Handle, Place, Result, ResultExt, XattrFlags, call, raw};
+use super::{Access, Errno, Handle, Place, Result, ResultExt, XattrFlags, call};
+use crate::sys;
 
 /// Reads xattrs with the `*xattrat` calls of Linux 6.13, and through /proc without them.
 #[derive(Debug)]
@@ -28,7 +29,7 @@ impl Xattrs {
             }
             Place::Open(handle) => fs::getxattr(handle.proc_path(), name, buffer),
             Place::Entry(dir, entry) => self
-                .try_at_call(|| raw::getxattrat(dir.as_fd(), entry, name, buffer))
+                .try_at_call(|| sys::getxattrat(dir.as_fd(), entry, name, buffer))
                 .unwrap_or_else(|| fs::lgetxattr(dir.proc_path().join(entry), name, buffer)),
         })
         .unless(&[Errno::NODATA, Errno::OPNOTSUPP])
@@ -39,7 +40,7 @@ impl Xattrs {
             Place::Open(handle) if handle.access > Access::Path => fs::flistxattr(handle, buffer),
             Place::Open(handle) => fs::listxattr(handle.proc_path(), buffer),
             Place::Entry(dir, entry) => self
-                .try_at_call(|| raw::listxattrat(dir.as_fd(), entry, buffer))
+                .try_at_call(|| sys::listxattrat(dir.as_fd(), entry, buffer))
                 .unwrap_or_else(|| fs::llistxattr(dir.proc_path().join(entry), buffer)),
         });
         let packed = packed.unless(&[Errno::OPNOTSUPP])?.unwrap_or_default();

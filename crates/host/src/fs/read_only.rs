@@ -7,14 +7,15 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use rustix::fs::StatVfsMountFlags;
 
-use super::{Access, Handle, Result, ResultExt, call, raw};
+use super::{Access, Handle, Result, ResultExt, call};
+use crate::sys;
 
 /// For each device, a file on a private read-only mount of it, or `None` if there can be none.
 #[derive(Default)]
 pub struct ReadOnlyMounts(Mutex<HashMap<u64, Option<Arc<Handle>>>>);
 
 fn mount_read_only(file: &Handle) -> Result<Arc<Handle>> {
-    let fd = call("open_tree", || raw::clone_mount_read_only(file.as_fd()))?;
+    let fd = call("open_tree", || sys::clone_mount_read_only(file.as_fd()))?;
     Handle { fd, access: Access::Path }.place().open(Access::Read).map(Arc::new)
 }
 
@@ -28,7 +29,7 @@ impl ReadOnlyMounts {
         let make = || mount_read_only(&file).or_log("share the pages of a layer");
         let mount = self.0.lock().entry(identity.0).or_insert_with(make).clone()?;
         let (kind, handle) = file.export_handle().ok()?;
-        let fd = call("open_by_handle_at", || raw::open_by_handle(mount.as_fd(), kind, &handle));
+        let fd = call("open_by_handle_at", || sys::open_by_handle(mount.as_fd(), kind, &handle));
         let reopened = Handle { fd: fd.ok()?, access: Access::Read };
         (reopened.stat().ok()?.identity() == identity).then(|| Arc::new(reopened))
     }

@@ -1,10 +1,9 @@
 //! Inode flags, as `lsattr` and `chattr` know them.
 
+pub use rustix::fs::IFlags as InodeFlags;
 use rustix::fs::{self, Mode, OFlags};
 
 use super::{Access, Handle, Result, call};
-
-pub use rustix::fs::IFlags as InodeFlags;
 
 impl Handle {
     pub fn inode_flags(&self) -> Result<InodeFlags> {

@@ -7,7 +7,7 @@ use nix::unistd::{Gid, Uid, setfsgid, setfsuid};
 use rustix::process::{Resource, getegid, geteuid, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
-use super::Result;
+use crate::fs::Result;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Owner {
@@ -63,7 +63,7 @@ pub fn act_as<T>(owner: Owner, ours: Owner, action: impl FnOnce() -> Result<T>) 
 /// Whether we have CAP_SYS_ADMIN over the whole machine, not just in a user namespace.
 pub fn is_real_admin() -> bool {
     capabilities(None).is_ok_and(|held| held.effective.contains(CapabilitySet::SYS_ADMIN))
-        && host::maps_id("uid_map", u32::MAX - 1)
+        && crate::maps_id("uid_map", u32::MAX - 1)
 }
 
 pub fn is_in_group(gid: u32) -> bool {
@@ -81,7 +81,7 @@ pub fn may_give_away_files() -> bool {
 }
 
 pub fn in_user_namespace() -> bool {
-    !host::maps_every_uid()
+    !crate::maps_every_uid()
 }
 
 /// How many more bytes this process may map. `None` if there is no limit.

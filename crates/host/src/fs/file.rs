@@ -6,17 +6,8 @@ use std::os::fd::AsFd;
 use rustix::fs::{self, FallocateFlags, SeekFrom};
 use rustix::io;
 
-use super::{Errno, Handle, Result, call, raw};
-
-/// What the disk has for a part of a file.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Extent {
-    /// Nothing yet: the data is in memory.
-    Delayed,
-    /// Blocks that read as zeros.
-    Reserved,
-    Written,
-}
+use super::{Errno, Extent, Handle, Result, call};
+use crate::sys;
 
 const PIECE: u64 = 64 << 10;
 
@@ -101,7 +92,7 @@ impl Handle {
 
     /// Makes all metadata of a btrfs filesystem durable. Unlike syncfs, it writes no file's data.
     pub fn commit_btrfs_transaction(&self) -> Result<()> {
-        call("btrfs_sync", || raw::commit_btrfs_transaction(self.as_fd()))
+        call("btrfs_sync", || sys::commit_btrfs_transaction(self.as_fd()))
     }
 
     pub fn seek_data(&self, offset: u64) -> Result<u64> {
@@ -114,7 +105,7 @@ impl Handle {
 
     /// The parts of the first `size` bytes that are not holes.
     pub fn data_ranges(&self, size: u64) -> Result<Vec<Range<u64>>> {
-        host::data_ranges(size, |whence| call("lseek", || fs::seek(self, whence))).collect()
+        super::data_ranges(size, |whence| call("lseek", || fs::seek(self, whence))).collect()
     }
 
     /// How many of the first `size` bytes are not holes.
@@ -150,11 +141,11 @@ impl Handle {
 
     /// The extents that touch `range`.
     pub fn extents_in(&self, range: Range<u64>) -> Result<Vec<(Range<u64>, Extent)>> {
-        call("fiemap", || raw::extents(self.as_fd(), range.clone()))
+        call("fiemap", || sys::extents(self.as_fd(), range.clone()))
     }
 
     pub fn was_preallocated(&self) -> Result<bool> {
-        call("fsgetxattr", || raw::was_preallocated(self.as_fd()))
+        call("fsgetxattr", || sys::was_preallocated(self.as_fd()))
     }
 
     pub fn reflink_from(&self, source: &Self) -> Result<()> {
@@ -173,10 +164,10 @@ impl Handle {
 
     /// The type and bytes of the file's handle, as `name_to_handle_at(2)` gives them.
     pub fn export_handle(&self) -> Result<(i32, Vec<u8>)> {
-        call("name_to_handle_at", || raw::export_handle(self.as_fd()))
+        call("name_to_handle_at", || sys::export_handle(self.as_fd()))
     }
 
     pub fn filesystem_uuid(&self) -> Result<[u8; 16]> {
-        call("getfsuuid", || raw::filesystem_uuid(self.as_fd()))
+        call("getfsuuid", || sys::filesystem_uuid(self.as_fd()))
     }
 }
