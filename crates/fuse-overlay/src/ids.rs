@@ -2,8 +2,9 @@
 
 use std::ffi::OsStr;
 
-use crate::format::acl;
-use crate::format::names::{ACCESS_ACL, CAPABILITY, DEFAULT_ACL};
+use layer::format::acl;
+use layer::format::names::{ACCESS_ACL, CAPABILITY, DEFAULT_ACL};
+
 use crate::options::{IdOptions, IdRange};
 use crate::sys::process::Owner;
 

@@ -14,9 +14,9 @@ use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
 use dashmap::DashMap;
+use layer::format::Origin;
 use parking_lot::Mutex;
 
-use crate::format::Origin;
 use crate::saved::{Kind, Saved};
 use crate::sys::Stat;
 

@@ -5,11 +5,12 @@ use std::ops::ControlFlow;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
-use crate::format::names::{Marker, shown_xattr, stored_xattr};
-use crate::format::{Note, Override, Redirect, acl, index};
+use layer::format::names::{Marker, shown_xattr, stored_xattr};
+use layer::format::{Note, Override, OwnerOverride, Redirect, acl, index};
+
 use crate::node::Node;
 use crate::ops::NewEntry;
-use crate::options::{Options, OwnerOverride};
+use crate::options::Options;
 use crate::overlay::Overlay;
 use crate::sys::FileType;
 use crate::sys::process::Owner;

@@ -1,16 +1,15 @@
 //! A FUSE overlay filesystem with controlled writeback.
 
+mod base;
 mod cache;
 mod durability;
 mod fds;
-mod format;
 mod fuse;
 mod ids;
 mod ino;
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals;
-mod layer;
 mod listing;
 mod lower;
 mod mount;

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use layer::Layer;
 use writeback::{Barrier, Drained, WriteError};
 
 use super::Durability;
 use super::records::AwaitingInheritedData;
 use super::state::State;
-use crate::layer::Layer;
 use crate::node::Node;
 use crate::options::IoMode;
 use crate::sync::Mutex;

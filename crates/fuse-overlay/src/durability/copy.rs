@@ -6,9 +6,10 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use layer::format::{Pending, Risk, time_key};
+
 use super::records::{AwaitingData, RecordRef};
 use super::{Durability, Guarantee};
-use crate::format::{Pending, Risk, time_key};
 use crate::node::{Node, UpperFile};
 use crate::sys::{Result, Stat};
 use crate::upper::TempFile;

@@ -5,16 +5,15 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use layer::format::time_key;
 use writeback::FileId;
 
 use super::state::State;
 use super::{Durability, Guarantee};
-use crate::format::time_key;
 use crate::node::Node;
 use crate::sync::MutexGuard;
 use crate::sys::{self, Access, Errno, FileType, Handle, Result, TIME_NOW, Timespec, timespec};
-use crate::upper::Index;
-use crate::upper::TempFile;
+use crate::upper::{Index, TempFile};
 
 impl Durability {
     /// Makes sure that what is done next reaches the disk no earlier than the file's data.

@@ -2,7 +2,8 @@
 //!
 //! That depends on its type and on its mount options. What is not known to be safe gets an fsync.
 
-use crate::layer::Layer;
+use layer::Layer;
+
 use crate::options::{Feature, Options};
 use crate::sys::{Filesystem, mount_options};
 

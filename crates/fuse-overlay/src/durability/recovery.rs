@@ -7,10 +7,11 @@ use std::collections::{HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::sync::Arc;
 
+use layer::format::names::Marker;
+use layer::format::{Pending, Risk, time_key};
+
 use super::records::{RecordKind, failure_name, old_name_record};
 use super::{Durability, Guarantee};
-use crate::format::names::Marker;
-use crate::format::{Pending, Risk, time_key};
 use crate::lower::LowerEntry;
 use crate::node::Node;
 use crate::sys::{Access, Errno, Handle, Name, RenameFlags, Result, ResultExt, Stat};

@@ -7,12 +7,12 @@ use std::cell::OnceCell;
 use std::ops::Range;
 use std::sync::Arc;
 
+use layer::format::{Pending, Risk, time_key};
 use writeback::{DirtySince, FileId};
 
 use super::records::{AwaitingData, RecordKind, RecordRef, old_name_record};
 use super::tracking::RemoveGuard;
 use super::{Durability, Guarantee};
-use crate::format::{Pending, Risk, time_key};
 use crate::node::{Node, Passthrough};
 use crate::sys::{
     Access, Errno, Extent, Filesystem, Handle, NO_ROOM, RenameFlags, Result, ResultExt, Stat,

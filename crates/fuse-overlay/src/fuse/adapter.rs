@@ -8,13 +8,13 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use fuser::*;
+use layer::format::names::CAPABILITY;
 
 use super::convert::{self, NO_GENERATION, caller};
 use super::counters::Op;
 use super::data::{Write, need_of_open};
 use super::serve::{Call, Route};
 use super::{Root, Shared, negotiate, opens};
-use crate::format::names::CAPABILITY;
 use crate::ops::{self, Location, Need, NewEntry, RenameMode, SetAttr};
 use crate::options::Feature;
 use crate::sys::{self, FileType, NAME_MAX, Result, XattrFlags};

@@ -10,10 +10,10 @@ use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
+use layer::LayerListing;
 pub use positions::{LiveListing, Positions};
 use siphasher::sip::SipHasher13;
 
-use crate::layer::LayerListing;
 use crate::sys::FileType;
 
 /// Cookies 1 and 2 belong to `.` and `..`.

@@ -4,13 +4,13 @@ use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use layer::Layer;
+use layer::format::digest;
+
 use super::Caches;
 use super::permissions::Permissions;
 use crate::cache::Key;
-use crate::format::digest;
-use crate::layer::Layer;
-use crate::sys::Name;
-use crate::sys::{Filesystem, Handle, Result, Stat};
+use crate::sys::{Filesystem, Handle, Name, Result, Stat};
 
 struct Home {
     layer: Layer,

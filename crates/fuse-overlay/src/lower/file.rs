@@ -5,13 +5,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use layer::format::{Malformed, Redirect, time_key};
+
 use super::permissions::{Permissions, is_public};
 use super::stack::Effort;
 use super::{Lower, LowerDir, LowerEntry, Lowers, Stack};
-use crate::format::{Malformed, PathKey, Redirect, time_key};
-use crate::sys::Name;
+use crate::base::PathKey;
 use crate::sys::{
-    Access, Errno, Filesystem, Handle, Place, Result, Stat, from_nanoseconds, nanoseconds,
+    Access, Errno, Filesystem, Handle, Name, Place, Result, Stat, from_nanoseconds, nanoseconds,
 };
 
 /// A copy of this much takes about as long as a few requests.

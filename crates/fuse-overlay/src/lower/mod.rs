@@ -9,16 +9,15 @@ mod stack;
 use std::ffi::OsStr;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
 pub use dir::LowerDir;
 pub use file::LowerFile;
+use layer::Layer;
+use parking_lot::Mutex;
 pub use sightings::Sightings;
 pub use stack::Stack;
 
 use crate::cache::Cache;
 use crate::fds::Descriptors;
-use crate::layer::Layer;
 use crate::listing::{Listing, LiveListing};
 use crate::sys::{Place, Result, ResultExt, Stat};
 

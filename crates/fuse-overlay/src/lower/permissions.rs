@@ -1,8 +1,9 @@
 //! The kernel checks access against the attributes that it has cached, and the daemon opens a
 //! lower entry later, by name. What it opens must not be more private than what was checked.
 
-use crate::format::digest;
-use crate::layer::Layer;
+use layer::Layer;
+use layer::format::digest;
+
 use crate::sys::{Errno, FileType, Place, Result, Stat};
 
 /// Who could use a lower entry when it was looked up.

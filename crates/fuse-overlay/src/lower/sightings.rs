@@ -10,11 +10,12 @@ use std::ffi::OsStr;
 use std::sync::{Arc, OnceLock};
 
 use foldhash::{HashMap, HashSet};
+use layer::format::{digest, time_key};
 use parking_lot::Mutex;
 
 use super::permissions::Permissions;
 use super::{Lower, LowerDir, LowerEntry, LowerFile, Stack};
-use crate::format::{PathKey, Trust, digest, time_key};
+use crate::base::{PathKey, Trust};
 use crate::saved::{Fact, Kind, Saved, Words};
 use crate::sys::{Name, Result, Stat, has_changed_since, nanoseconds, now};
 

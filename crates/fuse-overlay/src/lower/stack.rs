@@ -5,13 +5,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use layer::Probe;
+use layer::format::{REDIRECT_MAX, Redirect};
+
 use super::{Lower, LowerDir, LowerEntry, LowerFile, Lowers};
+use crate::base::PathKey;
 use crate::cache::Key;
-use crate::format::{PathKey, REDIRECT_MAX, Redirect};
-use crate::layer::Probe;
 use crate::listing::{Listing, Merger};
-use crate::sys::Name;
-use crate::sys::{Errno, Result, Stat};
+use crate::sys::{Errno, Name, Result, Stat};
 
 /// Bounds the work of one lookup, which redirects inside redirects could make exponential.
 pub(super) struct Effort {

@@ -4,17 +4,18 @@ use std::ffi::OsStr;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use layer::format::Override;
+use layer::format::names::ACCESS_ACL;
+
 use super::copy_up::CopyUp;
 use super::metacopy::delay_filling;
 use super::{Caller, Need};
-use crate::format::Override;
-use crate::format::names::ACCESS_ACL;
 use crate::node::Node;
 use crate::overlay::Overlay;
 use crate::sys::{
-    Access, Errno, FileType, Handle, Result, ResultExt, SETGID, SETUID, Stat, StatVfs,
+    Access, Errno, FileType, Handle, Result, ResultExt, SETGID, SETUID, Stat, StatVfs, TIME_NOW,
+    TIME_UNCHANGED, Timespec, timespec,
 };
-use crate::sys::{TIME_NOW, TIME_UNCHANGED, Timespec, timespec};
 use crate::tree::Tree;
 use crate::upper::SETID;
 

@@ -4,7 +4,9 @@
 
 use std::ffi::OsStr;
 
-use crate::format::{Initial, Record, Role, Trust, Version, inode_key};
+use layer::format::inode_key;
+
+use crate::base::{Initial, Record, Role, Trust, Version, XattrDigests};
 use crate::lower::Lower;
 use crate::node::Node;
 use crate::overlay::Overlay;
@@ -107,7 +109,10 @@ impl Overlay {
             let read = lower.with_place(|place| {
                 let mut base = self.base_of(lower, &layer.stat(place)?, Data::Closed)?;
                 if lower.dir().is_some() || base.content.is_some() {
-                    base.initial.xattrs = layer.xattr_digests(place).unless(&[Errno::ACCESS])?;
+                    base.initial.xattrs = layer
+                        .xattrs(place)
+                        .map(|it| XattrDigests::of(&it))
+                        .unless(&[Errno::ACCESS])?;
                 }
                 Ok(Record { role, ..base })
             });

@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
+use layer::Probe;
+use layer::format::names::{self, Marker};
+use layer::format::{Note, index};
+
 use super::index::publish_in_index;
 use super::metacopy::leaves_data;
 use crate::durability::{CopyGuard, Purpose};
-use crate::format::names::{self, Marker};
-use crate::format::{Note, index};
-use crate::layer::Probe;
 use crate::lower::{Lower, LowerFile};
 use crate::node::{Content, Locator, Node, UpperFile};
 use crate::overlay::Overlay;

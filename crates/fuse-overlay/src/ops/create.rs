@@ -3,10 +3,11 @@
 use std::ffi::OsStr;
 use std::sync::Arc;
 
+use layer::format::acl;
+use layer::format::names::{self, ACCESS_ACL, DEFAULT_ACL};
+
 use super::{Need, lock_entries};
 use crate::durability::Placement;
-use crate::format::acl;
-use crate::format::names::{self, ACCESS_ACL, DEFAULT_ACL};
 use crate::node::{Locator, Node, State, UpperFile};
 use crate::overlay::Overlay;
 use crate::sys::process::{self, Owner};

@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
+use layer::format::index;
+use layer::format::names::{self, Marker};
+
 use super::Need;
 use super::copy_up::{CopyUp, FinishedCopy};
-use crate::format::names::{self, Marker};
-use crate::format::{Role, index};
+use crate::base::Role;
 use crate::node::{Link, Node};
 use crate::overlay::Overlay;
 use crate::sys::{Errno, Name, Result, ResultExt};

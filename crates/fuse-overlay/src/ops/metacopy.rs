@@ -3,9 +3,10 @@
 use std::ffi::OsStr;
 use std::sync::Arc;
 
+use layer::format::names::{CAPABILITY, Marker};
+
 use super::Need;
 use super::copy_up::CopyUp;
-use crate::format::names::{CAPABILITY, Marker};
 use crate::node::Node;
 use crate::overlay::Overlay;
 use crate::sync::MutexGuard;

@@ -3,11 +3,12 @@
 use std::ffi::OsStr;
 use std::sync::Arc;
 
+use layer::format::names::Marker;
+
 use super::create::prepare_for_marker_name;
 use super::remove::{freeze_link_count, prepare_unlinking, removal_step, remove_name};
 use super::{Need, lock_entries, still_leads_to};
 use crate::durability::{Durability, ReplaceGuard};
-use crate::format::names::Marker;
 use crate::node::{Node, State, StateGuard};
 use crate::options::RedirectDir;
 use crate::overlay::Overlay;

@@ -4,11 +4,12 @@ use std::borrow::Cow;
 use std::ffi::{OsStr, OsString};
 use std::sync::Arc;
 
+use layer::format::acl;
+use layer::format::names::{self, ACCESS_ACL};
+
 use super::attr::set_perm;
 use super::metacopy::delay_filling;
 use super::{Caller, Need};
-use crate::format::acl;
-use crate::format::names::{self, ACCESS_ACL};
 use crate::node::Node;
 use crate::options::Options;
 use crate::overlay::Overlay;

@@ -17,6 +17,7 @@ use std::time::Duration;
 pub use cap::Cap;
 pub(crate) use flags::{Access, MountFlags};
 use host::{Error, Result};
+use layer::format::OwnerOverride;
 pub use recipe::Recipe;
 pub use table::{OptionGroup, OptionSpec};
 
@@ -246,17 +247,6 @@ pub enum RedirectDir {
 pub enum IoMode {
     Cached,
     Passthrough,
-}
-
-/// The xattr in which a layer keeps owners and modes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum OwnerOverride {
-    /// `xattr_permissions=1`
-    Security,
-    /// `xattr_permissions=2`
-    Containers,
-    /// What old releases of fuse-overlayfs wrote for `xattr_permissions=2`.
-    Legacy,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

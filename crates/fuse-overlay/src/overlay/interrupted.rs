@@ -3,9 +3,10 @@
 //! Two steps change the lower first and the upper next. This does their second half, and only reads
 //! the lower.
 
+use layer::Cursor;
+use layer::format::inode_key;
+
 use super::Overlay;
-use crate::format::inode_key;
-use crate::layer::Cursor;
 use crate::sys::{Access, Errno, RenameFlags, Result, ResultExt};
 use crate::upper::{Journal, JournalEntry, Slot};
 

@@ -5,19 +5,17 @@ use std::path::Path;
 use std::sync::Arc;
 
 use host::{Error, Result};
+use layer::format::Override;
+use layer::format::names::Namespace;
+use layer::{Covered, Exclusions, Layer, Reading, Records, Role, StandIn, has_temporary_modes};
 use writeback::Writeback;
 
 use super::Overlay;
 use super::resume::{Carried, save_roots};
 use super::roots::{Root, Roots};
 use crate::durability::Durability;
-use crate::format::Override;
-use crate::format::names::Namespace;
 use crate::ids::Ids;
 use crate::ino::Numbering;
-use crate::layer::{
-    Covered, Exclusions, Layer, Reading, Records, Role, StandIn, has_temporary_modes,
-};
 use crate::lower::{Caches, Lowers};
 use crate::options::{Feature, Options, RedirectDir};
 use crate::quota::{Quota, SavedCount};
@@ -215,7 +213,7 @@ impl Overlay {
             }),
             follow_redirects: options.redirect_dir != RedirectDir::NoFollow,
             lowers_change: options.expects_lower_changes(),
-            records: Records::new(options, overflow),
+            records: Records::new(options.xattr_permissions.is_some(), overflow),
             xattrs: Xattrs::new(options.allows(Feature::XattrAt)),
             exclusions: Exclusions::new(covered, hidden),
         });

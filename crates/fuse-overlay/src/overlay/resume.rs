@@ -7,13 +7,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use host::{Error, Result};
+use layer::Covered;
+use layer::format::names::Namespace;
 
 use super::Overlay;
 use super::open::{Start, Workdir};
 use super::roots::{Root, Roots};
 use crate::durability::OldRecords;
-use crate::format::names::Namespace;
-use crate::layer::Covered;
 use crate::options::Options;
 use crate::saved::{Fact, Inherited, Kind, Reader, Saved, Words};
 use crate::sys::{self, Errno, Handle};

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use host::{Error, Result};
+use layer::{Layer, Reading, Role};
 
 use crate::fds;
-use crate::layer::{Layer, Reading, Role};
 use crate::options::Options;
 use crate::sys::{Access, Errno, Handle, Stat, process};
 

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use layer::format::names::Namespace;
+
 use super::setup::Setup;
 use super::steps::{Name, Op};
-use crate::format::names::Namespace;
 use crate::ops::RenameMode;
 use crate::options::Feature;
 use crate::sys::process::Owner;

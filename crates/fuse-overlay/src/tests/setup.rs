@@ -4,11 +4,12 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::time::Duration;
 
+use layer::format::OwnerOverride;
+use layer::format::names::Namespace;
 use proptest::prelude::*;
 use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
 
-use crate::format::names::Namespace;
-use crate::options::{Feature, Options, OwnerOverride, RedirectDir};
+use crate::options::{Feature, Options, RedirectDir};
 use crate::sys::{XattrFlags, process};
 
 #[derive(Clone, Debug, Default)]

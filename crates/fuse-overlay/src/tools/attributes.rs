@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 
-use crate::layer::Layer;
+use layer::Layer;
+
 use crate::sys::{FileType, Handle, Place, Result, Timespec};
 use crate::tree::Tree;
 

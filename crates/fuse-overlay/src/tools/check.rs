@@ -5,14 +5,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use host::Result;
+use layer::format::names::{self, Marker};
+use layer::format::{Malformed, Note, Override, Redirect};
 use serde::Serialize;
 
 use super::apply::STAGING_DIR;
 use super::unfollowed::ignores_redirect;
 use super::{Context, make_durable, no_upper};
 use crate::durability::RecordKind;
-use crate::format::names::{self, Marker};
-use crate::format::{Malformed, Note, Override, Redirect};
 use crate::node::Node;
 use crate::sys::{self, Access, Errno, Handle, Place, ResultExt};
 use crate::tree::Tree;

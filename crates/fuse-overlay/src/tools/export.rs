@@ -8,12 +8,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use host::{Error, Result};
+use layer::format::names;
 use tar::EntryType;
 
 use super::attributes::{Attributes, attributes};
 use super::changes::{Changed, changed_nodes};
 use super::{Change, ChangeKind, Context, archive};
-use crate::format::names;
 use crate::node::Node;
 use crate::sys::{FileType, Handle, Timespec};
 use crate::tree::Tree;

@@ -8,12 +8,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use host::Result;
+use layer::Probe;
+use layer::format::names::{self, Marker};
 use serde::{Deserialize, Serialize};
 
 use super::unfollowed::refuse_unfollowed_redirect;
 use super::{Context, has_unlinked_names, keeping_times, make_durable, names_in, upper_names};
-use crate::format::names::{self, Marker};
-use crate::layer::Probe;
 use crate::node::{Locator, Node};
 use crate::ops::Need;
 use crate::overlay::Overlay;

@@ -7,6 +7,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use host::{Error, Result};
+use layer::format::index::is_entry_name;
+use layer::has_temporary_modes;
 
 use super::changes::changes;
 use super::check::{Dangling, check, survey_workdir};
@@ -16,8 +18,6 @@ use super::{
     Applied, Change, Context, Flattened, Outside, Problem, Request, Review, Selection, SharedLower,
     Times, Usage, apply, export, no_upper,
 };
-use crate::format::index::is_entry_name;
-use crate::layer::has_temporary_modes;
 use crate::options::Options;
 use crate::overlay::Overlay;
 use crate::sys::{Access, Handle, ResultExt};

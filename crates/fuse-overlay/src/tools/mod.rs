@@ -11,7 +11,6 @@ mod export;
 mod flatten;
 mod layers;
 mod merge;
-mod outside;
 mod review;
 mod selection;
 #[cfg(test)]
@@ -29,13 +28,13 @@ pub use check::{Problem, ProblemKind};
 pub use export::export;
 pub use flatten::Flattened;
 use host::{Error, Result};
+use layer::Layer;
+pub use layer::Outside;
 pub use layers::Layers;
-pub use outside::Outside;
 pub use review::{Detail, Review};
 pub use selection::Selection;
 pub use versions::FileVersion;
 
-use crate::layer::Layer;
 use crate::listing::Listing;
 use crate::node::Node;
 use crate::sys::{self, Access, Errno, Handle, ResultExt};

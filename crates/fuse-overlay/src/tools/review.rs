@@ -9,7 +9,7 @@ use super::apply::Plan;
 use super::merge::{Action, Item, Merge};
 use super::selection::{Choices, Selection, Take};
 use super::versions::{Visitor, compare};
-use crate::format::XattrDigests;
+use crate::base::XattrDigests;
 use crate::overlay::Overlay;
 use crate::sys::process::Owner;
 use crate::sys::{self, FileType, SETGID};

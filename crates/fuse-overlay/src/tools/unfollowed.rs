@@ -4,9 +4,9 @@ use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
 use host::{Error, Result};
+use layer::format::names::{Marker, Namespace};
 
 use super::Context;
-use crate::format::names::{Marker, Namespace};
 use crate::node::Node;
 use crate::options::Options;
 use crate::sys::process::{self, Owner};

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use layer::Layer;
+
 use super::Tree;
-use crate::layer::Layer;
 use crate::lower::Lower;
 use crate::node::{Locator, Node};
 use crate::sys::{Access, Errno, Handle, Place, Result, ResultExt};

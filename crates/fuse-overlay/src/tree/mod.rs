@@ -15,6 +15,7 @@ mod walk;
 use std::ffi::OsStr;
 use std::sync::Arc;
 
+use layer::{Layer, Reading};
 pub use name_change::Step;
 pub use readdir::DirEntry;
 pub use reload::{Reloaded, Stale};
@@ -23,7 +24,6 @@ use writeback::Writeback;
 
 use crate::ids::Ids;
 use crate::ino::{Numbering, ROOT};
-use crate::layer::{Layer, Reading};
 use crate::lower::{Caches, Lower, Lowers};
 use crate::node::{DurabilityTag, Node, Pages, State, Table, UpperFile};
 use crate::options::Options;

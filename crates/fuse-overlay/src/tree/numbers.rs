@@ -1,9 +1,9 @@
 //! Keeping a node's inode number while its file moves between layers and names.
 
+use layer::format::names::Namespace;
 use writeback::FileId;
 
 use super::Tree;
-use crate::format::names::Namespace;
 use crate::node::{Content, Node, UpperFile};
 use crate::sys::{Errno, Result, ResultExt};
 

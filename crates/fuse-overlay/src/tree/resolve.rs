@@ -3,10 +3,11 @@
 use std::ffi::OsStr;
 use std::sync::Arc;
 
+use layer::format::{Malformed, Redirect};
+use layer::{Marks, Probe};
+
 use super::Tree;
 use super::versions::lower_only;
-use crate::format::{Malformed, Redirect};
-use crate::layer::{Marks, Probe};
 use crate::lower::{Lower, LowerEntry, LowerFile, Stack};
 use crate::node::{DurabilityTag, Locator, Node, State, UpperFile};
 use crate::sys::{Access, Errno, Handle, NAME_MAX, Name, Result, ResultExt, Stat};
@@ -164,7 +165,7 @@ impl Tree {
 
     /// Only regular files can have the `user.` xattrs that an index entry needs.
     fn can_index(&self, stat: &Stat) -> bool {
-        stat.is_file() || self.layers.reading.namespace == crate::format::names::Namespace::Trusted
+        stat.is_file() || self.layers.reading.namespace == layer::format::names::Namespace::Trusted
     }
 
     fn upper_dir_state(

@@ -3,9 +3,10 @@
 use std::ffi::OsStr;
 use std::sync::Arc;
 
+use layer::format::Note;
+use layer::format::names::{Marker, Namespace};
+
 use super::{OwnSession, Session};
-use crate::format::Note;
-use crate::format::names::{Marker, Namespace};
 use crate::options::{Feature, Options};
 use crate::sys::{Errno, FileType, Filesystem, Handle, RenameFlags, Result, XattrFlags, process};
 

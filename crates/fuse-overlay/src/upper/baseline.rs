@@ -6,12 +6,13 @@
 use std::ffi::OsStr;
 use std::sync::Arc;
 
+use layer::Layer;
+use layer::format::inode_key;
 use parking_lot::Mutex;
 
 use super::baseline_v1::{self, Superseded};
 use super::{STATE_DIR, Upper};
-use crate::format::{Header, History, RECORD_BYTES, Record, inode_key};
-use crate::layer::Layer;
+use crate::base::{Header, History, RECORD_BYTES, Record};
 use crate::sys::{Access, Handle, RenameFlags, Result, ResultExt, Stat};
 
 const FILE: &str = "baseline";

@@ -3,9 +3,10 @@
 use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
 
+use layer::Layer;
+use layer::format::names::Namespace;
+
 use super::Upper;
-use crate::format::names::Namespace;
-use crate::layer::Layer;
 use crate::sys::{Access, Errno, Handle, Result, ResultExt, Stat, nanoseconds};
 
 const LIST: &str = "superseded";

@@ -3,11 +3,13 @@
 use std::ffi::{OsStr, OsString};
 use std::ops::Range;
 
+use layer::Layer;
+use layer::format::acl;
+use layer::format::names::{self, ACCESS_ACL};
+
 use super::{FileSpec, TempFile, Upper};
+use crate::base::{Initial, XattrDigests};
 use crate::fds::Descriptors;
-use crate::format::names::{self, ACCESS_ACL};
-use crate::format::{Initial, XattrDigests, acl};
-use crate::layer::Layer;
 use crate::sys::process::Owner;
 use crate::sys::{self, Errno, FileType, Handle, Result, ResultExt, Stat, XattrFlags};
 

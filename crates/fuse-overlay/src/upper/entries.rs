@@ -5,10 +5,11 @@
 
 use std::ffi::OsStr;
 
+use layer::Probe;
+use layer::format::names::{self, Marker};
+
 use super::abilities::SHARED_WHITEOUT;
 use super::{Slot, Staged, Upper};
-use crate::format::names::{self, Marker};
-use crate::layer::Probe;
 use crate::sys::{Errno, FileType, Handle, RenameFlags, Result, ResultExt};
 
 /// What has a name in the upper directory.

@@ -2,10 +2,9 @@
 
 use std::ffi::OsStr;
 
-use crate::format;
-use crate::layer::Layer;
-use crate::sys::Name;
-use crate::sys::{Errno, Handle, RawEntry, Result, ResultExt, Stat};
+use layer::{Layer, format};
+
+use crate::sys::{Errno, Handle, Name, RawEntry, Result, ResultExt, Stat};
 
 pub struct Index {
     pub dir: Handle,
@@ -53,7 +52,7 @@ impl Index {
             return Ok(None);
         }
         Ok(match upper.probe(&self.dir, name, false)? {
-            crate::layer::Probe::Found(stat) if !stat.is_dir() => Some(stat),
+            layer::Probe::Found(stat) if !stat.is_dir() => Some(stat),
             _ => None,
         })
     }

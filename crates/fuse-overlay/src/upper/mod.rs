@@ -24,13 +24,13 @@ pub use deleted::{DeletedFile, DeletedFiles};
 pub use entries::{Arrival, Occupant};
 pub use index::Index;
 pub use journal::{Entry as JournalEntry, Journal};
+use layer::Layer;
+use layer::format::Note;
+use layer::format::names::Marker;
 pub use own_session::OwnSession;
 pub use temp_file::{FileSpec, SETID, TempFile};
 pub use workdir::{Predecessors, STATE_DIR, Session, Staged, had_trusted_markers, random};
 
-use crate::format::Note;
-use crate::format::names::Marker;
-use crate::layer::Layer;
 use crate::sys::process::{Owner, in_user_namespace};
 use crate::sys::{Errno, Filesystem, Handle, Place, Result, ResultExt, XattrFlags};
 

@@ -2,8 +2,9 @@
 
 use std::ffi::OsStr;
 
+use layer::format::Override;
+
 use super::{Slot, Staged, Upper};
-use crate::format::Override;
 use crate::sys::process::Owner;
 use crate::sys::{Access, Errno, FileType, Handle, Result, ResultExt, Stat, XattrFlags};
 

@@ -7,8 +7,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use layer::format::names::DEFAULT_ACL;
+
 use super::Slot;
-use crate::format::names::DEFAULT_ACL;
 use crate::sys::{Errno, Handle, Result, ResultExt, XattrFlags, Xattrs};
 
 /// The digit is the version of all that is inside.

@@ -4,9 +4,9 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use host::{Error, Result};
+use layer::Layer;
+use layer::format::{Override, acl, names};
 
-use crate::format::{Override, acl, names};
-use crate::layer::Layer;
 use crate::sys::process::{self, Owner};
 use crate::sys::{self, Errno, FileType, Handle, ResultExt, SETGID, SETUID, XattrFlags};
 use crate::tools::Outside;

@@ -3,6 +3,9 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use layer::Probe;
+use layer::format::{inode_key, names};
+
 use super::attributes::set_attributes;
 use super::order::Step;
 use super::stage::{Prepared, Source};
@@ -10,8 +13,6 @@ use super::sweep::fingerprint;
 use super::undo::{Done, HeldDir, Spot, Undo};
 use super::widen::with_rights;
 use super::{Attempt, Failure, Times};
-use crate::format::{inode_key, names};
-use crate::layer::Probe;
 use crate::lower::LowerEntry;
 use crate::sys::{self, Errno, FileType, Handle, RenameFlags, ResultExt, TIME_NOW, nanoseconds};
 use crate::tools::merge::{Action, Item, Wanted};
@@ -282,8 +283,10 @@ impl Commit<'_, '_> {
         if let Some(old) =
             item.replaced_attributes.as_ref().filter(|_| item.action != Action::MakeDir)
         {
-            let (now, xattrs) =
-                (attempt.top.stat(dir.place())?, attempt.top.xattr_digests(dir.place())?);
+            let (now, xattrs) = (
+                attempt.top.stat(dir.place())?,
+                crate::base::XattrDigests::of(&attempt.top.xattrs(dir.place())?),
+            );
             unless_changed(
                 (now.perm, now.uid, now.gid, xattrs) == (old.perm, old.uid, old.gid, old.digests()),
             )?;

@@ -4,9 +4,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use host::{Error, Result};
+use layer::Layer;
 use serde::{Deserialize, Serialize};
 
-use crate::layer::Layer;
 use crate::lower::Lowers;
 use crate::sys::Handle;
 use crate::tools::Selection;

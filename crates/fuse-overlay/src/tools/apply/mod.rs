@@ -30,6 +30,7 @@ use std::path::{Path, PathBuf};
 
 pub use guard::SharedLower;
 use host::{Error, Result};
+use layer::{Cursor, Layer};
 use order::Step;
 pub(super) use plan::Plan;
 pub use plan::{Request, Times, Usage};
@@ -43,7 +44,6 @@ use writeback::FileId;
 use super::flatten::make_self_contained;
 use super::merge::Merge;
 use super::{Context, Selection};
-use crate::layer::{Cursor, Layer};
 use crate::node::Locator;
 use crate::ops::Need;
 use crate::overlay::Overlay;

@@ -8,8 +8,9 @@ use std::collections::{HashMap, HashSet};
 use std::ffi::OsStr;
 use std::path::PathBuf;
 
-use crate::format::names;
-use crate::layer::Probe;
+use layer::Probe;
+use layer::format::names;
+
 use crate::sys::{Result, Stat};
 use crate::tools::merge::{Action, Item, Merge};
 use crate::tools::selection::{Selection, Take};

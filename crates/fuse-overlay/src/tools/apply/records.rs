@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use super::stage::Source;
 use super::undo::Done;
 use super::{Attempt, Usage};
-use crate::format::{Initial, PathKey, Record, Role, Trust, Version};
+use crate::base::{Initial, PathKey, Record, Role, Trust, Version};
 use crate::sys::{Errno, Result, ResultExt, Stat};
 use crate::tools::merge::{Action, Item};
 use crate::tools::selection::Take;

@@ -4,10 +4,10 @@ use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 
 use host::Result;
+use layer::Probe;
 
 use super::undo::Done;
 use super::{Applied, Attempt, Usage};
-use crate::layer::Probe;
 use crate::sys::{self, Errno, ResultExt};
 use crate::tools::merge::{Action, Item, Merge};
 use crate::tools::selection::Take;

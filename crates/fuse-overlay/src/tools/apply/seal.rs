@@ -2,9 +2,10 @@
 
 use std::ffi::OsStr;
 
+use layer::format::names::{self, Marker};
+use layer::{Layer, Probe};
+
 use super::Attempt;
-use crate::format::names::{self, Marker};
-use crate::layer::{Layer, Probe};
 use crate::lower::Stack;
 use crate::sys::{Handle, Result};
 use crate::tools::merge::Item;

@@ -5,11 +5,11 @@ use std::ffi::OsString;
 use std::path::Path;
 
 use host::Result;
+use layer::format::inode_key;
+use layer::format::names::{self, Marker};
 
 use super::attributes::{Losses, Lost, set_attributes};
 use super::{Attempt, Failure, Movable, Times, Usage, cannot_write_workdir};
-use crate::format::inode_key;
-use crate::format::names::{self, Marker};
 use crate::ops::LARGEST_HASHED;
 use crate::sys::process::Owner;
 use crate::sys::{

@@ -4,11 +4,11 @@ use std::ffi::{OsStr, OsString};
 use std::sync::Arc;
 
 use host::{Error, Result};
+use layer::{Layer, Role};
 
 use super::widen::with_rights;
 use super::{Attempt, permit};
 use crate::durability::Guarantee;
-use crate::layer::{Layer, Role};
 use crate::sys::{self, Handle};
 use crate::upper::{Abilities, JournalEntry, Session, Upper, random};
 

@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use host::{Error, Result};
+use layer::{Cursor, Layer};
 
 use super::prune::prune;
 use super::staging::{OWN_PREFIX, STAGING_DIR, Staging};
 use super::widen::{self, with_rights};
-use crate::layer::{Cursor, Layer};
 use crate::overlay::Overlay;
 use crate::sys::{self, Access, Errno, GONE, Handle, RenameFlags, ResultExt};
 use crate::tools::{Context, make_durable};
@@ -40,7 +40,12 @@ pub fn fingerprint(layer: &Layer, dir: &Handle, name: &OsStr) -> sys::Result<Opt
             for entry in dir.entries()? {
                 let stat = layer.stat(dir.entry(&entry.name))?;
                 sum = sum.wrapping_add(layer.fingerprint(&stat));
-                sum = sum.wrapping_add(layer.name_fingerprint(&above, &entry.name, &stat));
+                sum = sum.wrapping_add(crate::base::name_fingerprint(
+                    layer,
+                    &above,
+                    &entry.name,
+                    &stat,
+                ));
                 waiting.extend(stat.is_dir().then(|| path.join(entry.name)));
             }
         }

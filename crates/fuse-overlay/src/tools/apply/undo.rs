@@ -6,14 +6,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use host::Error;
+use layer::Probe;
+use layer::format::names::Marker;
 
 use super::stage::Source;
 use super::sweep::{Slots, fingerprint, sweep};
 use super::widen::with_rights;
 use super::{Attempt, Failure};
 use crate::fds::Pin;
-use crate::format::names::Marker;
-use crate::layer::Probe;
 use crate::sys::{Access, Errno, GONE, Handle, RenameFlags, Result, ResultExt, XattrFlags};
 use crate::tools::Context;
 use crate::upper::Slot;

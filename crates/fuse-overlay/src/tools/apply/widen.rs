@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use crate::format::inode_key;
+use layer::format::inode_key;
+
 use crate::sys::{Errno, Handle, Result, ResultExt};
 use crate::upper::{Journal, JournalEntry};
 

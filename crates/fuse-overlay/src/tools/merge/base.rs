@@ -4,10 +4,11 @@
 //! hiding of it, as far as times can tell.
 
 use foldhash::HashMap;
+use layer::Layer;
+use layer::format::inode_key;
 use smallvec::SmallVec;
 
-use crate::format::{Header, History, PathKey, Record, Role, Trust, Version, inode_key};
-use crate::layer::Layer;
+use crate::base::{Header, History, PathKey, Record, Role, Trust, Version, XattrDigests};
 use crate::lower::{Lower, LowerEntry};
 use crate::overlay::Overlay;
 use crate::sys::{Errno, Filesystem, Result, ResultExt, Stat, has_changed_since, nanoseconds};
@@ -108,7 +109,9 @@ impl Bases {
         let has_no_data = !real.stat.is_file() || real.stat.size == 0;
         let is_explained = has_no_data || version.is_linked || real.stat.nlink > 1;
         let is_intact = || {
-            let xattrs = file.with_place(|place| real.lower.layer().xattr_digests(place))?;
+            let xattrs = file.with_place(|place| {
+                real.lower.layer().xattrs(place).map(|it| XattrDigests::of(&it))
+            })?;
             // Xattrs that were not recorded may be new.
             let has_xattrs = record.initial.xattrs.unwrap_or_default() == xattrs;
             Ok(match record.content {

@@ -2,7 +2,7 @@
 
 use super::files::Origins;
 use super::{Action, Base, Merge, Wanted};
-use crate::format::{Trust, XattrDigests};
+use crate::base::{Trust, XattrDigests};
 use crate::lower::LowerEntry;
 use crate::sys::{Result, nanoseconds};
 use crate::tools::selection::Take;

@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use host::Result;
+use layer::format::inode_key;
+use layer::format::names::looks_like_whiteout;
 
 use super::{Action, Item, Merge, UpperEntry};
-use crate::format::names::looks_like_whiteout;
-use crate::format::{History, Initial, Record, Role, XattrDigests, inode_key};
+use crate::base::{History, Initial, Record, Role, XattrDigests};
 use crate::lower::{Lower, LowerEntry};
 use crate::sys::{self, Access, Errno, FileType, ResultExt, nanoseconds};
 use crate::tools::Context;
@@ -175,7 +176,9 @@ impl Merge<'_> {
         let is_same = match (&item.upper, &item.real) {
             _ if item.base.is_same => self.is_as_copied(item, item)?,
             (Some(upper), Some(real)) => {
-                let xattrs = real.lower.with_place(|place| real.lower.layer().xattr_digests(place));
+                let xattrs = real.lower.with_place(|place| {
+                    real.lower.layer().xattrs(place).map(|it| XattrDigests::of(&it))
+                });
                 let xattrs = xattrs.unless(&[Errno::ACCESS])?;
                 xattrs.is_some_and(|it| has_attributes(upper, &Initial::of(&real.stat, None), it))
                     && self.has_content_of(item, real)?
@@ -199,7 +202,11 @@ impl Merge<'_> {
         let Some(initial) = initial.filter(|it| it.mtime == nanoseconds(upper.stat.mtime)) else {
             return Ok(false);
         };
-        let read = || real.lower.with_place(|place| real.lower.layer().xattr_digests(place));
+        let read = || {
+            real.lower.with_place(|place| {
+                real.lower.layer().xattrs(place).map(|it| XattrDigests::of(&it))
+            })
+        };
         let xattrs = initial.xattrs.map_or_else(read, Ok).unless(&[Errno::ACCESS])?;
         Ok(xattrs.is_some_and(|it| has_attributes(upper, &initial, it))
             && self.has_content_of(item, real)?)

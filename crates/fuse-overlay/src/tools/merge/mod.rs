@@ -24,14 +24,14 @@ use std::path::{Path, PathBuf};
 
 pub use base::{Base, Bases};
 use host::Result;
+use layer::format::names::Marker;
+use layer::{Cursor, Layer};
 pub use scan::UpperEntry;
 pub use wanted::{Unnamed, Wanted};
 
 use super::selection::{Selection, Take};
 use super::{Context, Outside, no_upper};
-use crate::format::PathKey;
-use crate::format::names::Marker;
-use crate::layer::{Cursor, Layer};
+use crate::base::PathKey;
 use crate::lower::LowerEntry;
 use crate::overlay::Overlay;
 use crate::sys::{self, Access, Handle, Stat};

@@ -5,10 +5,11 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use host::Result;
+use layer::format::{Redirect, names};
+use layer::{Marks, Probe};
 
 use super::Merge;
-use crate::format::{Redirect, XattrDigests, names};
-use crate::layer::{Marks, Probe};
+use crate::base::XattrDigests;
 use crate::lower::LowerFile;
 use crate::sys::{self, Errno, Handle, ResultExt, Stat};
 use crate::tools::Context;

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use super::Merge;
 use super::base::{Surroundings, birth};
-use crate::format::PathKey;
+use crate::base::PathKey;
 use crate::sys::{Errno, Result, ResultExt, nanoseconds};
 use crate::tools::names_in;
 use crate::tools::selection::Selection;

@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use host::Result;
+use layer::Probe;
 
 use super::base::{Surroundings, birth};
 use super::scan::{Scan, Scanned, ScannedDir};
 use super::{Action, Base, Item, Merge, UpperEntry};
-use crate::format::{History, PathKey, Trust};
-use crate::layer::Probe;
+use crate::base::{History, PathKey, Trust};
 use crate::lower::{Lower, LowerEntry, Stack};
 use crate::sys::{self, Errno, ResultExt, nanoseconds};
 use crate::tools::selection::Take;
@@ -123,7 +123,7 @@ impl Merge<'_> {
             let name = dir.zip(item.real_in_top()).zip(item.path.file_name()).map_or(
                 0,
                 |((dir, real), name)| {
-                    real.lower.layer().name_fingerprint(&dir.stat, name, &real.stat)
+                    crate::base::name_fingerprint(real.lower.layer(), &dir.stat, name, &real.stat)
                 },
             );
             let parent = &mut self.items[parent];
@@ -332,7 +332,7 @@ impl Walk<'_, '_> {
             let name = dir
                 .real
                 .as_ref()
-                .map_or(0, |it| layer.name_fingerprint(&it.stat, &entry.name, &stat));
+                .map_or(0, |it| crate::base::name_fingerprint(layer, &it.stat, &entry.name, &stat));
             dir.fingerprint =
                 dir.fingerprint.wrapping_add(layer.fingerprint(&stat)).wrapping_add(name);
             let is_layer = layer.reading().exclusions.hidden().contains(&stat.identity());

@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 
+use layer::format::acl;
+use layer::format::names::{self, ACCESS_ACL, CAPABILITY, DEFAULT_ACL};
+
 use super::{Item, Merge, UpperEntry};
-use crate::format::names::{self, ACCESS_ACL, CAPABILITY, DEFAULT_ACL};
-use crate::format::{Initial, XattrDigests, acl};
+use crate::base::{Initial, XattrDigests};
 use crate::lower::LowerEntry;
 use crate::sys::process::{self, Owner};
 use crate::sys::{Access, FileType, Result, SETGID};

@@ -7,12 +7,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
+use layer::format::names::Marker;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::view::{View, item, view};
 use super::world::{Op, World, attempt, ops};
-use crate::format::names::Marker;
 use crate::overlay::Overlay;
 use crate::sys::{Errno, Handle, Xattrs, fault};
 use crate::tools::{Applied, ChangeKind, Request, Selection, SharedLower, Usage};

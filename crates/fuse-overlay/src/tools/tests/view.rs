@@ -7,10 +7,10 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use layer::format::names;
 use tar::EntryType;
 
 use super::world::caller;
-use crate::format::names;
 use crate::node::Node;
 use crate::overlay::Overlay;
 use crate::sys::FileType;

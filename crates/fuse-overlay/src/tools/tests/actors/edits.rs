@@ -5,11 +5,11 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use layer::format::names::ACCESS_ACL;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
 use super::tree::Tree;
-use crate::format::names::ACCESS_ACL;
 use crate::ops::{RenameMode, SetAttr, Writer};
 use crate::overlay::Overlay;
 use crate::sys::{FileType, Result, XattrFlags};

@@ -2,10 +2,11 @@
 
 use std::ffi::OsStr;
 
-use super::Layer;
+use host::fs::{Errno, Handle, Place, Result, ResultExt};
+
+use crate::Layer;
 use crate::format::names::{self, Marker, Namespace};
 use crate::format::{Malformed, Note, Redirect, index};
-use crate::sys::{Errno, Handle, Place, Result, ResultExt};
 
 #[derive(Clone, Debug, Default)]
 pub struct Marks {
@@ -59,7 +60,7 @@ impl Layer {
     }
 
     /// Reads one marker, whatever is wrong with the others. One that we may not read is absent.
-    pub(super) fn has_marker(
+    pub(crate) fn has_marker(
         &self,
         place: Place<'_>,
         wanted: Marker,
@@ -70,7 +71,7 @@ impl Layer {
     }
 
     /// Like [`Self::has_marker`], but fails where it may not read.
-    pub(super) fn find_marker(
+    pub(crate) fn find_marker(
         &self,
         place: Place<'_>,
         wanted: Marker,

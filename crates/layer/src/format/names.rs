@@ -4,8 +4,9 @@ use std::borrow::Cow;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
-use crate::options::OwnerOverride;
-use crate::sys::NAME_MAX;
+use host::fs::NAME_MAX;
+
+use crate::format::OwnerOverride;
 
 const WHITEOUT_PREFIX: &[u8] = b".wh.";
 pub const OPAQUE_FILE: &str = ".wh..wh..opq";
@@ -114,9 +115,9 @@ impl Marker {
 }
 
 impl OwnerOverride {
-    pub(crate) const ALL: [Self; 3] = [Self::Security, Self::Containers, Self::Legacy];
+    pub const ALL: [Self; 3] = [Self::Security, Self::Containers, Self::Legacy];
 
-    pub(crate) fn xattr(self) -> &'static OsStr {
+    pub fn xattr(self) -> &'static OsStr {
         OsStr::new(match self {
             Self::Security => "security.fuseoverlayfs.override_stat",
             Self::Containers => "user.containers.override_stat",

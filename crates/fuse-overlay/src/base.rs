@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
+use layer::Layer;
+use layer::format::names::{ACCESS_ACL, DEFAULT_ACL, SECURITY_LABEL};
+use layer::format::{acl, digest, inode_key};
 use twox_hash::XxHash3_64;
 
-use super::names::{ACCESS_ACL, DEFAULT_ACL, SECURITY_LABEL};
-use super::{acl, digest};
 use crate::sys::{FileType, Stat, nanoseconds};
 
 const VERSION: u64 = 2;
@@ -49,9 +50,9 @@ impl From<PathKey> for u64 {
     }
 }
 
-/// Tells an inode from all others of its filesystem, and from a later one with its number.
-pub fn inode_key(stat: &Stat) -> u64 {
-    digest(&[stat.ino, stat.btime.map_or(0, nanoseconds) as u64])
+/// Tells where in the tree of `layer` an entry lies.
+pub fn name_fingerprint(layer: &Layer, dir: &Stat, name: &OsStr, entry: &Stat) -> u64 {
+    PathKey(digest(&[layer.fingerprint(dir), layer.fingerprint(entry)])).child(name).into()
 }
 
 /// One state of a lower entry. Times are in nanoseconds.

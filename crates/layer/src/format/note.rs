@@ -2,8 +2,9 @@
 //!
 //! It is binary, and at most 50 bytes, so that it fits inside an ext4 inode.
 
+use host::fs::Timespec;
+
 use super::Malformed;
-use crate::sys::Timespec;
 
 const VERSION: u8 = 1;
 const ORDINARY: u8 = 1;

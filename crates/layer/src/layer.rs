@@ -1,34 +1,22 @@
 //! One layer on its own: what its entries are, in any of the formats that we read.
 
-mod cursor;
-mod exclusions;
-mod marks;
-mod recorded;
-mod scan;
-mod temporary_mode;
-
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-pub use cursor::Cursor;
-pub use exclusions::{Covered, Exclusions};
-pub use marks::Marks;
-use recorded::Belief;
-pub use recorded::Records;
-pub use scan::{LayerListing, Probe};
-pub use temporary_mode::has_temporary_modes;
-
-use crate::format::names::{self, Namespace};
-use crate::format::{Malformed, Override, XattrDigests, digest};
-use crate::options::OwnerOverride;
-use crate::sys::process::Owner;
-use crate::sys::{
+use host::fs::{
     Access, Errno, FileType, Filesystem, Handle, Place, Result, ResultExt, Stat, Xattrs,
     nanoseconds,
 };
+use host::process::Owner;
+
+use crate::exclusions::Exclusions;
+use crate::format::names::{self, Namespace};
+use crate::format::{Malformed, Override, OwnerOverride, digest};
+use crate::temporary_mode;
+use crate::trust::{Belief, Records};
 
 /// How one mount reads all of its layers.
 pub struct Reading {
@@ -67,9 +55,9 @@ pub struct Layer {
     pub hides_all_below: bool,
     /// As it was when the layer was opened.
     pub root_stat: Stat,
-    role: Role,
-    reading: Arc<Reading>,
-    temporary_modes: temporary_mode::TemporaryModes,
+    pub(crate) role: Role,
+    pub(crate) reading: Arc<Reading>,
+    pub(crate) temporary_modes: temporary_mode::TemporaryModes,
 }
 
 impl Layer {
@@ -119,12 +107,6 @@ impl Layer {
         digest(&[ino, size, mtime, perm.into(), stat.uid.into(), stat.gid.into()])
     }
 
-    /// Tells where in a tree an entry lies.
-    pub fn name_fingerprint(&self, dir: &Stat, name: &OsStr, entry: &Stat) -> u64 {
-        let both = digest(&[self.fingerprint(dir), self.fingerprint(entry)]);
-        crate::format::PathKey::seeded(both).child(name).into()
-    }
-
     fn real_stat(&self, place: Place<'_>) -> Result<Stat> {
         let read = || match place {
             // A temporary mode on the file itself would show in the result.
@@ -134,7 +116,7 @@ impl Layer {
         self.with_true_modes(read)
     }
 
-    fn interpret(&self, place: Place<'_>, real: Stat) -> Result<Stat> {
+    pub(crate) fn interpret(&self, place: Place<'_>, real: Stat) -> Result<Stat> {
         let mut stat = self.with_stand_in(real);
         if let Some(mode) = self.owner_override
             && let Some(value) = self.stored_xattr(place, mode.xattr())?
@@ -244,10 +226,6 @@ impl Layer {
             xattrs.extend(self.xattr(place, &name)?.map(|value| (name, value)));
         }
         Ok(xattrs)
-    }
-
-    pub fn xattr_digests(&self, place: Place<'_>) -> Result<XattrDigests> {
-        Ok(XattrDigests::of(&self.xattrs(place)?))
     }
 
     /// Whether `stored` stands for an xattr that the file's real owner could not have set.

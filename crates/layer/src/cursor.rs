@@ -5,8 +5,9 @@ use std::ffi::{OsStr, OsString};
 use std::path::Path;
 use std::sync::Arc;
 
-use super::Layer;
-use crate::sys::{Errno, GONE, Handle, Result, ResultExt, Stat};
+use host::fs::{Errno, GONE, Handle, Result, ResultExt, Stat};
+
+use crate::Layer;
 
 /// A tree may be of any depth, and descriptors are few.
 const MOST_OPEN: usize = 12;

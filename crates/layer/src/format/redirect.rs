@@ -3,8 +3,9 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
+use host::fs::NAME_MAX;
+
 use super::Malformed;
-use crate::sys::NAME_MAX;
 
 /// Short enough for one ext4 xattr block.
 pub const REDIRECT_MAX: usize = 3800;

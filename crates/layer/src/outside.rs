@@ -5,13 +5,13 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 
+use host::fs::{Errno, Handle, Result, XattrFlags, Xattrs};
 use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketFlags, SocketType, recvmsg, send, sendmsg, socketpair,
 };
 
 use crate::format::names::{ACCESS_ACL, DEFAULT_ACL};
-use crate::sys::{Errno, Handle, Result, XattrFlags, Xattrs};
 
 /// The longest xattr, and the bytes before it.
 const LONGEST: usize = (64 << 10) + 4;
@@ -79,20 +79,20 @@ impl Outside {
         }
     }
 
-    pub(super) fn group(&self, file: &Handle) -> Result<u32> {
+    pub fn group(&self, file: &Handle) -> Result<u32> {
         number(&self.ask(file, GROUP, "", &[])?)
     }
 
-    pub(super) fn set_group(&self, file: &Handle, group: u32) -> Result<()> {
+    pub fn set_group(&self, file: &Handle, group: u32) -> Result<()> {
         self.ask(file, SET_GROUP, "", &group.to_le_bytes()).map(drop)
     }
 
     /// Empty if the file has none.
-    pub(super) fn acl(&self, file: &Handle, name: &str) -> Result<Vec<u8>> {
+    pub fn acl(&self, file: &Handle, name: &str) -> Result<Vec<u8>> {
         self.ask(file, ACL, name, &[])
     }
 
-    pub(super) fn set_acl(&self, file: &Handle, name: &str, acl: &[u8]) -> Result<()> {
+    pub fn set_acl(&self, file: &Handle, name: &str, acl: &[u8]) -> Result<()> {
         self.ask(file, SET_ACL, name, acl).map(drop)
     }
 }

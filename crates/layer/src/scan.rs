@@ -2,10 +2,11 @@
 
 use std::ffi::{OsStr, OsString};
 
-use super::{Layer, Role};
+use host::fs::{Errno, FileType, Filesystem, Handle, RawEntry, Result, ResultExt, Stat};
+
 use crate::format::Note;
 use crate::format::names::{self, Marker};
-use crate::sys::{Errno, FileType, Filesystem, Handle, RawEntry, Result, ResultExt, Stat};
+use crate::{Layer, Role};
 
 /// What one layer says about a name.
 #[derive(Clone, Copy, Debug)]

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::sys::{Errno, Handle, Result, Stat};
+use host::fs::{Errno, Handle, Result, Stat};
 
 #[derive(Default)]
 pub struct Exclusions {
@@ -58,12 +58,12 @@ impl Exclusions {
         &self.hidden
     }
 
-    pub(super) fn hides(&self, stat: &Stat) -> bool {
+    pub(crate) fn hides(&self, stat: &Stat) -> bool {
         self.hidden.contains(&stat.identity())
     }
 
     /// The directory that our mount at `name` covers.
-    pub(super) fn covered_dir(&self, parent: &Handle, name: &OsStr) -> Result<Arc<Handle>> {
+    pub(crate) fn covered_dir(&self, parent: &Handle, name: &OsStr) -> Result<Arc<Handle>> {
         match &self.mountpoint {
             Some(at) if at.name == name && at.parent == parent.stat()?.identity() => {
                 Ok(at.dir.clone())

@@ -1,9 +1,9 @@
 //! The xattr that stands in for an owner, mode and type: `uid:gid:octal[:TYPE]`.
 
+use host::fs::{FileType, Stat};
 use rustix::fs::{major, makedev, minor};
 
 use super::Malformed;
-use crate::sys::{FileType, Stat};
 
 const PLAIN_TYPES: [(&str, FileType); 5] = [
     ("file", FileType::RegularFile),
@@ -14,6 +14,17 @@ const PLAIN_TYPES: [(&str, FileType); 5] = [
 ];
 const DEVICE_TYPES: [(&str, FileType); 2] =
     [("block", FileType::BlockDevice), ("char", FileType::CharacterDevice)];
+
+/// The xattr in which a layer keeps owners and modes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OwnerOverride {
+    /// `xattr_permissions=1`
+    Security,
+    /// `xattr_permissions=2`
+    Containers,
+    /// What old releases of fuse-overlayfs wrote for `xattr_permissions=2`.
+    Legacy,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Override {

@@ -10,11 +10,11 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 
+use host::fs::{Access, Errno, FileType, Handle, NO_ROOM, Place, Result, ResultExt, Stat};
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 
-use super::{Cursor, Layer, Role};
 use crate::format::inode_key;
-use crate::sys::{Access, Errno, FileType, Handle, NO_ROOM, Place, Result, ResultExt, Stat};
+use crate::{Cursor, Layer, Role};
 
 /// It has two words for each entry: the inode key, and the true mode.
 const NOTES: &str = "modes";
@@ -169,7 +169,7 @@ impl Layer {
     }
 
     /// Runs `read` so that it sees no temporary mode of another thread.
-    pub(super) fn with_true_modes<T>(&self, read: impl Fn() -> T) -> T {
+    pub(crate) fn with_true_modes<T>(&self, read: impl Fn() -> T) -> T {
         let ended = self.temporary_modes.ended.load(SeqCst);
         let seen = read();
         if self.temporary_modes.begun.load(SeqCst) == ended {

@@ -1,19 +1,15 @@
 //! How layers encode things, as pure functions of bytes. docs/format.md describes them.
 
 pub mod acl;
-mod base;
 pub mod index;
 pub mod names;
 mod note;
 mod owner;
 mod redirect;
 
-pub use base::{
-    Header, History, Initial, PathKey, RECORD_BYTES, Record, Role, Trust, Version, XattrDigests,
-    inode_key,
-};
+use host::fs::{Stat, nanoseconds};
 pub use note::{Note, Origin, Pending, Risk, time_key};
-pub use owner::Override;
+pub use owner::{Override, OwnerOverride};
 pub use redirect::{REDIRECT_MAX, Redirect};
 
 /// A marker that cannot be understood, and why.
@@ -25,4 +21,9 @@ pub fn digest(words: &[u64]) -> u64 {
     words
         .iter()
         .fold(0, |seed, word| twox_hash::XxHash3_64::oneshot_with_seed(seed, &word.to_le_bytes()))
+}
+
+/// Tells an inode from all others of its filesystem, and from a later one with its number.
+pub fn inode_key(stat: &Stat) -> u64 {
+    digest(&[stat.ino, stat.btime.map_or(0, nanoseconds) as u64])
 }

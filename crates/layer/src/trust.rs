@@ -3,10 +3,10 @@
 //! Whoever may write to a file can set its `user.` xattrs, so a record is worth no more than the
 //! real owner's word. docs/security.md has the rule.
 
-use crate::format::{Override, acl};
-use crate::options::{Options, OwnerOverride};
-use crate::sys::process::{self, Owner};
-use crate::sys::{FileType, Result, STICKY, Stat};
+use host::fs::{FileType, Result, STICKY, Stat};
+use host::process::{self, Owner};
+
+use crate::format::{Override, OwnerOverride, acl};
 
 /// What a mount knows that bears on the records in its layers.
 #[derive(Clone, Copy, Debug)]
@@ -32,9 +32,9 @@ pub enum Belief {
 }
 
 impl Records {
-    pub fn new(options: &Options, overflow: Owner) -> Self {
+    pub fn new(vouched_for: bool, overflow: Owner) -> Self {
         Self {
-            vouched_for: options.xattr_permissions.is_some(),
+            vouched_for,
             ours: Owner::current().uid,
             unmapped: process::in_user_namespace().then_some(overflow.uid),
         }

@@ -1,0 +1,21 @@
+//! One layer on its own: what its entries are, in any of the formats that tricklefs reads.
+#![allow(missing_docs, reason = "the crate is internal, and promises no stable interface")]
+
+mod cursor;
+mod exclusions;
+pub mod format;
+mod layer;
+mod marks;
+mod outside;
+mod scan;
+mod temporary_mode;
+mod trust;
+
+pub use cursor::Cursor;
+pub use exclusions::{Covered, Exclusions};
+pub use layer::{Layer, Reading, Role, StandIn};
+pub use marks::Marks;
+pub use outside::Outside;
+pub use scan::{LayerListing, Probe};
+pub use temporary_mode::has_temporary_modes;
+pub use trust::Records;
