@@ -1,7 +1,5 @@
 //! A bounded cache of things that can be made again: descriptors and listings.
 
-use std::sync::Arc;
-
 use foldhash::fast::RandomState;
 use lru::LruCache;
 use parking_lot::Mutex;
@@ -22,7 +20,7 @@ impl Key {
 }
 
 struct Shard<T> {
-    entries: LruCache<Key, (Arc<T>, usize), RandomState>,
+    entries: LruCache<Key, (T, usize), RandomState>,
     weight: usize,
 }
 
@@ -38,7 +36,7 @@ pub struct Cache<T> {
     shard_capacity: usize,
 }
 
-impl<T> Cache<T> {
+impl<T: Clone> Cache<T> {
     pub fn new(capacity: usize, shards: usize) -> Self {
         let shard = |_| Mutex::new(Shard::new());
         Self { shards: (0..shards).map(shard).collect(), shard_capacity: capacity / shards }
@@ -49,12 +47,12 @@ impl<T> Cache<T> {
         &self.shards[mixed as usize % self.shards.len()]
     }
 
-    pub fn get(&self, key: Key) -> Option<Arc<T>> {
+    pub fn get(&self, key: Key) -> Option<T> {
         self.shard(key).lock().entries.get(&key).map(|(value, _)| value.clone())
     }
 
     /// The newest entry always stays, however heavy.
-    pub fn insert(&self, key: Key, value: Arc<T>, weight: usize) {
+    pub fn insert(&self, key: Key, value: T, weight: usize) {
         let mut evicted = Vec::new();
         let mut shard = self.shard(key).lock();
         shard.weight += weight;
@@ -72,7 +70,7 @@ impl<T> Cache<T> {
         drop(shard);
     }
 
-    pub fn remove(&self, key: Key) -> Option<Arc<T>> {
+    pub fn remove(&self, key: Key) -> Option<T> {
         let mut shard = self.shard(key).lock();
         let (value, weight) = shard.entries.pop(&key)?;
         shard.weight -= weight;

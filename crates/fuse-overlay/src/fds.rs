@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use layer::Inode;
+
 use crate::cache::{Cache, Key};
 use crate::sys::{Errno, Handle, Result};
 
@@ -11,8 +13,14 @@ pub const RESERVE: u64 = 96;
 /// More would buy little, and each costs kernel memory in every mount.
 pub const MOST: u64 = 900;
 
+#[derive(Clone)]
+enum Open {
+    Upper(Arc<Handle>),
+    Lower(Arc<dyn Inode>),
+}
+
 pub struct Descriptors {
-    cache: Cache<Handle>,
+    cache: Cache<Open>,
     pins_left: Arc<AtomicUsize>,
 }
 
@@ -33,23 +41,35 @@ impl Descriptors {
     }
 
     pub fn get(&self, key: Key) -> Option<Arc<Handle>> {
-        self.cache.get(key)
+        if let Open::Upper(handle) = self.cache.get(key)? { Some(handle) } else { None }
+    }
+
+    pub fn get_lower(&self, key: Key) -> Option<Arc<dyn Inode>> {
+        if let Open::Lower(inode) = self.cache.get(key)? { Some(inode) } else { None }
     }
 
     pub fn keep(&self, key: Key, handle: impl Into<Arc<Handle>>) -> Arc<Handle> {
         let handle = handle.into();
-        self.cache.insert(key, handle.clone(), 1);
+        self.cache.insert(key, Open::Upper(handle.clone()), 1);
         handle
     }
 
-    pub fn remove(&self, key: Key) -> Option<Arc<Handle>> {
+    pub fn keep_lower(&self, key: Key, inode: Arc<dyn Inode>) -> Arc<dyn Inode> {
+        self.cache.insert(key, Open::Lower(inode.clone()), 1);
+        inode
+    }
+
+    /// The file is closed when the result is dropped, unless others have it too.
+    pub fn remove(&self, key: Key) -> impl Send + use<> {
         self.cache.remove(key)
     }
 
-    /// Closes those that are on any other filesystem than `device`.
+    /// Closes the lower files that are on any other filesystem than `device`.
     pub fn keep_only(&self, device: Option<u64>) {
-        self.cache
-            .retain(|handle| handle.place().stat_cached().is_ok_and(|it| Some(it.dev) == device));
+        self.cache.retain(|open| match open {
+            Open::Upper(_) => true,
+            Open::Lower(inode) => inode.stat_cached().is_ok_and(|it| Some(it.dev) == device),
+        });
     }
 
     pub fn clear(&self) {

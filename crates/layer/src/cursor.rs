@@ -7,25 +7,25 @@ use std::sync::Arc;
 
 use host::fs::{Errno, GONE, Handle, Result, ResultExt, Stat};
 
-use crate::Layer;
+use crate::DirLayer;
 
 /// A tree may be of any depth, and descriptors are few.
 const MOST_OPEN: usize = 12;
 
 /// Remembers the way to the last directory, since the next one is usually near.
 pub struct Cursor<'a> {
-    layer: &'a Layer,
+    layer: &'a DirLayer,
     root: Arc<Handle>,
     trail: RefCell<Vec<(OsString, Option<Arc<Handle>>)>>,
 }
 
 impl<'a> Cursor<'a> {
-    pub fn new(layer: &'a Layer) -> Self {
+    pub fn new(layer: &'a DirLayer) -> Self {
         Self::within(layer, layer.root.clone())
     }
 
     /// One whose paths start at `root`.
-    pub fn within(layer: &'a Layer, root: Arc<Handle>) -> Self {
+    pub fn within(layer: &'a DirLayer, root: Arc<Handle>) -> Self {
         Self { layer, root, trail: RefCell::default() }
     }
 

@@ -7,6 +7,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use host::fs::{Errno, Handle, Result, Stat};
 
+use crate::Inode;
+
 #[derive(Default)]
 pub struct Exclusions {
     /// 0, which no filesystem has, until it is known.
@@ -62,8 +64,18 @@ impl Exclusions {
         self.hidden.contains(&stat.identity())
     }
 
+    /// What our own mount covers, if the entry `name` of `parent` is that mount.
+    pub(crate) fn covered_at(
+        &self,
+        parent: &dyn Inode,
+        name: &OsStr,
+    ) -> Result<Option<Arc<Handle>>> {
+        let is_own_mount = self.is_own_mount(&parent.stat_cached_at(Some(name))?);
+        is_own_mount.then(|| self.covered_dir(parent, name)).transpose()
+    }
+
     /// The directory that our mount at `name` covers.
-    pub(crate) fn covered_dir(&self, parent: &Handle, name: &OsStr) -> Result<Arc<Handle>> {
+    pub(crate) fn covered_dir(&self, parent: &dyn Inode, name: &OsStr) -> Result<Arc<Handle>> {
         match &self.mountpoint {
             Some(at) if at.name == name && at.parent == parent.stat()?.identity() => {
                 Ok(at.dir.clone())

@@ -1,4 +1,4 @@
-//! One layer on its own: what its entries are, in any of the formats that we read.
+//! What the stored attributes of a layer's entries mean.
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -6,17 +6,14 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use host::fs::{
-    Access, Errno, FileType, Filesystem, Handle, Place, Result, ResultExt, Stat, Xattrs,
-    nanoseconds,
-};
+use host::fs::{Access, Errno, FileType, Filesystem, Result, ResultExt, Stat, nanoseconds};
 use host::process::Owner;
 
 use crate::exclusions::Exclusions;
 use crate::format::names::{self, Namespace};
 use crate::format::{Malformed, Override, OwnerOverride, digest};
-use crate::temporary_mode;
 use crate::trust::{Belief, Records};
+use crate::{AsPlace, Inode, LayerPlace, temporary_mode};
 
 /// How one mount reads all of its layers.
 pub struct Reading {
@@ -26,7 +23,6 @@ pub struct Reading {
     /// The lower layers may change without a `refresh`, so no listing of them is relied on.
     pub lowers_change: bool,
     pub records: Records,
-    pub xattrs: Xattrs,
     pub exclusions: Exclusions,
 }
 
@@ -45,9 +41,9 @@ pub struct StandIn {
     pub shown: Owner,
 }
 
+/// Reads the entries of one layer, of any kind. Callers bring the inodes.
 pub struct Layer {
     pub path: PathBuf,
-    pub root: Arc<Handle>,
     pub filesystem: Filesystem,
     pub owner_override: Option<OwnerOverride>,
     pub stand_in: Option<StandIn>,
@@ -61,8 +57,8 @@ pub struct Layer {
 }
 
 impl Layer {
-    pub fn new(path: PathBuf, root: Handle, role: Role, reading: Arc<Reading>) -> Result<Self> {
-        let on_root = reading.xattrs.list(root.place())?;
+    pub fn new(path: PathBuf, root: &dyn Inode, role: Role, reading: Arc<Reading>) -> Result<Self> {
+        let on_root = root.xattr_names_at(None)?;
         let marked = |mode: &OwnerOverride| on_root.iter().any(|name| name == mode.xattr());
         let mut layer = Self {
             path,
@@ -71,19 +67,22 @@ impl Layer {
             owner_override: OwnerOverride::ALL.into_iter().find(marked),
             stand_in: None,
             root_stat: root.stat()?,
-            root: Arc::new(root),
             role,
             reading,
             temporary_modes: temporary_mode::TemporaryModes::default(),
         };
         let marker = OsStr::new(names::FOREIGN_OPAQUE);
         layer.hides_all_below = role == Role::Lower
-            && (layer.has_opaque_file(&layer.root)?
+            && (layer.has_opaque_file(root)?
                 || on_root.iter().any(|name| name == marker)
                     && layer
-                        .stored_xattr(layer.root.place(), marker)?
+                        .stored_xattr(root.place(), marker)?
                         .is_some_and(|value| value == b"y"));
         Ok(layer)
+    }
+
+    pub fn standing_in(self, stand_in: Option<StandIn>) -> Self {
+        Self { stand_in, ..self }
     }
 
     pub fn reading(&self) -> &Arc<Reading> {
@@ -91,7 +90,7 @@ impl Layer {
     }
 
     /// With the owner, mode and type that the layer means, which may not be those on the disk.
-    pub fn stat(&self, place: Place<'_>) -> Result<Stat> {
+    pub fn stat(&self, place: impl AsPlace) -> Result<Stat> {
         self.interpret(place, self.real_stat(place)?)
     }
 
@@ -107,16 +106,16 @@ impl Layer {
         digest(&[ino, size, mtime, perm.into(), stat.uid.into(), stat.gid.into()])
     }
 
-    fn real_stat(&self, place: Place<'_>) -> Result<Stat> {
-        let read = || match place {
+    fn real_stat(&self, place: impl AsPlace) -> Result<Stat> {
+        let place = place.as_place();
+        self.with_true_modes(|| match place.entry {
             // A temporary mode on the file itself would show in the result.
-            Place::Entry(dir, _) => self.with_access(&[dir.place()], || place.stat()),
-            Place::Open(_) => place.stat(),
-        };
-        self.with_true_modes(read)
+            Some(_) => self.with_access_to(place.inode.place(), || place.stat()),
+            None => place.stat(),
+        })
     }
 
-    pub(crate) fn interpret(&self, place: Place<'_>, real: Stat) -> Result<Stat> {
+    pub(crate) fn interpret(&self, place: impl AsPlace, real: Stat) -> Result<Stat> {
         let mut stat = self.with_stand_in(real);
         if let Some(mode) = self.owner_override
             && let Some(value) = self.stored_xattr(place, mode.xattr())?
@@ -128,17 +127,17 @@ impl Layer {
     }
 
     /// Whether `record` would be shown as it is, if the file had it.
-    pub fn would_believe(&self, place: Place<'_>, record: Override) -> Result<bool> {
-        let real = place.stat()?;
+    pub fn would_believe(&self, place: impl AsPlace, record: Override) -> Result<bool> {
+        let real = place.as_place().stat()?;
         Ok(self.belief(place, &real)?.limit(record, &self.with_stand_in(real)) == record)
     }
 
-    fn belief(&self, place: Place<'_>, real: &Stat) -> Result<Belief> {
+    fn belief(&self, place: impl AsPlace, real: &Stat) -> Result<Belief> {
         let Some(mode) = self.owner_override else { return Ok(Belief::Nothing) };
         self.reading.records.belief(mode, real, || self.access_acl(place))
     }
 
-    pub fn access_acl(&self, place: Place<'_>) -> Result<Option<Vec<u8>>> {
+    pub fn access_acl(&self, place: impl AsPlace) -> Result<Option<Vec<u8>>> {
         let acl = self.stored_xattr(place, OsStr::new(names::ACCESS_ACL));
         Ok(acl.unless(&[Errno::OPNOTSUPP])?.flatten())
     }
@@ -156,32 +155,29 @@ impl Layer {
     }
 
     /// Logs why one entry cannot be served, and gives the error for it.
-    pub fn refuse(&self, place: Place<'_>, Malformed(why): Malformed) -> Errno {
+    pub fn refuse(&self, place: impl AsPlace, Malformed(why): Malformed) -> Errno {
         let layer = self.path.display();
-        log::warn!("cannot use {:?} of layer {layer}: {why}", place.describe());
+        log::warn!("cannot use {:?} of layer {layer}: {why}", place.as_place().describe());
         Errno::IO
     }
 
-    pub fn open(&self, place: Place<'_>, access: Access) -> Result<Handle> {
-        self.with_access(&[place], || place.open(access))
-    }
-
-    pub fn open_dir(&self, dir: &Handle, name: &OsStr) -> Result<Arc<Handle>> {
-        let place = dir.entry(name);
-        self.with_access(&[place], || {
-            if self.reading.exclusions.is_own_mount(&place.stat_cached()?) {
-                return self.reading.exclusions.covered_dir(dir, name);
+    /// Where our own mount has the name, this opens the directory that the mount covers.
+    pub fn open_subdir(&self, dir: &dyn Inode, name: &OsStr) -> Result<Arc<dyn Inode>> {
+        self.with_access_to(dir.entry(name), || {
+            match self.reading.exclusions.covered_at(dir, name)? {
+                Some(covered) => Ok(covered as _),
+                None => dir.open_dir_at(name),
             }
-            dir.open_dir(name).map(Arc::new)
         })
     }
 
-    pub fn read_link(&self, place: Place<'_>) -> Result<OsString> {
+    pub fn read_link(&self, place: impl AsPlace) -> Result<OsString> {
+        let place @ LayerPlace { inode, entry } = place.as_place();
         if self.owner_override.is_none() || !place.stat()?.is_file() {
-            return self.with_access(&[place], || place.read_link());
+            return self.with_access_to(place, || inode.read_link_at(entry));
         }
         let mut target = vec![0; libc::PATH_MAX as usize - 1];
-        let file = self.open(place, Access::Read)?;
+        let file = self.with_access_to(place, || inode.open_at(entry, Access::Read))?;
         // Another file may have taken the name, and its content is not for everyone.
         if self.stat(file.place())?.kind != FileType::Symlink {
             return Err(Errno::STALE);
@@ -191,23 +187,25 @@ impl Layer {
         Ok(OsString::from_vec(target))
     }
 
-    pub fn stored_xattr(&self, place: Place<'_>, name: &OsStr) -> Result<Option<Vec<u8>>> {
-        self.with_access(&[place], || self.reading.xattrs.get(place, name))
+    pub fn stored_xattr(&self, place: impl AsPlace, name: &OsStr) -> Result<Option<Vec<u8>>> {
+        let place = place.as_place();
+        self.with_access_to(place, || place.inode.xattr_at(place.entry, name))
     }
 
-    pub fn stored_xattr_names(&self, place: Place<'_>) -> Result<Vec<OsString>> {
-        self.with_access(&[place], || self.reading.xattrs.list(place))
+    pub fn stored_xattr_names(&self, place: impl AsPlace) -> Result<Vec<OsString>> {
+        let place = place.as_place();
+        self.with_access_to(place, || place.inode.xattr_names_at(place.entry))
     }
 
     /// An xattr by the name that programs know. They never see a marker.
-    pub fn xattr(&self, place: Place<'_>, name: &OsStr) -> Result<Option<Vec<u8>>> {
+    pub fn xattr(&self, place: impl AsPlace, name: &OsStr) -> Result<Option<Vec<u8>>> {
         let Some(stored) = names::stored_xattr(name, self.owner_override) else { return Ok(None) };
         // A name that is too long once escaped cannot have been stored.
         let value = self.stored_xattr(place, &stored).unless(&[Errno::RANGE])?.flatten();
         Ok(if value.is_some() && self.disbelieves(place, &stored)? { None } else { value })
     }
 
-    pub fn xattr_names(&self, place: Place<'_>) -> Result<Vec<OsString>> {
+    pub fn xattr_names(&self, place: impl AsPlace) -> Result<Vec<OsString>> {
         let mut shown = Vec::new();
         for stored in self.stored_xattr_names(place)? {
             if let Some(name) = names::shown_xattr(&stored, self.owner_override)
@@ -220,7 +218,7 @@ impl Layer {
     }
 
     /// All xattrs by the names that programs know, but the label that the machine's policy gives.
-    pub fn xattrs(&self, place: Place<'_>) -> Result<BTreeMap<OsString, Vec<u8>>> {
+    pub fn xattrs(&self, place: impl AsPlace) -> Result<BTreeMap<OsString, Vec<u8>>> {
         let mut xattrs = BTreeMap::new();
         for name in self.xattr_names(place)?.into_iter().filter(|it| it != names::SECURITY_LABEL) {
             xattrs.extend(self.xattr(place, &name)?.map(|value| (name, value)));
@@ -229,7 +227,7 @@ impl Layer {
     }
 
     /// Whether `stored` stands for an xattr that the file's real owner could not have set.
-    fn disbelieves(&self, place: Place<'_>, stored: &OsStr) -> Result<bool> {
+    fn disbelieves(&self, place: impl AsPlace, stored: &OsStr) -> Result<bool> {
         Ok(names::is_recorded(stored)
             && self.belief(place, &self.real_stat(place)?)? < Belief::Privileges)
     }

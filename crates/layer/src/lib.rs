@@ -2,8 +2,11 @@
 #![allow(missing_docs, reason = "the crate is internal, and promises no stable interface")]
 
 mod cursor;
+mod data;
+mod directory;
 mod exclusions;
 pub mod format;
+mod inode;
 mod layer;
 mod marks;
 mod outside;
@@ -12,7 +15,10 @@ mod temporary_mode;
 mod trust;
 
 pub use cursor::Cursor;
+pub use data::{Data, hash};
+pub use directory::DirLayer;
 pub use exclusions::{Covered, Exclusions};
+pub use inode::{AsPlace, Inode, LayerPlace};
 pub use layer::{Layer, Reading, Role, StandIn};
 pub use marks::Marks;
 pub use outside::Outside;

@@ -2,11 +2,11 @@
 
 use std::ffi::OsStr;
 
-use host::fs::{Errno, Handle, Place, Result, ResultExt};
+use host::fs::{Errno, Result, ResultExt};
 
-use crate::Layer;
 use crate::format::names::{self, Marker, Namespace};
 use crate::format::{Malformed, Note, Redirect, index};
+use crate::{AsPlace, Inode, Layer};
 
 #[derive(Clone, Debug, Default)]
 pub struct Marks {
@@ -21,7 +21,7 @@ pub struct Marks {
 }
 
 impl Layer {
-    pub fn marks(&self, place: Place<'_>) -> Result<Marks> {
+    pub fn marks(&self, place: impl AsPlace) -> Result<Marks> {
         let mut marks = Marks::default();
         let refuse = |why| self.refuse(place, why);
         for name in self.stored_xattr_names(place)? {
@@ -36,7 +36,7 @@ impl Layer {
                 }
                 Marker::Redirect => log::warn!(
                     "ignoring the user.overlay.redirect of {:?}; mount with userxattr to follow it",
-                    place.describe()
+                    place.as_place().describe()
                 ),
                 Marker::Metacopy if believed => marks.metacopy = true,
                 Marker::Metacopy => {
@@ -62,7 +62,7 @@ impl Layer {
     /// Reads one marker, whatever is wrong with the others. One that we may not read is absent.
     pub(crate) fn has_marker(
         &self,
-        place: Place<'_>,
+        place: impl AsPlace,
         wanted: Marker,
         accepts: fn(&[u8]) -> bool,
     ) -> Result<bool> {
@@ -73,7 +73,7 @@ impl Layer {
     /// Like [`Self::has_marker`], but fails where it may not read.
     pub(crate) fn find_marker(
         &self,
-        place: Place<'_>,
+        place: impl AsPlace,
         wanted: Marker,
         accepts: fn(&[u8]) -> bool,
     ) -> Result<bool> {
@@ -89,7 +89,7 @@ impl Layer {
 
     /// The marks of the directory `dir`, which is `name` in `parent`, with `opaque` set for each
     /// way of saying so.
-    pub fn dir_marks(&self, parent: &Handle, name: &OsStr, dir: &Handle) -> Result<Marks> {
+    pub fn dir_marks(&self, parent: &dyn Inode, name: &OsStr, dir: &dyn Inode) -> Result<Marks> {
         let mut marks = self.marks(dir.place())?;
         marks.opaque = marks.opaque
             || self.has_opaque_file(dir)?
@@ -103,7 +103,7 @@ impl Layer {
         Ok(marks)
     }
 
-    pub fn has_opaque_file(&self, dir: &Handle) -> Result<bool> {
+    pub fn has_opaque_file(&self, dir: &dyn Inode) -> Result<bool> {
         // Nothing can be reached inside a directory that we may not search, merged or not.
         let found = self.is_marker_file(dir, OsStr::new(names::OPAQUE_FILE));
         Ok(found.unless(&[Errno::ACCESS])?.unwrap_or(false))

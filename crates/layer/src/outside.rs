@@ -5,12 +5,13 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 
-use host::fs::{Errno, Handle, Result, XattrFlags, Xattrs};
+use host::fs::{Access, Errno, Handle, Result, XattrFlags};
 use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketFlags, SocketType, recvmsg, send, sendmsg, socketpair,
 };
 
+use crate::AsPlace;
 use crate::format::names::{ACCESS_ACL, DEFAULT_ACL};
 
 /// The longest xattr, and the bytes before it.
@@ -64,7 +65,8 @@ impl Outside {
         Ok((message, file))
     }
 
-    fn ask(&self, file: &Handle, request: u8, name: &str, value: &[u8]) -> Result<Vec<u8>> {
+    fn ask(&self, file: impl AsPlace, request: u8, name: &str, value: &[u8]) -> Result<Vec<u8>> {
+        let file = file.as_place().on_disk().ok_or(Errno::OPNOTSUPP)?.open(Access::Path)?;
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let (mut control, files) = (SendAncillaryBuffer::new(&mut space), [file.as_fd()]);
         control.push(SendAncillaryMessage::ScmRights(&files));
@@ -79,20 +81,20 @@ impl Outside {
         }
     }
 
-    pub fn group(&self, file: &Handle) -> Result<u32> {
+    pub fn group(&self, file: impl AsPlace) -> Result<u32> {
         number(&self.ask(file, GROUP, "", &[])?)
     }
 
-    pub fn set_group(&self, file: &Handle, group: u32) -> Result<()> {
+    pub fn set_group(&self, file: impl AsPlace, group: u32) -> Result<()> {
         self.ask(file, SET_GROUP, "", &group.to_le_bytes()).map(drop)
     }
 
     /// Empty if the file has none.
-    pub fn acl(&self, file: &Handle, name: &str) -> Result<Vec<u8>> {
+    pub fn acl(&self, file: impl AsPlace, name: &str) -> Result<Vec<u8>> {
         self.ask(file, ACL, name, &[])
     }
 
-    pub fn set_acl(&self, file: &Handle, name: &str, acl: &[u8]) -> Result<()> {
+    pub fn set_acl(&self, file: impl AsPlace, name: &str, acl: &[u8]) -> Result<()> {
         self.ask(file, SET_ACL, name, acl).map(drop)
     }
 }
@@ -113,7 +115,7 @@ fn answer(file: &Handle, request: &[u8]) -> Result<Vec<u8>> {
     match request {
         GROUP => Ok(file.stat()?.gid.to_le_bytes().into()),
         SET_GROUP => file.chown(None, Some(number(value)?)).map(|()| Vec::new()),
-        ACL => Ok(Xattrs::new(false).get(file.place(), name)?.unwrap_or_default()),
+        ACL => Ok(file.place().xattr(name)?.unwrap_or_default()),
         SET_ACL => file.set_xattr(name, value, XattrFlags::empty()).map(|()| Vec::new()),
         _ => Err(Errno::PROTO),
     }

@@ -2,11 +2,11 @@
 
 use std::ffi::{OsStr, OsString};
 
-use host::fs::{Errno, FileType, Filesystem, Handle, RawEntry, Result, ResultExt, Stat};
+use host::fs::{Errno, FileType, Filesystem, RawEntry, Result, ResultExt, Stat};
 
 use crate::format::Note;
 use crate::format::names::{self, Marker};
-use crate::{Layer, Role};
+use crate::{Inode, Layer, Role};
 
 /// What one layer says about a name.
 #[derive(Clone, Copy, Debug)]
@@ -31,10 +31,10 @@ fn is_whiteout_device(stat: &Stat) -> bool {
 }
 
 impl Layer {
-    fn stored_stat(&self, dir: &Handle, name: &OsStr) -> Result<Option<Stat>> {
+    fn stored_stat(&self, dir: &dyn Inode, name: &OsStr) -> Result<Option<Stat>> {
         let (place, exclusions) = (dir.entry(name), &self.reading.exclusions);
         let read = || {
-            let cached = place.stat_cached()?;
+            let cached = dir.stat_cached_at(Some(name))?;
             if exclusions.is_own_mount(&cached) {
                 exclusions.covered_dir(dir, name)?.stat()
             } else if self.role == Role::Lower && exclusions.hides(&cached) {
@@ -47,17 +47,17 @@ impl Layer {
                 Ok(cached)
             }
         };
-        self.with_true_modes(|| self.with_access(&[dir.place()], read)).found()
+        self.with_true_modes(|| self.with_access_to(dir.place(), read)).found()
     }
 
     /// `more_below` is false where `Covered` and `Missing` come to the same, which saves a call.
-    pub fn probe(&self, dir: &Handle, name: &OsStr, more_below: bool) -> Result<Probe> {
+    pub fn probe(&self, dir: &dyn Inode, name: &OsStr, more_below: bool) -> Result<Probe> {
         Ok(match self.stored_stat(dir, name)? {
             Some(stat) if self.is_whiteout(dir, name, &stat)? => Probe::Whiteout,
             Some(stat) if !names::looks_like_whiteout(name) || self.is_ordinary(dir, name)? => {
                 // Our mount may be on top of a directory, so it is not looked at by name.
                 Probe::Found(match stat.is_dir() && self.owner_override.is_some() {
-                    true => self.interpret(self.open_dir(dir, name)?.place(), stat)?,
+                    true => self.interpret(self.open_subdir(dir, name)?.place(), stat)?,
                     false => self.interpret(dir.entry(name), stat)?,
                 })
             }
@@ -66,7 +66,7 @@ impl Layer {
         })
     }
 
-    fn is_whiteout(&self, dir: &Handle, name: &OsStr, stat: &Stat) -> Result<bool> {
+    fn is_whiteout(&self, dir: &dyn Inode, name: &OsStr, stat: &Stat) -> Result<bool> {
         Ok(is_whiteout_device(stat)
             || stat.is_file()
                 && stat.size == 0
@@ -74,12 +74,12 @@ impl Layer {
                 && self.has_marker(dir.entry(name), Marker::Whiteout, |_| true)?)
     }
 
-    fn may_have_xattr_whiteouts(&self, dir: &Handle) -> Result<bool> {
+    fn may_have_xattr_whiteouts(&self, dir: &dyn Inode) -> Result<bool> {
         Ok(self.role == Role::Lower
             && self.has_marker(dir.place(), Marker::Opaque, |it| it == b"x")?)
     }
 
-    fn is_ordinary(&self, dir: &Handle, name: &OsStr) -> Result<bool> {
+    fn is_ordinary(&self, dir: &dyn Inode, name: &OsStr) -> Result<bool> {
         // Engines make whiteout files of mode 0, but those have no xattr to be denied.
         // A malformed note must not fail the whole directory.
         let says_so = |value: &[u8]| Note::parse(value).is_ok_and(|note| note.ordinary);
@@ -87,23 +87,23 @@ impl Layer {
     }
 
     /// Whether the `.wh.` name `file` exists and is a marker.
-    pub fn is_marker_file(&self, dir: &Handle, file: &OsStr) -> Result<bool> {
+    pub fn is_marker_file(&self, dir: &dyn Inode, file: &OsStr) -> Result<bool> {
         match self.stored_stat(dir, file)? {
             Some(stat) => Ok(!is_whiteout_device(&stat) && !self.is_ordinary(dir, file)?),
             None => Ok(false),
         }
     }
 
-    pub fn has_whiteout_file(&self, dir: &Handle, name: &OsStr) -> Result<bool> {
+    pub fn has_whiteout_file(&self, dir: &dyn Inode, name: &OsStr) -> Result<bool> {
         names::whiteout_file(name).map_or(Ok(false), |file| self.is_marker_file(dir, &file))
     }
 
-    pub fn list(&self, dir: &Handle) -> Result<LayerListing> {
+    pub fn list(&self, dir: &dyn Inode) -> Result<LayerListing> {
         let xattr_whiteouts = self.may_have_xattr_whiteouts(dir)?;
         let mut listing = LayerListing::default();
         // Whiteouts are mostly links to one inode.
         let mut known_whiteout = None;
-        for mut entry in self.with_access(&[dir.place()], || dir.entries())? {
+        for mut entry in self.with_access_to(dir.place(), || dir.entries())? {
             let mut whiteout = known_whiteout == Some((entry.kind, entry.ino));
             let doubtful = matches!(entry.kind, FileType::CharacterDevice | FileType::Unknown)
                 || xattr_whiteouts && entry.kind == FileType::RegularFile;

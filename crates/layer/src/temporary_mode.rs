@@ -14,7 +14,7 @@ use host::fs::{Access, Errno, FileType, Handle, NO_ROOM, Place, Result, ResultEx
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 
 use crate::format::inode_key;
-use crate::{Cursor, Layer, Role};
+use crate::{Cursor, DirLayer, Layer, LayerPlace, Role};
 
 /// It has two words for each entry: the inode key, and the true mode.
 const NOTES: &str = "modes";
@@ -117,6 +117,33 @@ impl Layer {
         })
     }
 
+    /// Like [`Self::with_access`], in any kind of layer.
+    pub(crate) fn with_access_to<T>(
+        &self,
+        place: LayerPlace<'_>,
+        operation: impl Fn() -> Result<T>,
+    ) -> Result<T> {
+        self.with_access(place.on_disk().as_slice(), operation)
+    }
+
+    /// Held to change a mode, so that restoring a temporary one cannot undo the change.
+    pub fn lock_modes(&self) -> ReentrantMutexGuard<'_, impl Sized> {
+        self.temporary_modes.lock.lock()
+    }
+
+    /// Runs `read` so that it sees no temporary mode of another thread.
+    pub(crate) fn with_true_modes<T>(&self, read: impl Fn() -> T) -> T {
+        let ended = self.temporary_modes.ended.load(SeqCst);
+        let seen = read();
+        if self.temporary_modes.begun.load(SeqCst) == ended {
+            return seen;
+        }
+        let _modes = self.lock_modes();
+        read()
+    }
+}
+
+impl DirLayer {
     /// Puts back the modes that a killed process has left widened. Nobody else uses the layer.
     pub fn restore_modes(&self) -> Result<()> {
         let open = |dir: &Arc<Handle>| dir.entry(OsStr::new(NOTES)).open(Access::Read).found();
@@ -161,21 +188,5 @@ impl Layer {
             }
         }
         Ok(())
-    }
-
-    /// Held to change a mode, so that restoring a temporary one cannot undo the change.
-    pub fn lock_modes(&self) -> ReentrantMutexGuard<'_, impl Sized> {
-        self.temporary_modes.lock.lock()
-    }
-
-    /// Runs `read` so that it sees no temporary mode of another thread.
-    pub(crate) fn with_true_modes<T>(&self, read: impl Fn() -> T) -> T {
-        let ended = self.temporary_modes.ended.load(SeqCst);
-        let seen = read();
-        if self.temporary_modes.begun.load(SeqCst) == ended {
-            return seen;
-        }
-        let _modes = self.lock_modes();
-        read()
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use layer::Layer;
+use layer::DirLayer;
 use writeback::{Barrier, Drained, WriteError};
 
 use super::Durability;
@@ -163,7 +163,7 @@ impl Durability {
     pub fn drain(&self, limit: Option<Duration>) -> std::result::Result<Drained, WriteError> {
         let (table, fds) = (&self.tree.table, &self.tree.caches.fds);
         let deadline = limit.and_then(|limit| Instant::now().checked_add(limit));
-        let is_memory = |layer: &Layer| layer.filesystem == Filesystem::Memory;
+        let is_memory = |layer: &DirLayer| layer.filesystem == Filesystem::Memory;
         if self.writeback.stats().dirty_bytes > 0 && !self.tree.upper_layer().is_ok_and(is_memory) {
             std::thread::sleep(limit.map_or(DRAIN_DELAY, |limit| DRAIN_DELAY.min(limit / 4)));
         }

@@ -6,6 +6,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use layer::Data;
 use layer::format::{Pending, Risk, time_key};
 
 use super::records::{AwaitingData, RecordRef};

@@ -27,17 +27,17 @@ impl Guarantee {
             () if options.volatile => Self::Volatile,
             () if !options.allows(Feature::OrderedJournal) => Self::Unordered,
             #[cfg(test)]
-            () if options.rigging.journal => Self::Journal,
+            () if options.overrides.journal => Self::Journal,
             () => Self::of(upper),
         }
     }
 
     pub fn of(layer: &Layer) -> Self {
-        let device = || layer.root.stat().ok().map(|root| root.dev);
+        let device = layer.root_stat.dev;
         match layer.filesystem {
             Filesystem::Memory => Self::Volatile,
-            Filesystem::Ext4 => Self::of_ext4(device().and_then(mount_options::of_journalled_ext4)),
-            Filesystem::Xfs => Self::of_xfs(device().and_then(mount_options::in_mount_table)),
+            Filesystem::Ext4 => Self::of_ext4(mount_options::of_journalled_ext4(device)),
+            Filesystem::Xfs => Self::of_xfs(mount_options::in_mount_table(device)),
             Filesystem::Btrfs => Self::OrderedMetadata,
             Filesystem::Overlay | Filesystem::Remote | Filesystem::Other => Self::Unordered,
         }

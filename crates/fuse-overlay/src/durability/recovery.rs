@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use layer::format::names::Marker;
 use layer::format::{Pending, Risk, time_key};
+use layer::{AsPlace, Data};
 
 use super::records::{RecordKind, failure_name, old_name_record};
 use super::{Durability, Guarantee};
@@ -198,7 +199,7 @@ impl Durability {
             below.and_then(LowerEntry::into_regular_file).map(|it| it.open_data()).transpose()?;
         let data = match data {
             // Cached zeros may have been counted as data, and be holes on the disk.
-            Some(data) if has(0) && copy.has_data_of(&data)? => return Ok(Record::Done),
+            Some(data) if has(0) && copy.has_data_of(&*data)? => return Ok(Record::Done),
             Some(data) if expected.is_none() && has(data.data_bytes(size)?) => {
                 return Ok(Record::Done);
             }
@@ -213,7 +214,7 @@ impl Durability {
             }
         };
         log::warn!("restoring {:?}, whose copy-up did not reach the disk", slot.place().describe());
-        let whole = self.copy_again(&copy, &data)?;
+        let whole = self.copy_again(&copy, &*data)?;
         self.tree.keeping_times(&file.parent, &dir, || {
             upper.rename(whole.slot(), slot, RenameFlags::empty())
         })?;
@@ -221,12 +222,14 @@ impl Durability {
     }
 
     /// A durable copy of the upper file `damaged`, with the data of `data`.
-    fn copy_again(&self, damaged: &Handle, data: &Handle) -> Result<Staged> {
+    fn copy_again(&self, damaged: &Handle, data: &dyn Data) -> Result<Staged> {
         let (upper, numbering) = (self.tree.writable()?, &self.tree.numbering);
         let old = upper.layer.stat(damaged.place())?;
         let stat = Stat { size: data.stat()?.size, ..old };
         let mut note = upper.layer.marks(damaged.place())?.note;
-        let original = Original { layer: &upper.layer, file: damaged, stat, data: Some(data) };
+        let place = damaged.place();
+        let original =
+            Original { layer: &upper.layer, place: place.as_place(), stat, data: Some(data) };
         let Copied { temp, .. } = upper.copy(&self.tree.caches.fds, &original, |temp| {
             let number = note.origin.and_then(|origin| numbering.unseal(origin, &old));
             note.origin = number.map(|number| numbering.origin(number, &temp.stat));

@@ -7,6 +7,7 @@ use std::cell::OnceCell;
 use std::ops::Range;
 use std::sync::Arc;
 
+use layer::Data;
 use layer::format::{Pending, Risk, time_key};
 use writeback::{DirtySince, FileId};
 

@@ -169,7 +169,7 @@ impl Opens {
         } else {
             // If the data cannot be opened, the first READ says why.
             let data = ops::data_to_share(tree, node).unwrap_or_default();
-            let shared = data.and_then(|data| self.read_only.reopen(data));
+            let shared = data.and_then(|data| self.read_only.reopen(data.whole_file()?));
             return Ok(shared.map(|file| (file, Source::Lower)));
         };
         Ok((!overlay.quota.is_enforced()).then_some((upper, Source::Upper)))

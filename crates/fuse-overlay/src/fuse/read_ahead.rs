@@ -163,11 +163,10 @@ impl Shared {
         }
         let entered = tree.enter();
         let (file, size) = tree.data_for_one_read(node)?;
-        if size == 0 || size > LARGEST_FILE as u64 {
-            return Ok(Some(0));
-        }
-        let length = ahead.buffer.fill(file.as_fd(), size as usize)?;
-        tree.confirm_data(node, &file)?;
+        let is_small = (1..=LARGEST_FILE as u64).contains(&size);
+        let Some(whole) = file.whole_file().filter(|_| is_small) else { return Ok(Some(0)) };
+        let length = ahead.buffer.fill(whole.as_fd(), size as usize)?;
+        tree.confirm_data(node, &*file)?;
         drop(entered);
         // A short store would leave its last page unusable.
         if length as u64 != size {

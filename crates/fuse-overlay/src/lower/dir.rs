@@ -1,25 +1,27 @@
 //! One directory of one lower layer, which can be opened again at any time.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use layer::Layer;
 use layer::format::digest;
+use layer::{Inode, Layer, Probe};
 
 use super::Caches;
 use super::permissions::Permissions;
 use crate::cache::Key;
-use crate::sys::{Filesystem, Handle, Name, Result, Stat};
+use crate::sys::{Errno, Filesystem, Name, Result, ResultExt, Stat, StatVfs};
 
-struct Home {
-    layer: Layer,
+/// What all directories of one layer share.
+struct Shared {
+    layer: Arc<Layer>,
+    root: Arc<dyn Inode>,
     depth: usize,
     caches: Arc<Caches>,
 }
 
 pub struct LowerDir {
-    home: Arc<Home>,
+    shared: Arc<Shared>,
     /// The inode number that it had when it was looked up.
     ino: u64,
     /// `None` for the layer's root.
@@ -27,23 +29,32 @@ pub struct LowerDir {
 }
 
 impl LowerDir {
-    pub(super) fn root(layer: Layer, depth: usize, caches: Arc<Caches>) -> Arc<Self> {
+    pub(super) fn root(
+        layer: Arc<Layer>,
+        root: Arc<dyn Inode>,
+        depth: usize,
+        caches: Arc<Caches>,
+    ) -> Arc<Self> {
         let ino = layer.root_stat.ino;
-        Arc::new(Self { home: Arc::new(Home { layer, depth, caches }), ino, parent: None })
+        Arc::new(Self {
+            shared: Arc::new(Shared { layer, root, depth, caches }),
+            ino,
+            parent: None,
+        })
     }
 
     pub(super) fn child(self: &Arc<Self>, name: &Name, stat: &Stat) -> Arc<Self> {
         let parent = Some((self.clone(), name.clone(), Permissions::of(stat)));
-        Arc::new(Self { home: self.home.clone(), ino: stat.ino, parent })
+        Arc::new(Self { shared: self.shared.clone(), ino: stat.ino, parent })
     }
 
     pub fn layer(&self) -> &Layer {
-        &self.home.layer
+        &self.shared.layer
     }
 
     /// How many lower layers lie above this one.
     pub fn depth(&self) -> usize {
-        self.home.depth
+        self.shared.depth
     }
 
     pub fn ino(&self) -> u64 {
@@ -75,33 +86,71 @@ impl LowerDir {
         names.into_iter().rev().collect()
     }
 
-    pub fn handle(&self) -> Result<Arc<Handle>> {
-        let fds = &self.home.caches.fds;
+    pub fn stat(&self) -> Result<Stat> {
+        self.inode()?.stat()
+    }
+
+    /// Where the directory is, for a message.
+    pub fn describe(&self) -> PathBuf {
+        self.shared.root.describe().iter().chain(&self.path()).collect()
+    }
+
+    pub fn probe(&self, name: &OsStr, more_below: bool) -> Result<Probe> {
+        self.layer().probe(&*self.inode()?, name, more_below)
+    }
+
+    /// The disk that the layer is on.
+    pub fn statvfs(&self) -> Result<StatVfs> {
+        self.shared.root.whole_file().ok_or(Errno::OPNOTSUPP)?.statvfs()
+    }
+
+    /// Fails as adding an entry would for lack of rights.
+    pub fn check_writable(&self) -> Result<()> {
+        self.inode()?.whole_file().ok_or(Errno::ROFS)?.check_writable()
+    }
+
+    /// The entries that are `wanted`, markers and hidden directories among them.
+    pub fn stored_entries(&self, wanted: impl Fn(&OsStr) -> bool) -> Result<Vec<(OsString, Stat)>> {
+        let (dir, mut found) = (self.inode()?, Vec::new());
+        for entry in dir.entries()?.into_iter().filter(|entry| wanted(&entry.name)) {
+            found.extend(
+                self.layer().stat(dir.entry(&entry.name)).found()?.map(|it| (entry.name, it)),
+            );
+        }
+        Ok(found)
+    }
+
+    pub(super) fn layer_root(&self) -> &dyn Inode {
+        &*self.shared.root
+    }
+
+    pub(super) fn inode(&self) -> Result<Arc<dyn Inode>> {
+        let fds = &self.shared.caches.fds;
         // No recursion, because a tree may be of any depth.
         let mut closed = Vec::new();
         let mut dir = self;
-        let mut handle = loop {
+        let mut inode = loop {
             let Some((parent, name, permissions)) = &dir.parent else {
-                break self.layer().root.clone();
+                break self.shared.root.clone();
             };
-            if let Some(handle) = fds.get(Key::of(dir)) {
-                break handle;
+            if let Some(inode) = fds.get_lower(Key::of(dir)) {
+                break inode;
             }
             closed.push((Key::of(dir), name, permissions));
             dir = parent;
         };
         for (key, name, permissions) in closed.into_iter().rev() {
-            let opened = fds.opening(|| self.layer().open_dir(&handle, name))?;
+            let opened = fds.opening(|| self.layer().open_subdir(&*inode, name))?;
             permissions.confirm_dir(self.layer(), opened.place())?;
-            handle = fds.keep(key, opened);
+            inode = fds.keep_lower(key, opened);
         }
-        Ok(handle)
+        Ok(inode)
     }
 }
 
 impl Drop for LowerDir {
     fn drop(&mut self) {
-        self.home.caches.fds.remove(Key::of(self));
+        self.shared.caches.fds.remove(Key::of(self));
         // Unlinks the chain step by step. Each ancestor is emptied in place, where its key is.
         let mut next = self.parent.take();
         while let Some((mut parent, ..)) = next {

@@ -6,14 +6,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use layer::format::{Malformed, Redirect, time_key};
+use layer::{Data, Inode, Layer, LayerPlace};
 
 use super::permissions::{Permissions, is_public};
 use super::stack::Effort;
 use super::{Lower, LowerDir, LowerEntry, Lowers, Stack};
 use crate::base::PathKey;
-use crate::sys::{
-    Access, Errno, Filesystem, Handle, Name, Place, Result, Stat, from_nanoseconds, nanoseconds,
-};
+use crate::sys::{Access, Errno, Filesystem, Name, Result, Stat, from_nanoseconds, nanoseconds};
 
 /// A copy of this much takes about as long as a few requests.
 const QUICK_COPY: u64 = 256 << 10;
@@ -65,7 +64,7 @@ impl LowerFile {
 
     /// ESTALE unless the file at `place`, with attributes `now`, is this version, and is for the
     /// same users.
-    pub fn confirm(&self, place: Place<'_>, now: &Stat) -> Result<()> {
+    pub fn confirm(&self, place: LayerPlace<'_>, now: &Stat) -> Result<()> {
         let is_stale = !self.has_data_of(now)
             || Permissions::of(now) != self.permissions
             || time_key(now.ctime) != self.ctime && self.dir().layer().access_acl(place)?.is_some();
@@ -73,9 +72,9 @@ impl LowerFile {
     }
 
     /// ESTALE if the file has been written to. `data` is from [`Self::open_data`].
-    pub fn confirm_data(&self, data: &Handle) -> Result<()> {
-        let is_metacopy = || self.with_place(|place| Ok(self.dir().layer().marks(place)?.metacopy));
-        if self.has_data_of(&data.place().stat_cached()?) || self.stat().is_ok() && is_metacopy()? {
+    pub fn confirm_data(&self, data: &dyn Data) -> Result<()> {
+        let is_metacopy = || self.with_place(|layer, place| Ok(layer.marks(place)?.metacopy));
+        if self.has_data_of(&data.stat_cached()?) || self.stat().is_ok() && is_metacopy()? {
             return Ok(());
         }
         Err(Errno::STALE)
@@ -83,8 +82,7 @@ impl LowerFile {
 
     /// The version that the name leads to now. ESTALE if that may be for other users.
     pub fn successor(&self) -> Result<(Self, Stat)> {
-        let layer = self.dir().layer();
-        self.with_place(|place| {
+        self.with_place(|layer, place| {
             let now = layer.stat(place)?;
             let is_for_same_users = Permissions::of(&now) == self.permissions
                 && !self.permissions.may_rest_on_acl()
@@ -116,8 +114,8 @@ impl LowerFile {
 
     /// Its attributes now, [confirmed](Self::confirm).
     pub fn stat(&self) -> Result<Stat> {
-        self.with_place(|place| {
-            let now = self.dir().layer().stat(place)?;
+        self.with_place(|layer, place| {
+            let now = layer.stat(place)?;
             self.confirm(place, &now).map(|()| now)
         })
     }
@@ -160,42 +158,46 @@ impl LowerFile {
         self.stamp = stamp;
     }
 
-    pub fn with_place<T>(&self, look: impl FnOnce(Place<'_>) -> Result<T>) -> Result<T> {
-        if self.has_lost_name() {
-            return Err(Errno::STALE);
-        }
-        look(self.dir().handle()?.entry(&self.name))
+    pub fn with_place<T>(
+        &self,
+        look: impl FnOnce(&Layer, LayerPlace<'_>) -> Result<T>,
+    ) -> Result<T> {
+        look(self.dir().layer(), self.parent()?.entry(&self.name))
     }
 
-    pub fn open(&self, access: Access) -> Result<Handle> {
-        let fds = &self.stack.lowers.caches.fds;
-        self.with_place(|place| fds.opening(|| place.open(access.min(Access::Read))))
+    fn parent(&self) -> Result<Arc<dyn Inode>> {
+        if self.has_lost_name() { Err(Errno::STALE) } else { self.dir().inode() }
+    }
+
+    pub(super) fn open(&self, access: Access) -> Result<Arc<dyn Inode>> {
+        let (fds, parent) = (&self.stack.lowers.caches.fds, self.parent()?);
+        fds.opening(|| parent.open_at(Some(&self.name), access.min(Access::Read)))
     }
 
     /// Opens a regular file's data, which for a metadata-only copy is further down.
-    pub fn open_data(&self) -> Result<Handle> {
+    pub fn open_data(&self) -> Result<Arc<dyn Inode>> {
         Ok(self.open_data_with_size()?.0)
     }
 
-    pub fn open_data_with_size(&self) -> Result<(Handle, u64)> {
+    pub fn open_data_with_size(&self) -> Result<(Arc<dyn Inode>, u64)> {
         let mut effort = Effort::default();
         let mut file = self.clone();
         loop {
-            let handle = file.open(Access::Read)?;
+            let inode = file.open(Access::Read)?;
             let layer = file.dir().layer();
-            let (place, now) = (handle.place(), layer.stat(handle.place())?);
+            let (place, now) = (inode.place(), layer.stat(inode.place())?);
             if let Err(stale) = file.confirm(place, &now)
                 && !(now.is_file() && file.has_data_of(&now) && is_public(layer, place, &now)?)
             {
                 return Err(stale);
             }
-            let marks = layer.marks(handle.place())?;
+            let marks = layer.marks(inode.place())?;
             if !marks.metacopy {
-                return Ok((handle, now.size));
+                return Ok((inode, now.size));
             }
             let below = file.data_below(marks.redirect, &mut effort)?;
             let lost = Malformed("it holds only metadata, and no layer below has its data");
-            file = below.ok_or_else(|| layer.refuse(handle.place(), lost))?;
+            file = below.ok_or_else(|| layer.refuse(inode.place(), lost))?;
         }
     }
 

@@ -1,7 +1,11 @@
 //! All lower layers as one read-only tree.
+//!
+//! A layer may be of any kind, so no descriptor leaves this module. Others get a `LayerPlace` to
+//! read attributes, and `Data` to read a file.
 
 mod dir;
 mod file;
+mod open;
 mod permissions;
 mod sightings;
 mod stack;
@@ -11,15 +15,17 @@ use std::sync::Arc;
 
 pub use dir::LowerDir;
 pub use file::LowerFile;
-use layer::Layer;
+use layer::{Inode, Layer, LayerPlace};
+pub use open::OpenLower;
 use parking_lot::Mutex;
 pub use sightings::Sightings;
 pub use stack::Stack;
 
+use crate::base::XattrDigests;
 use crate::cache::Cache;
 use crate::fds::Descriptors;
 use crate::listing::{Listing, LiveListing};
-use crate::sys::{Place, Result, ResultExt, Stat};
+use crate::sys::{Result, Stat};
 
 /// The memory that the cached listings of each kind may take together.
 const LISTING_BYTES: usize = 32 << 20;
@@ -27,9 +33,9 @@ const LISTING_BYTES: usize = 32 << 20;
 /// The bounded caches of one mount.
 pub struct Caches {
     pub fds: Descriptors,
-    pub listings: Cache<Listing>,
+    pub listings: Cache<Arc<Listing>>,
     /// Of the directories that change, by node.
-    pub live_listings: Cache<Mutex<LiveListing>>,
+    pub live_listings: Cache<Arc<Mutex<LiveListing>>>,
     pub sightings: Sightings,
 }
 
@@ -52,8 +58,13 @@ pub struct Lowers {
 }
 
 impl Lowers {
-    pub fn new(layers: Vec<Layer>, data_only: usize, caches: &Arc<Caches>) -> Arc<Self> {
-        let root = |(depth, layer)| LowerDir::root(layer, depth, caches.clone());
+    /// Takes each layer with its root, topmost first.
+    pub fn new(
+        layers: Vec<(Arc<Layer>, Arc<dyn Inode>)>,
+        data_only: usize,
+        caches: &Arc<Caches>,
+    ) -> Arc<Self> {
+        let root = |(depth, (layer, root))| LowerDir::root(layer, root, depth, caches.clone());
         let mut roots: Vec<_> = layers.into_iter().enumerate().map(root).collect();
         let data_roots = roots.split_off(roots.len() - data_only);
         if let Some(last) = roots.iter().position(|root| root.layer().hides_all_below) {
@@ -66,19 +77,9 @@ impl Lowers {
         &self.caches
     }
 
-    pub fn top(&self) -> &Layer {
-        self.roots[0].layer()
-    }
-
-    pub fn layers(&self) -> impl Iterator<Item = &Layer> {
-        self.roots.iter().map(|root| root.layer())
-    }
-
-    /// Closes the layers' roots. Nothing may read these layers afterwards.
-    pub fn disconnect(&self) {
-        for root in self.roots.iter().chain(&self.data_roots) {
-            root.layer().root.disconnect().or_log("close a lower layer");
-        }
+    /// The roots of the merged layers, topmost first. There is at least one.
+    pub fn roots(&self) -> &[Arc<LowerDir>] {
+        &self.roots
     }
 
     /// The merged root directory, with nothing cached about it.
@@ -141,11 +142,18 @@ impl Lower {
     }
 
     /// Runs `look` on the file that holds the attributes.
-    pub fn with_place<T>(&self, look: impl FnOnce(Place<'_>) -> Result<T>) -> Result<T> {
+    pub fn with_place<T>(
+        &self,
+        look: impl FnOnce(&Layer, LayerPlace<'_>) -> Result<T>,
+    ) -> Result<T> {
         match self {
-            Self::Dir(stack) => look(stack.top().handle()?.place()),
+            Self::Dir(stack) => look(self.layer(), stack.top().inode()?.place()),
             Self::File(file) => file.with_place(look),
         }
+    }
+
+    pub fn xattr_digests(&self) -> Result<XattrDigests> {
+        self.with_place(|layer, place| Ok(XattrDigests::of(&layer.xattrs(place)?)))
     }
 }
 

@@ -1,10 +1,10 @@
 //! The kernel checks access against the attributes that it has cached, and the daemon opens a
 //! lower entry later, by name. What it opens must not be more private than what was checked.
 
-use layer::Layer;
 use layer::format::digest;
+use layer::{Layer, LayerPlace};
 
-use crate::sys::{Errno, FileType, Place, Result, Stat};
+use crate::sys::{Errno, FileType, Result, Stat};
 
 /// Who could use a lower entry when it was looked up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,7 +34,7 @@ impl Permissions {
     }
 
     /// ESTALE unless a directory that has just been opened is as it was, or open to all.
-    pub fn confirm_dir(self, layer: &Layer, place: Place<'_>) -> Result<()> {
+    pub fn confirm_dir(self, layer: &Layer, place: LayerPlace<'_>) -> Result<()> {
         let now = layer.stat(place)?;
         if Self::of(&now) == self || is_public(layer, place, &now)? {
             return Ok(());
@@ -48,7 +48,7 @@ impl Permissions {
 }
 
 /// Whether anybody may read the entry at `place`, whose attributes are `stat`.
-pub fn is_public(layer: &Layer, place: Place<'_>, stat: &Stat) -> Result<bool> {
+pub fn is_public(layer: &Layer, place: LayerPlace<'_>, stat: &Stat) -> Result<bool> {
     let needed = if stat.is_dir() { 0o555 } else { 0o444 };
     Ok(stat.perm & needed == needed && layer.access_acl(place)?.is_none())
 }

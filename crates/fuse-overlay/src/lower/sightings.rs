@@ -361,8 +361,7 @@ impl Sightings {
         drop(known);
         // A change of entries sets both times. A rename sets only the ctime, and the new parent's mtime.
         let has_new_attributes = stat.ctime != stat.mtime;
-        let has_new_name =
-            || Ok(nanoseconds(dir.handle()?.stat()?.mtime) >= nanoseconds(stat.ctime));
+        let has_new_name = || Ok(nanoseconds(dir.stat()?.mtime) >= nanoseconds(stat.ctime));
         let is_new = stat.btime.is_some_and(|born| has_changed_since(born, since));
         let has_stayed =
             seen.is_some_and(|it| matches!(it.witness, Witness::Apply | Witness::Judgement));

@@ -97,8 +97,8 @@ impl Stack {
         }
         let mut merger = Merger::default();
         for (position, dir) in self.dirs.iter().enumerate() {
-            let handle = dir.handle()?;
-            let entries = caches.fds.opening(|| dir.layer().list(&handle))?;
+            let inode = dir.inode()?;
+            let entries = caches.fds.opening(|| dir.layer().list(&*inode))?;
             merger.add(entries, position + 1 < self.dirs.len());
         }
         let listing = Arc::new(merger.finish());
@@ -128,7 +128,7 @@ impl Stack {
     ) -> Result<Option<(usize, Stat)>> {
         for (position, dir) in self.dirs.iter().enumerate().skip(start) {
             spend(&mut effort.probes_left)?;
-            match dir.layer().probe(&*dir.handle()?, name, position + 1 < self.dirs.len())? {
+            match dir.probe(name, position + 1 < self.dirs.len())? {
                 Probe::Found(stat) => return Ok(Some((position, stat))),
                 Probe::Whiteout | Probe::Covered => break,
                 Probe::Missing => self.wasted_probes.fetch_add(1, Relaxed),
@@ -218,7 +218,7 @@ impl Stack {
             if dir.depth() + 1 >= self.lowers.roots.len() {
                 return Ok(dirs);
             }
-            let marks = dir.layer().dir_marks(&*parent.handle()?, &name, &*dir.handle()?)?;
+            let marks = dir.layer().dir_marks(&*parent.inode()?, &name, &*dir.inode()?)?;
             match marks.redirect {
                 None if marks.opaque => return Ok(dirs),
                 None => {}

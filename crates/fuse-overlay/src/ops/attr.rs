@@ -279,7 +279,9 @@ pub fn read_link(tree: &Tree, node: &Arc<Node>) -> Result<std::ffi::OsString> {
 }
 
 pub fn statfs(Overlay { tree, quota, .. }: &Overlay) -> Result<StatVfs> {
-    let top = tree.upper_layer().ok().or_else(|| tree.layers.lowers.layers().next());
-    let mut disk = top.ok_or(Errno::STALE)?.root.statvfs()?;
+    let mut disk = match tree.upper_layer() {
+        Ok(upper) => upper.root.statvfs()?,
+        Err(_) => tree.layers.lowers.roots()[0].statvfs()?,
+    };
     quota.limit(&mut disk).map(|()| disk)
 }

@@ -4,13 +4,14 @@
 
 use std::ffi::OsStr;
 
+use layer::Data;
 use layer::format::inode_key;
 
-use crate::base::{Initial, Record, Role, Trust, Version, XattrDigests};
+use crate::base::{Initial, Record, Role, Trust, Version};
 use crate::lower::Lower;
 use crate::node::Node;
 use crate::overlay::Overlay;
-use crate::sys::{Errno, Handle, NO_ROOM, Result, ResultExt, Stat};
+use crate::sys::{Errno, NO_ROOM, Result, ResultExt, Stat};
 use crate::upper::{Copied, Original};
 
 /// A hash of the data tells a new or lost hard link, which moves the ctime, from an edit that put
@@ -21,9 +22,9 @@ const LARGEST_HASHED_COPY: u64 = 256 << 10;
 
 /// What is at hand of a lower file's data.
 #[derive(Clone, Copy)]
-enum Data<'a> {
+enum AtHand<'a> {
     Closed,
-    Open(&'a Handle),
+    Open(&'a dyn Data),
     Hashed(u64),
 }
 
@@ -47,7 +48,7 @@ impl Overlay {
     }
 
     /// `stat` is what `lower` has now.
-    fn base_of(&self, lower: &Lower, stat: &Stat, data: Data<'_>) -> Result<Record> {
+    fn base_of(&self, lower: &Lower, stat: &Stat, data: AtHand<'_>) -> Result<Record> {
         let sightings = &self.tree.caches.sightings;
         let (trust, content) = match lower {
             Lower::Dir(stack) => (sightings.judge_dir(stack.top(), stat)?, None),
@@ -55,11 +56,11 @@ impl Overlay {
                 let may_be_linked = stat.nlink > 1 || sightings.is_recent(stat);
                 let hash = || match data {
                     _ if !stat.is_file() || stat.size > LARGEST_HASHED => Ok(None),
-                    Data::Hashed(hash) => Ok(Some(hash)),
-                    Data::Open(data) if may_be_linked || stat.size <= LARGEST_HASHED_COPY => {
+                    AtHand::Hashed(hash) => Ok(Some(hash)),
+                    AtHand::Open(data) if may_be_linked || stat.size <= LARGEST_HASHED_COPY => {
                         data.hash(stat.size).map(Some)
                     }
-                    Data::Closed if may_be_linked => file.open_data()?.hash(stat.size).map(Some),
+                    AtHand::Closed if may_be_linked => file.open_data()?.hash(stat.size).map(Some),
                     _ => Ok(None),
                 };
                 let content = hash().unless(&[Errno::ACCESS, Errno::STALE])?.flatten();
@@ -80,9 +81,9 @@ impl Overlay {
         copied: &Copied,
     ) {
         let data = match (copied.content, original.data) {
-            (Some(hash), _) if original.stat.size == stat.size => Data::Hashed(hash),
-            (_, Some(data)) => Data::Open(data),
-            (_, None) => Data::Closed,
+            (Some(hash), _) if original.stat.size == stat.size => AtHand::Hashed(hash),
+            (_, Some(data)) => AtHand::Open(data),
+            (_, None) => AtHand::Closed,
         };
         self.record(|| {
             let base = self.base_of(lower, stat, data)?;
@@ -105,14 +106,10 @@ impl Overlay {
 
     pub(super) fn record_hidden(&self, lower: &Lower, role: Role) {
         self.record(|| {
-            let layer = lower.layer();
-            let read = lower.with_place(|place| {
-                let mut base = self.base_of(lower, &layer.stat(place)?, Data::Closed)?;
+            let read = lower.with_place(|layer, place| {
+                let mut base = self.base_of(lower, &layer.stat(place)?, AtHand::Closed)?;
                 if lower.dir().is_some() || base.content.is_some() {
-                    base.initial.xattrs = layer
-                        .xattrs(place)
-                        .map(|it| XattrDigests::of(&it))
-                        .unless(&[Errno::ACCESS])?;
+                    base.initial.xattrs = lower.xattr_digests().unless(&[Errno::ACCESS])?;
                 }
                 Ok(Record { role, ..base })
             });

@@ -11,12 +11,12 @@ use layer::format::{Note, index};
 use super::index::publish_in_index;
 use super::metacopy::leaves_data;
 use crate::durability::{CopyGuard, Purpose};
-use crate::lower::{Lower, LowerFile};
+use crate::lower::{Lower, LowerFile, OpenLower};
 use crate::node::{Content, Locator, Node, UpperFile};
 use crate::overlay::Overlay;
 use crate::sys::{Access, Errno, Name, Result, ResultExt, Stat, timespec};
 use crate::tree::Tree;
-use crate::upper::{Index, Original, Slot, TempFile};
+use crate::upper::{Original, Slot, TempFile};
 
 /// What is about to change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,6 +51,7 @@ pub(super) struct FinishedCopy {
 #[derive(Clone, Copy)]
 struct Source<'a> {
     lower: &'a Lower,
+    file: &'a OpenLower<'a>,
     stat: Stat,
 }
 
@@ -143,40 +144,28 @@ impl Overlay {
             state if state.upper_id().is_some() => return Ok(CopyUp::Existed),
             state => state.lower().cloned().ok_or(Errno::STALE)?,
         };
-        let open = || {
-            Ok(match &lower {
-                Lower::Dir(stack) => stack.top().handle()?,
-                Lower::File(file) if node.is_file() => match file.open(Access::Read) {
-                    // That is enough if there is no data to copy.
-                    Err(Errno::ACCESS) => Arc::new(file.open(Access::Path)?),
-                    other => Arc::new(other?),
-                },
-                Lower::File(file) => Arc::new(file.open(Access::Path)?),
-            })
+        // Without the right to read, a file that has no data can still be copied.
+        let file = match lower.open(if node.is_file() { Access::Read } else { Access::Path }) {
+            Err(Errno::ACCESS) if node.is_file() => lower.open(Access::Path),
+            other => other,
         };
-        let file = open().found()?.ok_or(Errno::STALE)?;
+        let file = file.found()?.ok_or(Errno::STALE)?;
         let layer = lower.layer();
         let mut stat = layer.stat(file.place())?;
         if let Some(lower) = lower.file() {
             lower.confirm(file.place(), &stat)?;
         }
-        let source = Source { lower: &lower, stat };
+        let source = Source { lower: &lower, file: &file, stat };
         if let Need::Truncate(size) = need {
             (stat.size, stat.mtime) = (size, timespec(SystemTime::now()));
         }
-        let data = match lower.file().filter(|_| node.is_file() && stat.size > 0) {
-            Some(lower) if file.access() == Access::Path || layer.marks(file.place())?.metacopy => {
-                Some(Arc::new(lower.open_data()?))
-            }
-            Some(_) => Some(file.clone()),
-            None => None,
-        };
+        let data = (node.is_file() && stat.size > 0).then(|| file.data()).transpose()?;
         // The data has been opened in either case, so no copy is made that could not be read.
         let (content, data) = match data {
             Some(_) if leaves_data(&self.tree, need) => (Content::MetadataOnly, None),
             data => (Content::Whole, data),
         };
-        let original = Original { layer, file: &file, stat, data: data.as_deref() };
+        let original = Original { layer, place: file.place(), stat, data: data.as_deref() };
         self.copy_and_publish(node, source, &original, content, need)
     }
 
@@ -194,8 +183,7 @@ impl Overlay {
             let state = node.state();
             (state.number(), state.is_indexed())
         };
-        let origin =
-            indexed.then(|| Index::origin(original.layer, original.file, number)).transpose()?;
+        let origin = indexed.then(|| source.file.origin(number)).transpose()?;
         let purpose = match original.data {
             None => Purpose::NoData,
             // Recovery looks for the lower file by name, and an index entry has none.

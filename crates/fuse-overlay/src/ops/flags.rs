@@ -6,7 +6,6 @@
 use std::sync::Arc;
 
 use super::Need;
-use crate::lower::Lower;
 use crate::node::Node;
 use crate::options::IoMode;
 use crate::overlay::Overlay;
@@ -41,8 +40,7 @@ pub fn inode_flags(tree: &Tree, node: &Node) -> Result<InodeFlags> {
     };
     let flags = match &lower {
         None => upper_file(tree, node)?.inode_flags(),
-        Some(Lower::Dir(stack)) => stack.top().handle()?.inode_flags(),
-        Some(Lower::File(file)) => file.open(Access::Read)?.inode_flags(),
+        Some(lower) => lower.open(Access::Read)?.inode_flags(),
     };
     let absent = [Errno::NOTTY, Errno::OPNOTSUPP, Errno::NOSYS, Errno::INVAL, Errno::BADF];
     let flags = flags.unless(&absent)?.unwrap_or(InodeFlags::empty());

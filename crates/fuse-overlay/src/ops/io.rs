@@ -7,7 +7,7 @@ use super::{Need, Writer};
 use crate::node::Node;
 use crate::options::Feature;
 use crate::overlay::Overlay;
-use crate::sys::{Access, Errno, Handle, Result};
+use crate::sys::{Access, Errno, Handle, Result, SeekFrom};
 use crate::tree::Tree;
 
 /// One copy_file_range does no more, so that `max_dirty` can hold its caller back.
@@ -112,12 +112,13 @@ impl Overlay {
         let length = change.reserve_write(&target, span(to_offset, length.min(COPY_AT_ONCE)))?;
         let copy = || {
             let source = self.tree.data(from)?;
-            self.tree.confirm_data(from, &source)?;
-            let copy = || target.copy_range_from(&source, from_offset, to_offset, length);
+            self.tree.confirm_data(from, &*source)?;
+            let whole = source.whole_file().ok_or(Errno::XDEV)?;
+            let copy = || target.copy_range_from(whole, from_offset, to_offset, length);
             let copied = writer.acts(&self.tree, copy)?;
             self.durability.track_data(to, to_offset..to_offset + copied);
             // The copy is made, so only a known change of the source may fail it.
-            let has_changed = self.tree.confirm_data(from, &source) == Err(Errno::STALE);
+            let has_changed = self.tree.confirm_data(from, &*source) == Err(Errno::STALE);
             if has_changed { Err(Errno::STALE) } else { Ok(copied) }
         };
         let copied = copy().map_err(|errno| match errno {
@@ -132,13 +133,13 @@ impl Overlay {
 pub fn read(tree: &Tree, node: &Node, offset: u64, buffer: &mut [u8]) -> Result<usize> {
     let data = tree.data(node)?;
     let count = data.read_at(buffer, offset)?;
-    tree.confirm_data(node, &data).map(|()| count)
+    tree.confirm_data(node, &*data).map(|()| count)
 }
 
 pub fn seek(tree: &Tree, node: &Node, offset: u64, whence: i32) -> Result<u64> {
     match whence {
-        libc::SEEK_DATA => tree.data(node)?.seek_data(offset),
-        libc::SEEK_HOLE => tree.data(node)?.seek_hole(offset),
+        libc::SEEK_DATA => tree.data(node)?.seek(SeekFrom::Data(offset)),
+        libc::SEEK_HOLE => tree.data(node)?.seek(SeekFrom::Hole(offset)),
         _ => Err(Errno::INVAL),
     }
 }
@@ -146,5 +147,5 @@ pub fn seek(tree: &Tree, node: &Node, offset: u64, whence: i32) -> Result<u64> {
 pub fn has_holes(tree: &Tree, node: &Node) -> Result<bool> {
     let data = tree.data(node)?;
     let size = data.stat()?.size;
-    Ok(size > 0 && data.seek_hole(0)? < size)
+    Ok(size > 0 && data.seek(SeekFrom::Hole(0))? < size)
 }

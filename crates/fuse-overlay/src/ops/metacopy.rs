@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::sync::Arc;
 
+use layer::Data;
 use layer::format::names::{CAPABILITY, Marker};
 
 use super::Need;
@@ -53,8 +54,8 @@ impl Overlay {
             return emptied.map(|()| CopyUp::Copied);
         } else {
             let data = lower.open_data()?;
-            change.reserve_data(&data, before.size)?;
-            fill(upper, &file, &data)?;
+            change.reserve_data(&*data, before.size)?;
+            fill(upper, &file, &*data)?;
             finish(kept.min(before.size))?;
         }
         Ok(CopyUp::Existed)
@@ -70,7 +71,7 @@ fn unmark(upper: &Upper, file: &Handle) -> Result<()> {
 }
 
 /// Writes the data into a metadata-only copy, and puts back what writing takes away.
-fn fill(upper: &Upper, file: &Handle, data: &Handle) -> Result<()> {
+fn fill(upper: &Upper, file: &Handle, data: &dyn Data) -> Result<()> {
     const PUNCH_HOLE: u32 = (libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE) as u32;
     let (before, capability) = (file.stat()?, OsStr::new(CAPABILITY));
     let capabilities = upper.layer.stored_xattr(file.place(), capability)?;

@@ -2,24 +2,25 @@
 
 use std::sync::Arc;
 
+use layer::Data;
 use writeback::FileId;
 
 use super::{Need, lock_entries};
 use crate::node::{Link, Node, Passthrough};
 use crate::overlay::Overlay;
-use crate::sys::{Handle, Result};
+use crate::sys::Result;
 use crate::tree::Tree;
 
 /// The data of a file that is not in a writable upper, if its readers should share the layer's own
 /// pages. They then miss later changes, which is harmless for code: programs replace that whole.
-pub fn data_to_share(tree: &Tree, node: &Node) -> Result<Option<Arc<Handle>>> {
+pub fn data_to_share(tree: &Tree, node: &Node) -> Result<Option<Arc<dyn Data>>> {
     let data = tree.data(node)?;
     // Lookups find an indexed node by its number too, so it cannot be handed over.
-    let is_shared = tree.is_read_only() || !node.state().is_indexed() && is_code(node, &data)?;
-    Ok(is_shared.then_some(data))
+    let is_shared = tree.is_read_only() || !node.state().is_indexed() && is_code(node, &*data)?;
+    Ok(is_shared.then_some(data as _))
 }
 
-fn is_code(node: &Node, data: &Handle) -> Result<bool> {
+fn is_code(node: &Node, data: &dyn Data) -> Result<bool> {
     let has_suffix = |name: &[u8]| name.ends_with(b".pyc") || name.ends_with(b".jar");
     if node.first_link().is_some_and(|(_, name)| has_suffix(name.as_encoded_bytes())) {
         return Ok(true);

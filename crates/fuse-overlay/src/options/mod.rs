@@ -82,16 +82,21 @@ pub struct Options {
     /// Each list that has been parsed.
     given: Vec<OsString>,
     #[cfg(test)]
-    pub(crate) rigging: Rigging,
+    pub(crate) overrides: Overrides,
 }
+
+/// Makes a layer of another kind from a directory.
+#[cfg(test)]
+type LoadLayer = fn(&crate::sys::Handle) -> std::sync::Arc<dyn layer::Inode>;
 
 /// What an overlay otherwise finds out from the machine.
 #[cfg(test)]
 #[derive(Clone, Debug, Default)]
-pub struct Rigging {
+pub struct Overrides {
     pub descriptors: Option<usize>,
     /// Treats the upper filesystem as one whose journal keeps records in order.
     pub journal: bool,
+    pub lower_kind: Option<LoadLayer>,
 }
 
 impl Default for Options {
@@ -132,7 +137,7 @@ impl Default for Options {
             restart: true,
             given: Vec::new(),
             #[cfg(test)]
-            rigging: Rigging::default(),
+            overrides: Overrides::default(),
         }
     }
 }

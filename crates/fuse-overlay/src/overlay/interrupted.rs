@@ -19,7 +19,7 @@ impl Overlay {
 
     /// The caller knows that the apply is no longer running.
     pub fn mend_after_apply(&self, journal: &Journal) -> Result<()> {
-        let (upper, top) = (self.tree.writable()?, self.tree.layers.lowers.top());
+        let (upper, top) = (self.tree.writable()?, &self.top_lower);
         let (ours, real) = (Cursor::new(&upper.layer), Cursor::new(top));
         let inode_at = |path| Ok(real.stat(path)?.as_ref().map(inode_key));
         for entry in &journal.entries()? {

@@ -15,6 +15,7 @@ use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 pub use facts::Facts;
+use layer::DirLayer;
 use writeback::{Drained, WriteError};
 
 use crate::durability::Durability;
@@ -37,8 +38,10 @@ pub struct Overlay {
     /// Has a shared flock while we serve the upper, so that other daemons and the tools can tell.
     upper_lock: Mutex<Option<Handle>>,
     warnings: Vec<String>,
-    /// The directories that the options name, for a successor. A layer may hide those below it.
-    _roots: Vec<Arc<Handle>>,
+    /// The topmost lower layer, for `apply` to write to.
+    pub top_lower: DirLayer,
+    /// What the options name as lower layers. A restart needs all, though one may hide the rest.
+    lower_roots: Vec<Arc<Handle>>,
 }
 
 impl Overlay {
@@ -92,7 +95,9 @@ impl Overlay {
     /// Leaves only the upper's filesystem in use. Nothing may read the merged tree afterwards.
     pub fn close_lowers(&self) {
         let Tree { layers, caches, .. } = &*self.tree;
-        layers.lowers.disconnect();
+        for root in &self.lower_roots {
+            root.disconnect().or_log("close a lower layer");
+        }
         if let Some(covered) = layers.reading.exclusions.mountpoint() {
             covered.disconnect().or_log("close the mountpoint");
         }

@@ -7,7 +7,9 @@ use std::sync::Arc;
 use host::{Error, Result};
 use layer::format::Override;
 use layer::format::names::Namespace;
-use layer::{Covered, Exclusions, Layer, Reading, Records, Role, StandIn, has_temporary_modes};
+use layer::{
+    Covered, DirLayer, Exclusions, Inode, Reading, Records, Role, StandIn, has_temporary_modes,
+};
 use writeback::Writeback;
 
 use super::Overlay;
@@ -21,7 +23,7 @@ use crate::options::{Feature, Options, RedirectDir};
 use crate::quota::{Quota, SavedCount};
 use crate::saved::Saved;
 use crate::sys::process::{self, Owner};
-use crate::sys::{Access, Errno, Handle, NO_ROOM, ResultExt, XattrFlags, Xattrs};
+use crate::sys::{Access, Errno, Handle, NO_ROOM, ResultExt, XattrFlags};
 use crate::tree::{LayerSet, Top, Tree};
 use crate::upper::{
     Abilities, Baseline, Index, OwnSession, Predecessors, STATE_DIR, Session, Upper,
@@ -105,12 +107,13 @@ fn stand_ins(options: &Options, unmapped: Owner) -> [Option<StandIn>; 2] {
 }
 
 /// Makes the upper keep owners in an xattr if the options ask for that. It then does so for ever.
-fn choose_override(layer: &mut Layer, options: &Options) -> Result<()> {
-    let Some(mode) = options.xattr_permissions.filter(|_| layer.owner_override.is_none()) else {
+fn choose_override(DirLayer { layer, root }: &mut DirLayer, options: &Options) -> Result<()> {
+    let unmarked = Arc::get_mut(layer).filter(|layer| layer.owner_override.is_none());
+    let Some((mode, layer)) = options.xattr_permissions.zip(unmarked) else {
         return Ok(());
     };
-    let set = layer.root.stat().and_then(|root| {
-        layer.root.set_xattr(mode.xattr(), &Override::of(&root).encode(), XattrFlags::empty())
+    let set = root.stat().and_then(|stat| {
+        root.set_xattr(mode.xattr(), &Override::of(&stat).encode(), XattrFlags::empty())
     });
     set.map_err(|errno| {
         Error::io(format!("cannot set {:?} on {:?}", mode.xattr(), layer.path), errno)
@@ -214,7 +217,6 @@ impl Overlay {
             follow_redirects: options.redirect_dir != RedirectDir::NoFollow,
             lowers_change: options.expects_lower_changes(),
             records: Records::new(options.xattr_permissions.is_some(), overflow),
-            xattrs: Xattrs::new(options.allows(Feature::XattrAt)),
             exclusions: Exclusions::new(covered, hidden),
         });
 
@@ -223,23 +225,26 @@ impl Overlay {
         let numbering = Numbering::new(upper_stat.as_ref(), &lower_stats, options.ino32);
         let [lower_stand_in, upper_stand_in] = stand_ins(options, overflow);
         let mut layers = Vec::new();
-        for root in lowers {
-            let mut layer = root.into_layer(Role::Lower, &reading)?;
-            layer.stand_in = lower_stand_in;
-            layers.push(layer);
+        for root in &lowers {
+            let inode: Arc<dyn Inode> = root.handle.clone();
+            #[cfg(test)]
+            let inode = options.overrides.lower_kind.map_or(inode, |load| load(&root.handle));
+            let layer = root.layer(&*inode, Role::Lower, &reading)?.standing_in(lower_stand_in);
+            layers.push((Arc::new(layer), inode));
         }
-        let role = if workdir.is_some() { Role::Upper } else { Role::FrozenUpper };
-        let mut upper_layer = upper.map(|root| root.into_layer(role, &reading)).transpose()?;
-        let mut warnings = Vec::new();
-        if let Some(layer) = &mut upper_layer {
-            layer.stand_in = upper_stand_in;
-            if workdir.is_some() {
-                upper_lock = upper_lock.or_else(|| claim_upper(layer, &mut warnings));
-                if let Some(session) = workdir.and_then(|it| it.session.existing()) {
-                    restore_modes(layer, &session.state_dir, upper_lock.as_ref())?;
-                }
-                choose_override(layer, options)?;
+        let top_lower = DirLayer { layer: layers[0].0.clone(), root: lowers[0].handle.clone() };
+        let open_upper = |root: Root| {
+            let role = if workdir.is_some() { Role::Upper } else { Role::FrozenUpper };
+            let layer = root.layer(&*root.handle, role, &reading)?.standing_in(upper_stand_in);
+            Result::Ok(DirLayer { layer: Arc::new(layer), root: root.handle })
+        };
+        let (mut upper_layer, mut warnings) = (upper.map(open_upper).transpose()?, Vec::new());
+        if let Some((layer, workdir)) = upper_layer.as_mut().zip(workdir) {
+            upper_lock = upper_lock.or_else(|| claim_upper(layer, &mut warnings));
+            if let Some(session) = workdir.session.existing() {
+                restore_modes(layer, &session.state_dir, upper_lock.as_ref())?;
             }
+            choose_override(layer, options)?;
         }
         let baseline = Baseline::new(lower_stats[0]);
         if options.metacopy && abilities.is_some_and(|can| can.markers.is_none()) {
@@ -251,7 +256,7 @@ impl Overlay {
         if options.mount.asks_for_atime() {
             warnings.push("reading never moves the atime, whatever the mount options say".into());
         }
-        let top = match (upper_layer.map(Arc::new), workdir.zip(abilities)) {
+        let top = match (upper_layer, workdir.zip(abilities)) {
             (None, _) => Top::None,
             (Some(layer), None) => Top::ReadOnly(layer),
             (Some(layer), Some((workdir, can))) => {
@@ -259,7 +264,7 @@ impl Overlay {
             }
         };
         #[cfg(test)]
-        let descriptors = options.rigging.descriptors.unwrap_or(descriptors);
+        let descriptors = options.overrides.descriptors.unwrap_or(descriptors);
 
         let writeback = Writeback::new(writeback::Config {
             budget: options.budget.clone(),
@@ -267,8 +272,8 @@ impl Overlay {
             no_cachestat: !options.allows(Feature::Cachestat),
         });
         let caches = Arc::new(Caches::new(descriptors));
-        let lower_roots = layers.iter().map(|layer| layer.root.clone());
-        let (_roots, work) = (lower_roots.collect(), work.map(|root| Arc::new(root.handle)));
+        let lower_roots = lowers.into_iter().map(|root| root.handle).collect();
+        let work = work.map(|root| root.handle);
         let lowers = Lowers::new(layers, options.data_lowers.len(), &caches);
         let layers = LayerSet { lowers, top, index, reading };
         let ids = Ids::new(&options.uids, &options.gids, overflow);
@@ -295,13 +300,14 @@ impl Overlay {
             copy_ups,
             upper_lock,
             warnings,
-            _roots,
+            top_lower,
+            lower_roots,
         }))
     }
 }
 
 /// Comes before anything reads a mode.
-fn restore_modes(layer: &Layer, state_dir: &Arc<Handle>, lock: Option<&Handle>) -> Result<()> {
+fn restore_modes(layer: &DirLayer, state_dir: &Arc<Handle>, lock: Option<&Handle>) -> Result<()> {
     layer.note_modes_in(state_dir.clone());
     let is_shared = || lock.is_some_and(|lock| lock.share_lock() == Ok(false));
     let restore = |is_noted| if is_noted && !is_shared() { layer.restore_modes() } else { Ok(()) };
@@ -311,7 +317,7 @@ fn restore_modes(layer: &Layer, state_dir: &Arc<Handle>, lock: Option<&Handle>) 
 }
 
 /// Refusing a second daemon would break restarts after a lazy unmount, so this only warns.
-fn claim_upper(layer: &Layer, warnings: &mut Vec<String>) -> Option<Handle> {
+fn claim_upper(layer: &DirLayer, warnings: &mut Vec<String>) -> Option<Handle> {
     let lock = layer.root.place().open(Access::Read).ok()?;
     if lock.share_lock() == Ok(false) {
         warnings.push(format!(

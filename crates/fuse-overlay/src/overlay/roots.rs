@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use host::{Error, Result};
-use layer::{Layer, Reading, Role};
+use layer::{Inode, Layer, Reading, Role};
 
 use crate::fds;
-use crate::options::Options;
+use crate::options::{Feature, Options};
 use crate::sys::{Access, Errno, Handle, Stat, process};
 
 const MOST_LAYERS: usize = 2000;
@@ -18,13 +18,15 @@ const FEWEST_DESCRIPTORS: u64 = 12;
 pub struct Root {
     role: &'static str,
     pub path: PathBuf,
-    pub handle: Handle,
+    pub handle: Arc<Handle>,
     pub stat: Stat,
 }
 
 impl Root {
-    fn open(role: &'static str, path: &Path) -> Result<Self> {
-        Handle::open_root(path).and_then(|handle| Self::new(role, path, handle)).map_err(|errno| {
+    fn open(role: &'static str, path: &Path, options: &Options) -> Result<Self> {
+        let opened =
+            Handle::open_root(path).map(|it| it.with_xattrat(options.allows(Feature::XattrAt)));
+        opened.and_then(|handle| Self::new(role, path, handle)).map_err(|errno| {
             let remedy = match errno {
                 Errno::NOENT => "create it, or correct the path",
                 Errno::NOTDIR => "name a directory; unpack or mount an image first",
@@ -36,7 +38,7 @@ impl Root {
     }
 
     pub fn new(role: &'static str, path: &Path, handle: Handle) -> crate::sys::Result<Self> {
-        Ok(Self { role, path: path.into(), stat: handle.stat()?, handle })
+        Ok(Self { role, path: path.into(), stat: handle.stat()?, handle: Arc::new(handle) })
     }
 
     /// Itself and the directories above it, as far up as we may look.
@@ -64,9 +66,9 @@ impl Root {
         }
     }
 
-    pub fn into_layer(self, role: Role, reading: &Arc<Reading>) -> Result<Layer> {
+    pub fn layer(&self, root: &dyn Inode, role: Role, reading: &Arc<Reading>) -> Result<Layer> {
         let problem = format!("cannot read the {} directory {:?}", self.role, self.path);
-        Layer::new(self.path, self.handle, role, reading.clone())
+        Layer::new(self.path.clone(), root, role, reading.clone())
             .map_err(|errno| Error::io(problem, errno).remedy("check its permissions and its disk"))
     }
 }
@@ -102,9 +104,17 @@ impl Roots {
         let descriptors = Self::descriptor_budget(options)?;
         let lowers = options.lowers.iter().chain(&options.data_lowers);
         let roots = Self {
-            lowers: lowers.map(|path| Root::open("lower", path)).collect::<Result<_>>()?,
-            upper: options.upper.as_deref().map(|path| Root::open("upper", path)).transpose()?,
-            work: options.work.as_deref().map(|path| Root::open("work", path)).transpose()?,
+            lowers: lowers.map(|path| Root::open("lower", path, options)).collect::<Result<_>>()?,
+            upper: options
+                .upper
+                .as_deref()
+                .map(|path| Root::open("upper", path, options))
+                .transpose()?,
+            work: options
+                .work
+                .as_deref()
+                .map(|path| Root::open("work", path, options))
+                .transpose()?,
             descriptors,
         };
         let size = (roots.lowers.len() + descriptors) as u64 + fds::RESERVE;

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
+use layer::Data;
 use writeback::FileId;
 
 use super::meter::Meter;
@@ -108,7 +109,7 @@ impl Change<'_> {
     }
 
     /// For a copy that is to have the attributes `stat`, and the data of `data`.
-    pub fn reserve_copy(&mut self, stat: &Stat, data: Option<&Handle>) -> Result<()> {
+    pub fn reserve_copy(&mut self, stat: &Stat, data: Option<&dyn Data>) -> Result<()> {
         match self.meter() {
             Some(meter) if stat.is_file() => self.reserve(meter.copy_bytes(data, stat.size)?, 1),
             _ => self.reserve_inode(stat.kind),
@@ -116,7 +117,7 @@ impl Change<'_> {
     }
 
     /// For the data of a metadata-only copy.
-    pub fn reserve_data(&mut self, data: &Handle, size: u64) -> Result<()> {
+    pub fn reserve_data(&mut self, data: &dyn Data, size: u64) -> Result<()> {
         match self.meter().filter(|meter| !meter.charges_holes()) {
             Some(meter) => self.reserve(meter.copy_bytes(Some(data), size)?, 0),
             None => Ok(()),

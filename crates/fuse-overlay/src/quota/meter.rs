@@ -2,8 +2,10 @@
 
 use std::ops::Range;
 
+use layer::Data;
+
 use crate::options::Feature;
-use crate::sys::{Access, Errno, Filesystem, Handle, Place, Result, ResultExt, Stat};
+use crate::sys::{Access, Errno, Filesystem, Handle, Place, Result, ResultExt, SeekFrom, Stat};
 use crate::tree::Tree;
 use crate::upper::Upper;
 
@@ -85,7 +87,7 @@ impl Meter {
     }
 
     /// What a copy of size `size` takes, with as much of `data` as fits.
-    pub fn copy_bytes(self, data: Option<&Handle>, size: u64) -> Result<u64> {
+    pub fn copy_bytes(self, data: Option<&dyn Data>, size: u64) -> Result<u64> {
         let Some(data) = data.filter(|_| !self.charges_holes()) else {
             return Ok(if self.charges_holes() { self.round_up(size) } else { 0 });
         };
@@ -130,9 +132,9 @@ fn held_ranges(file: &Handle, within: &Range<u64>, dense: Option<u64>) -> Result
     let mut held = Vec::from_iter(dense.map(|size| 0..size));
     let mut at = dense.map_or(within.start, |_| within.end);
     while at < within.end
-        && let Some(start) = file.seek_data(at).unless(&[Errno::NXIO, Errno::INVAL])?
+        && let Some(start) = file.seek(SeekFrom::Data(at)).unless(&[Errno::NXIO, Errno::INVAL])?
     {
-        at = file.seek_hole(start)?.max(start + 1);
+        at = file.seek(SeekFrom::Hole(start))?.max(start + 1);
         held.push(start..at);
     }
     Ok(held)

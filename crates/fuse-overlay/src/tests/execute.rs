@@ -9,6 +9,7 @@ use super::model::{LINK_TARGET, pattern, time};
 use super::steps::{Fault, Op};
 use crate::node::Node;
 use crate::ops::{Caller, Location, NewEntry, SetAttr, Writer};
+use crate::options::Feature;
 use crate::overlay::Overlay;
 use crate::sys::process::Owner;
 use crate::sys::{Errno, FileType, Result, fault};
@@ -76,14 +77,21 @@ pub fn execute(core: &Overlay, op: Op, at: &Operand, to: &Operand) -> Result<Opt
             let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
             core.fallocate(at.node(), mode as u32, start as u64, length as u64, Writer::ROOT)
         }
-        Op::CopyRange(from, start, length) => core
-            .copy_file_range(
-                (at.node(), from as u64),
-                (to.node(), start as u64),
-                length as u64,
-                Writer::ROOT,
-            )
-            .map(drop),
+        Op::CopyRange(from, start, length) => {
+            let (from, to) = ((&**at.node(), from as u64), (to.node(), start as u64));
+            match core.copy_file_range(from, to, length as u64, Writer::ROOT) {
+                // The kernel then reads and writes.
+                Err(Errno::XDEV)
+                    if core.options.overrides.lower_kind.is_some()
+                        && core.options.allows(Feature::CopyFileRange) =>
+                {
+                    let mut data = vec![0; length];
+                    let count = crate::ops::read(&core.tree, from.0, from.1, &mut data)?;
+                    core.write(to.0, to.1, &data[..count], Writer::ROOT).map(drop)
+                }
+                copied => copied.map(drop),
+            }
+        }
         Op::Fsync => core.durability.fsync(at.node(), false),
         other => panic!("{other:?} is no request"),
     }

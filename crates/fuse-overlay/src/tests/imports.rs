@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 /// Each may import only from those after it.
 const ORDER: &str = "internals mount tools fuse ops overlay quota durability tree node lower upper \
-                     listing layer ids ino format options saved fds cache error sync sys";
+                     listing base ids ino options saved fds cache sync sys";
 
 fn sources(path: &Path) -> Vec<PathBuf> {
     match std::fs::read_dir(path) {

@@ -7,6 +7,7 @@ mod faults;
 mod home;
 mod imports;
 mod layers;
+mod memory;
 mod model;
 mod properties;
 #[cfg(feature = "shuttle")]

@@ -35,7 +35,15 @@ fn holds(quick_cases: u32, faults: Option<f64>, world: fn(&Plan) -> World) {
 
 #[test]
 fn the_merged_tree_equals_the_model() {
-    holds(300, None, World::new);
+    holds(220, None, World::new);
+}
+
+#[test]
+fn lower_layers_in_memory_give_the_same_tree() {
+    holds(80, None, |plan| {
+        let setup = Setup { lowers_in_memory: true, ..plan.setup.clone() };
+        World::new(&Plan { setup, ..plan.clone() })
+    });
 }
 
 #[test]

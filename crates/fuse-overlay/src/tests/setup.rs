@@ -9,6 +9,7 @@ use layer::format::names::Namespace;
 use proptest::prelude::*;
 use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
 
+use super::memory::InMemory;
 use crate::options::{Feature, Options, RedirectDir};
 use crate::sys::{XattrFlags, process};
 
@@ -28,6 +29,7 @@ pub struct Setup {
     /// Treats the upper as journalled, so that copy-ups and replacements keep records.
     pub journal: bool,
     pub disabled: Vec<Feature>,
+    pub lowers_in_memory: bool,
 }
 
 impl Setup {
@@ -74,6 +76,7 @@ impl Setup {
                     descriptors,
                     journal,
                     disabled,
+                    lowers_in_memory: false,
                 }
             },
         )
@@ -105,8 +108,9 @@ impl Setup {
             options.redirect_dir = RedirectDir::Follow;
         }
         options.xattr_permissions = self.owner_override.then_some(OwnerOverride::Containers);
-        options.rigging.descriptors = self.descriptors;
-        options.rigging.journal = self.journal;
+        options.overrides.descriptors = self.descriptors;
+        options.overrides.journal = self.journal;
+        options.overrides.lower_kind = self.lowers_in_memory.then_some(InMemory::load);
         // The flusher then runs only when a test asks for it.
         options.budget.flush_age = Duration::from_secs(3600);
         options

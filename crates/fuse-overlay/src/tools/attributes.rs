@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 
-use layer::Layer;
+use layer::{Data, Layer, LayerPlace};
 
-use crate::sys::{FileType, Handle, Place, Result, Timespec};
+use crate::sys::{FileType, Result, Timespec};
 use crate::tree::Tree;
 
 /// All that the mount shows of an entry but its data, its identity, its atime and its ctime.
@@ -24,13 +24,13 @@ pub struct Attributes {
     pub xattrs: BTreeMap<OsString, Vec<u8>>,
 }
 
-pub fn same_data(a: &Handle, b: &Handle) -> Result<bool> {
+pub fn same_data(a: &dyn Data, b: &dyn Data) -> Result<bool> {
     let second = b.stat()?;
     Ok(a.stat()?.identity() == second.identity()
         || a.has_data_of(b)? && (second.size == b.data_bytes(second.size)? || b.has_data_of(a)?))
 }
 
-pub(super) fn attributes(tree: &Tree, layer: &Layer, place: Place<'_>) -> Result<Attributes> {
+pub(super) fn attributes(tree: &Tree, layer: &Layer, place: LayerPlace<'_>) -> Result<Attributes> {
     let stat = layer.stat(place)?;
     let mut xattrs = layer.xattrs(place)?;
     for (name, value) in &mut xattrs {

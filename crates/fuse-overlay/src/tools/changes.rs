@@ -75,7 +75,7 @@ struct Visit {
 }
 
 fn is_same_directory(a: &Stack, b: &Stack) -> sys::Result<bool> {
-    let identity = |stack: &Stack| sys::Result::Ok(stack.top().handle()?.stat()?.identity());
+    let identity = |stack: &Stack| sys::Result::Ok(stack.top().stat()?.identity());
     Ok(a.redirect() == b.redirect() && (a.redirect().is_some() || identity(a)? == identity(b)?))
 }
 
@@ -200,12 +200,12 @@ fn differs(tree: &Tree, Entry { node, stat }: &Entry, before: &LowerEntry) -> sy
     if node.is_upper() && !node.is_dir() && stat.nlink > 1 && !kept_links {
         return Ok(true);
     }
-    let old = before.lower.with_place(|place| attributes(tree, before.lower.layer(), place))?;
+    let old = before.lower.with_place(|layer, place| attributes(tree, layer, place))?;
     if old != tree.with_place(node, |layer, place| attributes(tree, layer, place))? {
         return Ok(true);
     }
     match before.lower.file().filter(|_| old.size > 0) {
-        Some(file) => Ok(!same_data(&*tree.data(node)?, &file.open_data()?)?),
+        Some(file) => Ok(!same_data(&*tree.data(node)?, &*file.open_data()?)?),
         None => Ok(false),
     }
 }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use host::Result;
+use layer::DirLayer;
 use layer::format::names::{self, Marker};
 use layer::format::{Malformed, Note, Override, Redirect};
 use serde::Serialize;
@@ -14,6 +15,7 @@ use super::unfollowed::ignores_redirect;
 use super::{Context, make_durable, no_upper};
 use crate::durability::RecordKind;
 use crate::node::Node;
+use crate::overlay::Overlay;
 use crate::sys::{self, Access, Errno, Handle, Place, ResultExt};
 use crate::tree::Tree;
 use crate::upper::{Journal, Predecessors, STATE_DIR, Upper};
@@ -127,9 +129,10 @@ fn mend(upper: &Upper, place: Place<'_>, cure: Cure) -> sys::Result<bool> {
 }
 
 /// Repairs what it can if the overlay is writable.
-pub(super) fn check(tree: &Tree, dangling: Dangling) -> Result<Vec<Problem>> {
+pub(super) fn check(overlay: &Overlay, dangling: Dangling) -> Result<Vec<Problem>> {
+    let tree = &*overlay.tree;
     let layer = tree.upper_layer().map_err(|_| no_upper())?;
-    let mut problems = Vec::from_iter(check_top_lower(tree)?);
+    let mut problems = Vec::from_iter(check_top_lower(&overlay.top_lower)?);
     let mut waiting = vec![(tree.root.clone(), layer.path.clone())];
     while let Some((dir, dir_path)) = waiting.pop() {
         let handle = tree.upper_dir(&dir).doing("open", &dir_path)?;
@@ -159,8 +162,7 @@ pub(super) fn check(tree: &Tree, dangling: Dangling) -> Result<Vec<Problem>> {
 }
 
 /// Only `apply` writes to a lower layer, so this is never repaired here.
-fn check_top_lower(tree: &Tree) -> Result<Option<Problem>> {
-    let Some(top) = tree.layers.lowers.layers().next() else { return Ok(None) };
+fn check_top_lower(top: &DirLayer) -> Result<Option<Problem>> {
     let path = top.path.join(STAGING_DIR);
     let found = top.root.entry(OsStr::new(STAGING_DIR)).stat().found().doing("read", &path)?;
     Ok(found.map(|_| problem(ProblemKind::Staging, path, UNFINISHED_APPLY)))

@@ -8,6 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use host::{Error, Result};
+use layer::Data;
 use layer::format::names;
 use tar::EntryType;
 
@@ -15,7 +16,7 @@ use super::attributes::{Attributes, attributes};
 use super::changes::{Changed, changed_nodes};
 use super::{Change, ChangeKind, Context, archive};
 use crate::node::Node;
-use crate::sys::{FileType, Handle, Timespec};
+use crate::sys::{FileType, Timespec};
 use crate::tree::Tree;
 
 const BUFFER: usize = 256 << 10;
@@ -95,7 +96,7 @@ impl Exporter<'_> {
         let kind = kind.unwrap_or(EntryType::Regular);
         archive::write_header(self.out, name.as_bytes(), kind, &attributes)
             .map_err(cannot_write)?;
-        data.map_or(Ok(()), |data| self.data(path, &data, attributes.size))
+        data.map_or(Ok(()), |data| self.data(path, &*data, attributes.size))
     }
 
     fn adapt(&self, attributes: &mut Attributes, path: &Path) -> Result<()> {
@@ -114,7 +115,7 @@ impl Exporter<'_> {
         Ok(())
     }
 
-    fn data(&mut self, path: &Path, file: &Handle, size: u64) -> Result<()> {
+    fn data(&mut self, path: &Path, file: &dyn Data, size: u64) -> Result<()> {
         for offset in (0..size).step_by(BUFFER) {
             let piece = &mut self.buffer[..(size - offset).min(BUFFER as u64) as usize];
             if file.read_at(piece, offset).doing("read", path)? < piece.len() {

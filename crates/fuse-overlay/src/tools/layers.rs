@@ -122,7 +122,7 @@ impl Layers {
     pub fn check(&self) -> Result<Vec<Problem>> {
         let overlay = self.read_as_it_is()?;
         self.refuse_if_served()?;
-        Ok(sorted([self.leftovers()?, check(&overlay.tree, Dangling::Keep)?].concat()))
+        Ok(sorted([self.leftovers()?, check(&overlay, Dangling::Keep)?].concat()))
     }
 
     /// Like [`check`](Self::check), and mends what can be mended without losing data.
@@ -138,7 +138,7 @@ impl Layers {
 
     fn mend(&self, dangling: Dangling) -> Result<Vec<Problem>> {
         let mut problems = self.leftovers()?;
-        let in_layers = self.write(|overlay, _| check(&overlay.tree, dangling))?;
+        let in_layers = self.write(|overlay, _| check(overlay, dangling))?;
         let remaining = self.leftovers()?;
         problems.iter_mut().for_each(|problem| problem.repaired = !remaining.contains(problem));
         Ok(sorted([problems, in_layers].concat()))

@@ -28,7 +28,7 @@ pub use check::{Problem, ProblemKind};
 pub use export::export;
 pub use flatten::Flattened;
 use host::{Error, Result};
-use layer::Layer;
+use layer::DirLayer;
 pub use layer::Outside;
 pub use layers::Layers;
 pub use review::{Detail, Review};
@@ -70,7 +70,7 @@ fn names_in(listing: &Listing) -> impl Iterator<Item = OsString> {
 }
 
 /// `file` is a regular file or a directory, open for anything.
-fn make_durable(layer: &Layer, file: &Handle) -> sys::Result<()> {
+fn make_durable(layer: &DirLayer, file: &Handle) -> sys::Result<()> {
     let synced = match file.access() {
         Access::Path => layer.open(file.place(), Access::Read)?.fsync(),
         _ => file.fsync(),

@@ -88,9 +88,9 @@ pub(super) fn refuse_unfollowed_redirect(tree: &Tree, dir: &Node, path: &Path) -
         let (layer, handle) = (tree.upper_layer()?, tree.upper_dir(dir)?);
         let marks = layer.marks(handle.place())?;
         let is_renamed =
-            marks.redirect.is_some() && !marks.opaque && !layer.has_opaque_file(&handle)?;
+            marks.redirect.is_some() && !marks.opaque && !layer.has_opaque_file(&*handle)?;
         let may_be_foreign = tree.layers.reading.namespace != Namespace::Trusted;
-        let whiteouts = if may_be_foreign { layer.list(&handle)?.whiteouts } else { Vec::new() };
+        let whiteouts = if may_be_foreign { layer.list(&*handle)?.whiteouts } else { Vec::new() };
         Ok((handle, whiteouts, is_renamed))
     };
     let Some((handle, whiteouts, is_renamed)) = read().found().doing("read", path)? else {

@@ -6,12 +6,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use host::{Error, Result};
+use layer::Inode;
 
 use super::Context;
 use super::attributes::{Attributes, attributes};
 use super::changes::Changed;
 use super::selection::{Choices, Take};
-use crate::sys::{self, FileType, Handle, ResultExt};
+use crate::sys::{self, FileType, ResultExt};
 use crate::tree::Tree;
 
 /// A regular file or a symlink, as it is in the lower layers or in the merged tree.
@@ -24,14 +25,14 @@ pub struct FileVersion {
 }
 
 enum Content {
-    File(Arc<Handle>),
+    File(Arc<dyn Inode>),
     Bytes(Vec<u8>),
 }
 
 impl FileVersion {
     fn new(
         found: Attributes,
-        open: impl FnOnce() -> sys::Result<Arc<Handle>>,
+        open: impl FnOnce() -> sys::Result<Arc<dyn Inode>>,
     ) -> sys::Result<Option<Self>> {
         let mode = found.kind.as_raw_mode() | found.perm;
         let (size, content) = match found.kind {
@@ -72,8 +73,8 @@ pub(super) fn compare(tree: &Tree, choices: &Choices, visit: Visitor) -> Result<
         let read = || {
             let _entered = tree.enter();
             let old = before.as_ref().and_then(|it| it.lower.file()).map(|file| {
-                let found = file.with_place(|place| attributes(tree, file.dir().layer(), place))?;
-                FileVersion::new(found, || file.open_data().map(Arc::new))
+                let found = file.with_place(|layer, place| attributes(tree, layer, place))?;
+                FileVersion::new(found, || file.open_data())
             });
             let new = node
                 .as_ref()

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use layer::Layer;
+use layer::{AsPlace, Inode, Layer, LayerPlace};
 
 use super::Tree;
 use crate::lower::Lower;
@@ -16,7 +16,7 @@ impl Tree {
     pub fn with_place<T>(
         &self,
         node: &Arc<Node>,
-        look: impl FnOnce(&Layer, Place<'_>) -> Result<T>,
+        look: impl FnOnce(&Layer, LayerPlace<'_>) -> Result<T>,
     ) -> Result<T> {
         let lower = {
             let state = node.state();
@@ -24,13 +24,15 @@ impl Tree {
         };
         match lower {
             Some(None) => Err(Errno::STALE),
-            Some(Some(lower)) => lower.with_place(|place| look(lower.layer(), place)),
-            None if node.is_dir() => look(self.upper_layer()?, self.upper_dir(node)?.place()),
+            Some(Some(lower)) => lower.with_place(look),
+            None if node.is_dir() => {
+                look(self.upper_layer()?, self.upper_dir(node)?.place().as_place())
+            }
             None => {
                 let layer = self.upper_layer()?;
                 match self.caches.fds.get(node.upper_key()) {
-                    Some(handle) => look(layer, handle.place()),
-                    None => self.with_upper_entry(node, |place| look(layer, place)),
+                    Some(handle) => look(layer, handle.place().as_place()),
+                    None => self.with_upper_entry(node, |place| look(layer, place.as_place())),
                 }
             }
         }
@@ -166,35 +168,33 @@ impl Tree {
 
     /// Like [`Self::data`], but with the size, and takes no place in the cache of descriptors.
     /// [Confirm](Self::confirm_data) the data after reading it.
-    pub fn data_for_one_read(&self, node: &Node) -> Result<(Arc<Handle>, u64)> {
+    pub fn data_for_one_read(&self, node: &Node) -> Result<(Arc<dyn Inode>, u64)> {
         let lower = node.state().lower_file().cloned();
-        let handle = match (lower, self.caches.fds.get(node.lower_key())) {
+        let handle = match (lower, self.caches.fds.get_lower(node.lower_key())) {
             (None, _) => self.open_upper(node, Access::Read)?,
             (Some(_), Some(handle)) => handle,
-            (Some(lower), None) => {
-                return lower.open_data_with_size().map(|(handle, size)| (Arc::new(handle), size));
-            }
+            (Some(lower), None) => return lower.open_data_with_size(),
         };
         handle.stat().map(|stat| (handle, stat.size))
     }
 
     /// A regular file's data, wherever it is now.
-    pub fn data(&self, node: &Node) -> Result<Arc<Handle>> {
+    pub fn data(&self, node: &Node) -> Result<Arc<dyn Inode>> {
         let lower = match node.state().lower() {
             _ if !node.is_file() => return Err(Errno::INVAL),
             Some(Lower::File(file)) => Some(file.clone()),
             _ => None,
         };
-        let Some(lower) = lower else { return self.upper_file(node, Access::Read) };
-        match self.caches.fds.get(node.lower_key()) {
+        let Some(lower) = lower else { return Ok(self.upper_file(node, Access::Read)?) };
+        match self.caches.fds.get_lower(node.lower_key()) {
             Some(handle) => Ok(handle),
             // A crash during a truncation leaves an empty copy that still has its marker.
             None if node.is_upper() && self.upper_handle(node)?.stat()?.size == 0 => {
-                self.upper_file(node, Access::Read)
+                Ok(self.upper_file(node, Access::Read)?)
             }
             None => {
                 let data = lower.open_data().found()?.ok_or(Errno::STALE)?;
-                Ok(self.caches.fds.keep(node.lower_key(), data))
+                Ok(self.caches.fds.keep_lower(node.lower_key(), data))
             }
         }
     }

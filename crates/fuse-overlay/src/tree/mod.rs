@@ -15,7 +15,7 @@ mod walk;
 use std::ffi::OsStr;
 use std::sync::Arc;
 
-use layer::{Layer, Reading};
+use layer::{DirLayer, Reading};
 pub use name_change::Step;
 pub use readdir::DirEntry;
 pub use reload::{Reloaded, Stale};
@@ -36,7 +36,7 @@ type Listener = Box<dyn Fn(&Node) + Send + Sync>;
 /// The layer above the lower ones.
 pub enum Top {
     None,
-    ReadOnly(Arc<Layer>),
+    ReadOnly(DirLayer),
     Writable(Upper),
 }
 
@@ -114,7 +114,7 @@ impl Tree {
         }
     }
 
-    pub fn upper_layer(&self) -> Result<&Layer> {
+    pub fn upper_layer(&self) -> Result<&DirLayer> {
         match &self.layers.top {
             Top::None => Err(Errno::ROFS),
             Top::ReadOnly(layer) => Ok(layer),

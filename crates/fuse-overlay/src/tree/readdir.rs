@@ -164,7 +164,7 @@ impl Tree {
             return stack.ok_or(Errno::STALE)?.listing();
         }
         let (layer, handle) = (self.upper_layer()?, self.upper_dir(dir)?);
-        let mut own = self.caches.fds.opening(|| layer.list(&handle))?;
+        let mut own = self.caches.fds.opening(|| layer.list(&*handle))?;
         if layer.filesystem == Filesystem::Remote {
             own.entries.retain(|entry| !stands_for_deleted_file(&entry.name));
         }

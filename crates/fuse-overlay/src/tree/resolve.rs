@@ -124,7 +124,7 @@ impl Tree {
         let stack = parent.stack();
         let dir = parent.is_upper().then(|| self.upper_dir(parent)).transpose()?;
         if let Some(dir) = &dir {
-            match self.upper_layer()?.probe(dir, name, false)? {
+            match self.upper_layer()?.probe(&**dir, name, false)? {
                 Probe::Whiteout | Probe::Covered => return Ok(None),
                 Probe::Missing => {}
                 Probe::Found(stat) => {
@@ -138,7 +138,7 @@ impl Tree {
         }
         let below = look_below(stack.as_ref(), name);
         if let Some(dir) = dir.filter(|_| !matches!(below, Ok(None)))
-            && self.upper_layer()?.has_whiteout_file(&dir, name)?
+            && self.upper_layer()?.has_whiteout_file(&*dir, name)?
         {
             return Ok(None);
         }
@@ -152,7 +152,7 @@ impl Tree {
             && stat.nlink > 1
             && self.can_index(&stat)
         {
-            let origin = Index::origin(lower.layer(), &file.open(Access::Path)?, number)?;
+            let origin = lower.open(Access::Path)?.origin(number)?;
             let name = Index::entry_name(&origin);
             if let Some(stat) = index.find(self.upper_layer()?, &name)? {
                 let state = self.upper_file_state(&index.dir, None, &name, &stat, Some(file))?;
@@ -177,7 +177,7 @@ impl Tree {
     ) -> Result<State> {
         let layer = self.upper_layer()?;
         let dir = self.caches.fds.opening(|| layer.open_dir(parent, name))?;
-        let marks = layer.dir_marks(parent, name, &dir)?;
+        let marks = layer.dir_marks(parent, name, &*dir)?;
         let below = match marks.redirect {
             None if marks.opaque => None,
             None => look_below(stack, name)?,

@@ -7,10 +7,12 @@
 use std::ffi::OsStr;
 use std::sync::Arc;
 
+use layer::Data;
+
 use super::Tree;
 use crate::lower::{Lower, LowerFile};
 use crate::node::{Node, Pages, State};
-use crate::sys::{Errno, Handle, Result, ResultExt, Stat};
+use crate::sys::{Errno, Result, ResultExt, Stat};
 
 /// The node's file, if only a lower layer has it.
 pub(super) fn lower_only(node: &Node) -> Option<LowerFile> {
@@ -25,7 +27,7 @@ impl Tree {
     }
 
     /// ESTALE if a lower file has been written to. Call it after reading from `data`.
-    pub fn confirm_data(&self, node: &Node, data: &Handle) -> Result<()> {
+    pub fn confirm_data(&self, node: &Node, data: &dyn Data) -> Result<()> {
         lower_only(node).map_or(Ok(()), |file| file.confirm_data(data))
     }
 
@@ -37,7 +39,7 @@ impl Tree {
     /// Points a node at the version that its name leads to now. The caller knows that the kernel
     /// has no page of the old one, and tells it the new size.
     pub fn take_new_version(&self, node: &Node) -> Result<Stat> {
-        match self.caches.fds.get(node.lower_key()) {
+        match self.caches.fds.get_lower(node.lower_key()) {
             // Another request has read the old version.
             Some(_) => Err(Errno::STALE),
             None => self.switch_version(node, 0),
@@ -74,11 +76,11 @@ impl Tree {
             (Err(error @ (Errno::STALE | Errno::NOENT)), Some(file)) => (error, file),
             (outcome, _) => return outcome,
         };
-        let named = file.with_place(|place| place.stat());
+        let named = file.with_place(|_, place| place.stat());
         if error == Errno::STALE && named.is_ok_and(|now| file.has_data_of(&now)) {
             return Err(error);
         }
-        if let Some(data) = self.caches.fds.get(node.lower_key()) {
+        if let Some(data) = self.caches.fds.get_lower(node.lower_key()) {
             let stat = file.dir().layer().stat(data.place())?;
             if file.has_data_of(&stat) {
                 return self.shown(node, stat);
@@ -88,14 +90,14 @@ impl Tree {
             return self.take_new_version(node).and_then(|_| self.getattr(node));
         }
         // The kernel may have all of the old version in its pages.
-        self.shown(node, file.last_attributes(file.dir().layer().root.stat()?))
+        self.shown(node, file.last_attributes(file.dir().layer().root_stat))
     }
 
     /// The node has lost its name. Its readers go on while the daemon has their version open.
     pub(super) fn leave_lower(&self, node: &Node, state: &mut State) {
         let (fds, key) = (&self.caches.fds, node.lower_key());
-        if let Some((file, data)) = state.lower_file().zip(fds.get(key))
-            && file.confirm_data(&data).is_err()
+        if let Some((file, data)) = state.lower_file().zip(fds.get_lower(key))
+            && file.confirm_data(&*data).is_err()
         {
             fds.remove(key);
         }

@@ -26,7 +26,7 @@ impl Tree {
         let gone = [Errno::NOENT, Errno::STALE];
         let mut waiting = vec![top.clone()];
         while let Some(dir) = waiting.pop() {
-            let listed = self.upper_dir(&dir).and_then(|handle| layer.list(&handle));
+            let listed = self.upper_dir(&dir).and_then(|handle| layer.list(&*handle));
             let Some(listing) = listed.unless(&gone)? else { continue };
             visit(&dir, &listing.entries)?;
             for entry in listing.entries.iter().filter(|entry| entry.kind.is_dir()) {

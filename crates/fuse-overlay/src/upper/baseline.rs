@@ -6,7 +6,7 @@
 use std::ffi::OsStr;
 use std::sync::Arc;
 
-use layer::Layer;
+use layer::DirLayer;
 use layer::format::inode_key;
 use parking_lot::Mutex;
 
@@ -56,11 +56,11 @@ impl Baseline {
         Self { log: Mutex::default(), top_lower }
     }
 
-    fn roots(&self, upper: &Layer) -> [u64; 2] {
+    fn roots(&self, upper: &DirLayer) -> [u64; 2] {
         [&upper.root_stat, &self.top_lower].map(inode_key)
     }
 
-    fn inherited_header(&self, upper: &Layer) -> Result<Option<Header>> {
+    fn inherited_header(&self, upper: &DirLayer) -> Result<Option<Header>> {
         let (since, roots) = (baseline_v1::since(upper, self.top_lower.ino)?, self.roots(upper));
         Ok(since.map(|since| Header { since, history: History::Version1, roots }))
     }
@@ -135,7 +135,7 @@ impl Baseline {
         self.log.lock().file = None;
     }
 
-    pub fn read(&self, upper: &Layer, work: Option<&Handle>) -> Result<Contents> {
+    pub fn read(&self, upper: &DirLayer, work: Option<&Handle>) -> Result<Contents> {
         let open = |work: &Handle| work.open_dir(OsStr::new(STATE_DIR)).found();
         let state_dir = work.map(open).transpose()?.flatten();
         let open = |dir: &Handle| dir.entry(OsStr::new(FILE)).open(Access::Read).found();

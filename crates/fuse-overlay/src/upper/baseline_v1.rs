@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
 
-use layer::Layer;
+use layer::DirLayer;
 use layer::format::names::Namespace;
 
 use super::Upper;
@@ -21,7 +21,7 @@ fn xattr(space: Namespace) -> OsString {
 }
 
 /// When the baseline began. `None` in a copy of both layers, where every ctime is that of the copying.
-pub(super) fn since(upper: &Layer, top_lower_ino: u64) -> Result<Option<i64>> {
+pub(super) fn since(upper: &DirLayer, top_lower_ino: u64) -> Result<Option<i64>> {
     let mut latest = None;
     for space in NAMESPACES {
         let value = upper.stored_xattr(upper.root.place(), &xattr(space))?.unwrap_or_default();

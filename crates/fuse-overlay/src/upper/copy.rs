@@ -3,15 +3,15 @@
 use std::ffi::{OsStr, OsString};
 use std::ops::Range;
 
-use layer::Layer;
 use layer::format::acl;
 use layer::format::names::{self, ACCESS_ACL};
+use layer::{Data, Layer, LayerPlace};
 
 use super::{FileSpec, TempFile, Upper};
 use crate::base::{Initial, XattrDigests};
 use crate::fds::Descriptors;
 use crate::sys::process::Owner;
-use crate::sys::{self, Errno, FileType, Handle, Result, ResultExt, Stat, XattrFlags};
+use crate::sys::{Errno, FileType, Handle, Result, ResultExt, Stat, XattrFlags};
 
 /// Below this size, looking for holes costs more than it saves.
 const DENSE_UP_TO: u64 = 64 << 10;
@@ -24,11 +24,11 @@ fn is_small(size: u64, source: &Stat) -> bool {
 /// A file to copy.
 pub struct Original<'a> {
     pub layer: &'a Layer,
-    pub file: &'a Handle,
+    pub place: LayerPlace<'a>,
     /// What the copy is to have.
     pub stat: Stat,
     /// `None` if there is none to copy.
-    pub data: Option<&'a Handle>,
+    pub data: Option<&'a dyn Data>,
 }
 
 pub struct Copied {
@@ -49,7 +49,7 @@ impl Upper {
     ) -> Result<Copied> {
         let stat = original.stat;
         let target = match stat.kind {
-            FileType::Symlink => original.layer.read_link(original.file.place())?,
+            FileType::Symlink => original.layer.read_link(original.place)?,
             _ => OsString::new(),
         };
         let owner = Owner { uid: stat.uid, gid: stat.gid };
@@ -75,9 +75,10 @@ impl Upper {
     }
 
     /// Returns whether `to` shares the blocks of `from` now.
-    fn reflink(&self, from: &Handle, to: &Handle, size: u64) -> Result<bool> {
+    fn reflink(&self, from: &dyn Data, to: &Handle, size: u64) -> Result<bool> {
         // Whatever keeps a reflink from working either shows again in the copy, or does not matter.
-        let is_shared = self.abilities.reflink && to.reflink_from(from).is_ok();
+        let is_shared = self.abilities.reflink
+            && from.whole_file().is_some_and(|it| to.reflink_from(it).is_ok());
         if is_shared && to.stat()?.size != size {
             to.truncate(size)?;
         }
@@ -85,7 +86,7 @@ impl Upper {
     }
 
     /// Returns a hash of the data if it was read, which spares the baseline a second reading.
-    fn copy_small(&self, from: &Handle, to: &Handle, size: u64) -> Result<Option<u64>> {
+    fn copy_small(&self, from: &dyn Data, to: &Handle, size: u64) -> Result<Option<u64>> {
         if self.reflink(from, to, size)? {
             return Ok(None);
         }
@@ -95,11 +96,11 @@ impl Upper {
         if length < data.len() {
             to.truncate(size)?;
         }
-        Ok(Some(sys::hash(&data)))
+        Ok(Some(layer::hash(&data)))
     }
 
     /// Gives `to` the first `size` bytes of `from`, and that size. Holes stay holes.
-    pub fn copy_data(&self, from: &Handle, to: &Handle, size: u64) -> Result<()> {
+    pub fn copy_data(&self, from: &dyn Data, to: &Handle, size: u64) -> Result<()> {
         if self.reflink(from, to, size)? {
             return Ok(());
         }
@@ -117,11 +118,12 @@ impl Upper {
     }
 
     /// Returns where the copy ends, which is early if `from` has shrunk.
-    fn copy_range(&self, from: &Handle, to: &Handle, range: Range<u64>) -> Result<u64> {
+    fn copy_range(&self, from: &dyn Data, to: &Handle, range: Range<u64>) -> Result<u64> {
         let unable = [Errno::XDEV, Errno::INVAL, Errno::NOSYS, Errno::OPNOTSUPP, Errno::PERM];
         let mut offset = range.start;
-        while offset < range.end && self.abilities.copy_file_range {
-            match to.copy_range_from(from, offset, offset, range.end - offset).unless(&unable)? {
+        let whole = from.whole_file().filter(|_| self.abilities.copy_file_range);
+        while let Some(whole) = whole.filter(|_| offset < range.end) {
+            match to.copy_range_from(whole, offset, offset, range.end - offset).unless(&unable)? {
                 None | Some(0) => break,
                 Some(copied) => offset += copied,
             }
@@ -148,7 +150,7 @@ impl Upper {
         perm: &mut u32,
     ) -> Result<(bool, XattrDigests)> {
         let refused = [Errno::OPNOTSUPP, Errno::PERM, Errno::INVAL, Errno::ACCESS, Errno::OVERFLOW];
-        let (layer, place) = (original.layer, original.file.place());
+        let (layer, place) = (original.layer, original.place);
         let (mut has_acl, mut digests) = (false, XattrDigests::default());
         for name in layer.xattr_names(place)? {
             let Some(value) = layer.xattr(place, &name).unless(&refused)?.flatten() else {

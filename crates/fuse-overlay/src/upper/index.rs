@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 
 use layer::{Layer, format};
 
-use crate::sys::{Errno, Handle, Name, RawEntry, Result, ResultExt, Stat};
+use crate::sys::{Handle, Name, RawEntry, Result, Stat};
 
 pub struct Index {
     pub dir: Handle,
@@ -12,29 +12,6 @@ pub struct Index {
 
 impl Index {
     pub const DIR: &str = "index";
-
-    /// What identifies the lower file `file`, whose inode number in the overlay is `number`.
-    pub fn origin(layer: &Layer, file: &Handle, number: u64) -> Result<Vec<u8>> {
-        /// No filesystem uses this type of handle.
-        const NUMBER: u8 = 0xff;
-        // Falling back after a passing error would give the file a second entry.
-        let never = [
-            Errno::OPNOTSUPP,
-            Errno::NOSYS,
-            Errno::NOTTY,
-            Errno::PERM,
-            Errno::ACCESS,
-            Errno::INVAL,
-            Errno::BADF,
-            Errno::OVERFLOW,
-        ];
-        let exported =
-            file.export_handle().unless(&never)?.filter(|(_, handle)| handle.len() <= 100);
-        Ok(match (exported, layer.root.filesystem_uuid().unless(&never)?) {
-            (Some((kind, handle)), Some(uuid)) => format::index::origin(kind as u8, uuid, &handle),
-            _ => format::index::origin(NUMBER, [0; 16], &number.to_le_bytes()),
-        })
-    }
 
     pub fn entry_name(origin: &[u8]) -> Name {
         format::index::entry_name(origin).into()

@@ -24,7 +24,7 @@ pub use deleted::{DeletedFile, DeletedFiles};
 pub use entries::{Arrival, Occupant};
 pub use index::Index;
 pub use journal::{Entry as JournalEntry, Journal};
-use layer::Layer;
+use layer::DirLayer;
 use layer::format::Note;
 use layer::format::names::Marker;
 pub use own_session::OwnSession;
@@ -48,7 +48,7 @@ impl<'a> Slot<'a> {
 }
 
 pub struct Upper {
-    pub layer: Arc<Layer>,
+    pub layer: DirLayer,
     pub session: Arc<OwnSession>,
     pub abilities: Abilities,
     pub ours: Owner,
@@ -58,7 +58,7 @@ pub struct Upper {
 }
 
 impl Upper {
-    pub fn new(layer: Arc<Layer>, session: Arc<OwnSession>, abilities: Abilities) -> Self {
+    pub fn new(layer: DirLayer, session: Arc<OwnSession>, abilities: Abilities) -> Self {
         let ours = Owner::current();
         let has_reserved_blocks =
             layer.filesystem == Filesystem::Ext4 && ours.uid == 0 && !in_user_namespace();

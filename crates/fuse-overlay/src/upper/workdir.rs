@@ -10,7 +10,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use layer::format::names::DEFAULT_ACL;
 
 use super::Slot;
-use crate::sys::{Errno, Handle, Result, ResultExt, XattrFlags, Xattrs};
+use crate::sys::{Errno, Handle, Result, ResultExt, XattrFlags};
 
 /// The digit is the version of all that is inside.
 pub const STATE_DIR: &str = "tricklefs.1";
@@ -19,7 +19,7 @@ const TRUSTED_FLAG: &str = "user.tricklefs.trusted";
 
 /// Whether a mount with the workdir `work` wrote `trusted.` markers, or may have.
 pub fn had_trusted_markers(work: &Handle) -> bool {
-    let flag = Xattrs::new(false).get(work.entry(OsStr::new(STATE_DIR)), OsStr::new(TRUSTED_FLAG));
+    let flag = work.entry(OsStr::new(STATE_DIR)).xattr(OsStr::new(TRUSTED_FLAG));
     matches!(flag, Ok(Some(_)) | Err(Errno::ACCESS))
 }
 

@@ -9,17 +9,6 @@ use rustix::io;
 use super::{Errno, Extent, Handle, Result, call};
 use crate::sys;
 
-const PIECE: u64 = 64 << 10;
-
-fn hash_onto(hash: u64, data: &[u8]) -> u64 {
-    data.chunks(PIECE as usize).fold(hash, twox_hash::XxHash3_64::oneshot_with_seed)
-}
-
-/// What [`Handle::hash`] gives for a file with this data.
-pub fn hash(data: &[u8]) -> u64 {
-    hash_onto(0, data)
-}
-
 impl Handle {
     /// Fills `buffer`, or stops at the end of the file.
     pub fn read_at(&self, buffer: &mut [u8], offset: u64) -> Result<usize> {
@@ -38,16 +27,6 @@ impl Handle {
         let length = self.read_at(&mut bytes, 0)?;
         bytes.truncate(length);
         Ok(bytes)
-    }
-
-    /// Of the first `size` bytes.
-    pub fn hash(&self, size: u64) -> Result<u64> {
-        let (mut piece, mut hash) = (vec![0; size.min(PIECE) as usize], 0);
-        for offset in (0..size).step_by(PIECE as usize) {
-            let length = self.read_at(&mut piece[..(size - offset).min(PIECE) as usize], offset)?;
-            hash = hash_onto(hash, &piece[..length]);
-        }
-        Ok(hash)
     }
 
     /// Writes as much as fits, and fails only if nothing does.
@@ -95,44 +74,8 @@ impl Handle {
         call("btrfs_sync", || sys::commit_btrfs_transaction(self.as_fd()))
     }
 
-    pub fn seek_data(&self, offset: u64) -> Result<u64> {
-        call("lseek", || fs::seek(self, SeekFrom::Data(offset)))
-    }
-
-    pub fn seek_hole(&self, offset: u64) -> Result<u64> {
-        call("lseek", || fs::seek(self, SeekFrom::Hole(offset)))
-    }
-
-    /// The parts of the first `size` bytes that are not holes.
-    pub fn data_ranges(&self, size: u64) -> Result<Vec<Range<u64>>> {
-        super::data_ranges(size, |whence| call("lseek", || fs::seek(self, whence))).collect()
-    }
-
-    /// How many of the first `size` bytes are not holes.
-    pub fn data_bytes(&self, size: u64) -> Result<u64> {
-        Ok(self.data_ranges(size)?.iter().map(|range| range.end - range.start).sum())
-    }
-
-    /// Whether both have one size, and the same bytes wherever `other` has no hole.
-    pub fn has_data_of(&self, other: &Self) -> Result<bool> {
-        Ok(self.stat()?.size == other.stat()?.size && self.contains_data_of(other)?)
-    }
-
-    /// The same, but `other` may be shorter.
-    pub fn contains_data_of(&self, other: &Self) -> Result<bool> {
-        const PIECE: usize = 256 << 10;
-        let (mut ours, mut theirs) = (vec![0; PIECE], vec![0; PIECE]);
-        for range in other.data_ranges(other.stat()?.size)? {
-            for offset in range.clone().step_by(PIECE) {
-                let length = (range.end - offset).min(PIECE as u64) as usize;
-                let ours_read = self.read_at(&mut ours[..length], offset)?;
-                let theirs_read = other.read_at(&mut theirs[..length], offset)?;
-                if ours[..ours_read] != theirs[..theirs_read] {
-                    return Ok(false);
-                }
-            }
-        }
-        Ok(true)
+    pub fn seek(&self, whence: SeekFrom) -> Result<u64> {
+        call("lseek", || fs::seek(self, whence))
     }
 
     pub fn extents(&self) -> Result<Vec<(Range<u64>, Extent)>> {

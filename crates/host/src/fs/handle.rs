@@ -33,6 +33,8 @@ impl Access {
 pub struct Handle {
     pub(super) fd: OwnedFd,
     pub(super) access: Access,
+    /// Whether `getxattrat` and `listxattrat` may be tried. What is opened from here inherits this.
+    pub(super) tries_xattrat: bool,
 }
 
 /// A file that can be examined without opening it.
@@ -43,30 +45,32 @@ pub enum Place<'a> {
 }
 
 impl<'a> Place<'a> {
-    pub(super) fn parts(self) -> (&'a Handle, &'a OsStr) {
+    pub fn parts(self) -> (&'a Handle, Option<&'a OsStr>) {
         match self {
-            Self::Open(handle) => (handle, OsStr::new("")),
-            Self::Entry(dir, name) => (dir, name),
+            Self::Open(handle) => (handle, None),
+            Self::Entry(dir, name) => (dir, Some(name)),
         }
     }
 
     pub fn open(self, access: Access) -> Result<Handle> {
-        match self {
+        let opened = match self {
             Self::Open(handle) => Handle::open(CWD, &handle.proc_path(), access, OFlags::empty()),
             Self::Entry(dir, name) => Handle::open(dir, name.as_ref(), access, OFlags::NOFOLLOW),
-        }
+        };
+        Ok(opened?.with_xattrat(self.parts().0.tries_xattrat))
     }
 
     /// The file's path, as far as it is known, for a log line.
     pub fn describe(self) -> PathBuf {
         let (handle, name) = self.parts();
-        let path = std::fs::read_link(handle.proc_path()).unwrap_or_default();
-        if name.is_empty() { path } else { path.join(name) }
+        let path = std::fs::read_link(handle.proc_path()).unwrap_or_else(|_| "?".into());
+        path.iter().chain(name).collect()
     }
 
     pub fn read_link(self) -> Result<OsString> {
         let (handle, name) = self.parts();
-        let target = call("readlinkat", || fs::readlinkat(handle, name, Vec::new()))?;
+        let target =
+            call("readlinkat", || fs::readlinkat(handle, name.unwrap_or_default(), Vec::new()))?;
         Ok(OsString::from_vec(target.into_bytes()))
     }
 }
@@ -85,6 +89,14 @@ pub enum Filesystem {
 }
 
 impl Handle {
+    pub(super) fn new(fd: OwnedFd, access: Access) -> Self {
+        Self { fd, access, tries_xattrat: true }
+    }
+
+    pub fn with_xattrat(self, tries_xattrat: bool) -> Self {
+        Self { tries_xattrat, ..self }
+    }
+
     fn open(dir: impl AsFd, path: &Path, access: Access, extra: OFlags) -> Result<Self> {
         let open = |flags| call("openat", || fs::openat(&dir, path, flags, Mode::empty()));
         let flags = access.flags() | extra;
@@ -93,7 +105,7 @@ impl Handle {
             Err(Errno::PERM) => open(flags - OFlags::NOATIME),
             other => other,
         }?;
-        Ok(Self { fd, access })
+        Ok(Self::new(fd, access))
     }
 
     fn open_dir_with(dir: impl AsFd, path: &Path, extra: OFlags) -> Result<Self> {
@@ -121,12 +133,13 @@ impl Handle {
             flags if flags.contains(OFlags::RDWR) => Access::Write,
             _ => Access::Read,
         };
-        Ok(Self { fd, access })
+        Ok(Self::new(fd, access))
     }
 
     /// For reading where that is allowed, else just as a starting point.
     pub fn open_dir(&self, name: &OsStr) -> Result<Self> {
-        Self::open_dir_with(self, name.as_ref(), OFlags::NOFOLLOW)
+        Ok(Self::open_dir_with(self, name.as_ref(), OFlags::NOFOLLOW)?
+            .with_xattrat(self.tries_xattrat))
     }
 
     /// Whether `path`, within this directory's mount, could be opened and closed without error.
@@ -164,6 +177,10 @@ impl Handle {
 
     pub fn entry<'a>(&'a self, name: &'a OsStr) -> Place<'a> {
         Place::Entry(self, name)
+    }
+
+    pub fn at<'a>(&'a self, entry: Option<&'a OsStr>) -> Place<'a> {
+        entry.map_or(self.place(), |name| self.entry(name))
     }
 
     pub fn stat(&self) -> Result<Stat> {

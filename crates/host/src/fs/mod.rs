@@ -15,18 +15,16 @@ mod stat;
 mod xattr;
 
 pub use entries::{RawEntry, remove_tree};
-pub use file::hash;
 pub use flags::InodeFlags;
 pub use handle::{Access, Filesystem, Handle, Place};
 pub use holes::data_ranges;
 pub use read_only::ReadOnlyMounts;
-pub use rustix::fs::{FileType, RenameFlags, StatVfs, Timespec, XattrFlags};
+pub use rustix::fs::{FileType, RenameFlags, SeekFrom, StatVfs, Timespec, XattrFlags};
 pub use rustix::io::Errno;
 pub use stat::{
     SETGID, SETUID, STICKY, Stat, TIME_NOW, TIME_UNCHANGED, from_nanoseconds, has_changed_since,
     nanoseconds, now, timespec,
 };
-pub use xattr::Xattrs;
 
 pub use crate::sys::Extent;
 

@@ -16,21 +16,21 @@ pub struct ReadOnlyMounts(Mutex<HashMap<u64, Option<Arc<Handle>>>>);
 
 fn mount_read_only(file: &Handle) -> Result<Arc<Handle>> {
     let fd = call("open_tree", || sys::clone_mount_read_only(file.as_fd()))?;
-    Handle { fd, access: Access::Path }.place().open(Access::Read).map(Arc::new)
+    Handle::new(fd, Access::Path).place().open(Access::Read).map(Arc::new)
 }
 
 impl ReadOnlyMounts {
     /// `None` without privilege, and for a filesystem that has no file handles.
-    pub fn reopen(&self, file: Arc<Handle>) -> Option<Arc<Handle>> {
+    pub fn reopen(&self, file: &Handle) -> Option<Arc<Handle>> {
         if file.statvfs().ok()?.f_flag.contains(StatVfsMountFlags::RDONLY) {
-            return Some(file);
+            return Some(Arc::new(Handle::new(file.fd.try_clone().ok()?, file.access)));
         }
         let identity = file.stat().ok()?.identity();
-        let make = || mount_read_only(&file).or_log("share the pages of a layer");
+        let make = || mount_read_only(file).or_log("share the pages of a layer");
         let mount = self.0.lock().entry(identity.0).or_insert_with(make).clone()?;
         let (kind, handle) = file.export_handle().ok()?;
         let fd = call("open_by_handle_at", || sys::open_by_handle(mount.as_fd(), kind, &handle));
-        let reopened = Handle { fd: fd.ok()?, access: Access::Read };
+        let reopened = Handle::new(fd.ok()?, Access::Read);
         (reopened.stat().ok()?.identity() == identity).then(|| Arc::new(reopened))
     }
 

@@ -106,7 +106,8 @@ impl Place<'_> {
         let (handle, name) = self.parts();
         let flags = flags | AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT | AtFlags::EMPTY_PATH;
         let wanted = StatxFlags::BASIC_STATS | StatxFlags::BTIME;
-        let raw = call("statx", || rustix::fs::statx(handle, name, flags, wanted))?;
+        let raw =
+            call("statx", || rustix::fs::statx(handle, name.unwrap_or_default(), flags, wanted))?;
         let time = |at: StatxTimestamp| Timespec { tv_sec: at.tv_sec, tv_nsec: at.tv_nsec.into() };
         Ok(Stat {
             dev: makedev(raw.stx_dev_major, raw.stx_dev_minor),

@@ -10,36 +10,30 @@ use rustix::fs;
 use super::{Access, Errno, Handle, Place, Result, ResultExt, XattrFlags, call};
 use crate::sys;
 
-/// Reads xattrs with the `*xattrat` calls of Linux 6.13, and through /proc without them.
-#[derive(Debug)]
-pub struct Xattrs {
-    at_calls: AtomicBool,
-}
+/// Whether this process can make the `*xattrat` calls of Linux 6.13. Without them, the xattrs of an
+/// entry are read through /proc.
+static HAS_XATTRAT: AtomicBool = AtomicBool::new(true);
 
-impl Xattrs {
-    pub fn new(at_calls: bool) -> Self {
-        Self { at_calls: at_calls.into() }
-    }
-
+impl Place<'_> {
     /// `None` if the file has no such xattr, or cannot have any.
-    pub fn get(&self, place: Place<'_>, name: &OsStr) -> Result<Option<Vec<u8>>> {
-        fetch("getxattr", |buffer| match place {
-            Place::Open(handle) if handle.access > Access::Path => {
+    pub fn xattr(self, name: &OsStr) -> Result<Option<Vec<u8>>> {
+        fetch("getxattr", |buffer| match self {
+            Self::Open(handle) if handle.access > Access::Path => {
                 fs::fgetxattr(handle, name, buffer)
             }
-            Place::Open(handle) => fs::getxattr(handle.proc_path(), name, buffer),
-            Place::Entry(dir, entry) => self
+            Self::Open(handle) => fs::getxattr(handle.proc_path(), name, buffer),
+            Self::Entry(dir, entry) => dir
                 .try_at_call(|| sys::getxattrat(dir.as_fd(), entry, name, buffer))
                 .unwrap_or_else(|| fs::lgetxattr(dir.proc_path().join(entry), name, buffer)),
         })
         .unless(&[Errno::NODATA, Errno::OPNOTSUPP])
     }
 
-    pub fn list(&self, place: Place<'_>) -> Result<Vec<OsString>> {
-        let packed = fetch("listxattr", |buffer| match place {
-            Place::Open(handle) if handle.access > Access::Path => fs::flistxattr(handle, buffer),
-            Place::Open(handle) => fs::listxattr(handle.proc_path(), buffer),
-            Place::Entry(dir, entry) => self
+    pub fn xattr_names(self) -> Result<Vec<OsString>> {
+        let packed = fetch("listxattr", |buffer| match self {
+            Self::Open(handle) if handle.access > Access::Path => fs::flistxattr(handle, buffer),
+            Self::Open(handle) => fs::listxattr(handle.proc_path(), buffer),
+            Self::Entry(dir, entry) => dir
                 .try_at_call(|| sys::listxattrat(dir.as_fd(), entry, buffer))
                 .unwrap_or_else(|| fs::llistxattr(dir.proc_path().join(entry), buffer)),
         });
@@ -47,28 +41,19 @@ impl Xattrs {
         let names = packed.split(|&byte| byte == 0).filter(|name| !name.is_empty());
         Ok(names.map(|name| OsStr::from_bytes(name).into()).collect())
     }
+}
 
+impl Handle {
     fn try_at_call(&self, run: impl FnOnce() -> Result<usize>) -> Option<Result<usize>> {
-        let outcome = self.at_calls.load(Relaxed).then(run)?;
+        let outcome = (self.tries_xattrat && HAS_XATTRAT.load(Relaxed)).then(run)?;
         // Seccomp filters answer a call that they do not know with either error.
         if matches!(outcome, Err(Errno::NOSYS | Errno::PERM)) {
-            self.at_calls.store(false, Relaxed);
+            HAS_XATTRAT.store(false, Relaxed);
             return None;
         }
         Some(outcome)
     }
-}
 
-/// Tries a buffer that nearly always suffices, then the largest that Linux allows.
-fn fetch(name: &'static str, read: impl Fn(&mut [u8]) -> Result<usize>) -> Result<Vec<u8>> {
-    let into = |buffer: &mut [u8]| call(name, || read(buffer)).map(|size| buffer[..size].to_vec());
-    match into(&mut [0; 256]) {
-        Err(Errno::RANGE) => into(&mut vec![0; 64 * 1024]),
-        other => other,
-    }
-}
-
-impl Handle {
     /// Whether the filesystem has xattrs in the namespace of `name`. It writes nothing.
     pub fn supports_xattr(&self, name: &OsStr) -> bool {
         let size = call("getxattr", || rustix::fs::fgetxattr(self, name, &mut [0_u8; 0]));
@@ -87,5 +72,14 @@ impl Handle {
             Access::Path => fs::removexattr(self.proc_path(), name),
             _ => fs::fremovexattr(self, name),
         })
+    }
+}
+
+/// Tries a buffer that nearly always suffices, then the largest that Linux allows.
+fn fetch(name: &'static str, read: impl Fn(&mut [u8]) -> Result<usize>) -> Result<Vec<u8>> {
+    let into = |buffer: &mut [u8]| call(name, || read(buffer)).map(|size| buffer[..size].to_vec());
+    match into(&mut [0; 256]) {
+        Err(Errno::RANGE) => into(&mut vec![0; 64 * 1024]),
+        other => other,
     }
 }

@@ -65,7 +65,7 @@ pub fn set_attributes(
     if layer.owner_override.is_none() {
         match (&wanted.unnamed_group, outside) {
             (&Unnamed::Known(gid), Some(outside)) => {
-                lost.group = is_refused(outside.set_group(file, gid))?
+                lost.group = is_refused(outside.set_group(file.place(), gid))?
             }
             (Unnamed::Nothing, _) if stored.gid != wanted.gid => {
                 lost.group = is_refused(file.chown(None, Some(wanted.gid)))?;
@@ -106,9 +106,9 @@ pub fn set_attributes(
         if let (Unnamed::Known(entries), Some(outside)) = (entries, outside) {
             let add = || {
                 outside.set_acl(
-                    file,
+                    file.place(),
                     name,
-                    &acl::with_entries(&outside.acl(file, name)?, perm, entries),
+                    &acl::with_entries(&outside.acl(file.place(), name)?, perm, entries),
                 )
             };
             lost.acl |= is_refused(add())?;

@@ -205,10 +205,10 @@ impl Commit<'_, '_> {
             // Another program's file of that name is no marker of ours.
             let is_empty =
                 dir.entry(&name).stat_cached().found()?.is_none_or(|stat| stat.size == 0);
-            unless_changed(is_empty || !attempt.top.is_marker_file(&dir, &name)?)?;
+            unless_changed(is_empty || !attempt.top.is_marker_file(&*dir, &name)?)?;
             attempt.change_real(spot, |slot| staging.lower.free_marker_name(slot))?;
         }
-        match attempt.top.probe(&dir, &name, false)? {
+        match attempt.top.probe(&*dir, &name, false)? {
             Probe::Whiteout => {
                 self.begin_renames();
                 self.rename(spot, &self.staged(prepared, &staging.unused_name()), FREE)
@@ -223,7 +223,7 @@ impl Commit<'_, '_> {
         let (Spot::Real(path, held), Some(cover)) = (spot, names::whiteout_file(&name)) else {
             return Ok(());
         };
-        if !attempt.top.is_marker_file(&dir, &cover)? || dir.entry(&cover).stat()?.size > 0 {
+        if !attempt.top.is_marker_file(&*dir, &cover)? || dir.entry(&cover).stat()?.size > 0 {
             return Ok(());
         }
         let slot = self.staged(prepared, &attempt.stagings[prepared.staging].unused_name());

@@ -1,7 +1,7 @@
 //! The lower layers that are not to be written to.
 
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use host::{Error, Result};
 use layer::Layer;
@@ -37,23 +37,20 @@ fn is_in_engine_store(path: &Path) -> bool {
     })
 }
 
-fn is_machine_root(layer: &Layer) -> bool {
-    let identity = |dir: &Handle| dir.place().stat_cached().ok().map(|stat| stat.identity());
-    Handle::locate(Path::new("/")).is_ok_and(|root| identity(&root) == identity(&layer.root))
+pub fn is_machine_root(layer: &Layer) -> bool {
+    let root = Handle::locate(Path::new("/")).and_then(|root| root.place().stat_cached());
+    root.is_ok_and(|root| root.identity() == layer.root_stat.identity())
 }
 
 pub fn check(lowers: &Lowers, shared: SharedLower, selection: &Selection) -> Result<()> {
-    let mut layers = lowers.layers();
-    let Some(top) = layers.next() else { return Ok(()) };
-    let real_path = |layer: &Layer| layer.root.place().describe();
-    let path = real_path(top);
-    let overlaps = |other: &&Layer| {
-        let other = real_path(other);
+    let [top, others @ ..] = lowers.roots() else { return Ok(()) };
+    let (path, top) = (top.describe(), top.layer());
+    let overlaps = |other: PathBuf| {
         other.is_absolute() && (other.starts_with(&path) || path.starts_with(&other))
     };
-    if let Some(other) = layers.find(overlaps) {
+    if let Some(other) = others.iter().find(|other| overlaps(other.describe())) {
         let problem =
-            format!("changing the lower {:?} would also change {:?}", top.path, other.path);
+            format!("changing the lower {:?} would also change {:?}", top.path, other.layer().path);
         return Err(Error::new(problem).remedy("use separate directories, side by side"));
     }
     let problem = match shared {

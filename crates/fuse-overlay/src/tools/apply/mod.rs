@@ -30,7 +30,7 @@ use std::path::{Path, PathBuf};
 
 pub use guard::SharedLower;
 use host::{Error, Result};
-use layer::{Cursor, Layer};
+use layer::{Cursor, DirLayer};
 use order::Step;
 pub(super) use plan::Plan;
 pub use plan::{Request, Times, Usage};
@@ -70,7 +70,7 @@ pub struct Applied {
 struct Attempt<'a> {
     overlay: &'a Overlay,
     upper: &'a Upper,
-    top: &'a Layer,
+    top: &'a DirLayer,
     merge: &'a Merge<'a>,
     request: Request<'a>,
     steps: &'a [Step],
@@ -152,7 +152,7 @@ fn apply_paused(
 ) -> Result<Applied> {
     let (tree, root) = (&*overlay.tree, Path::new("/"));
     let upper = tree.writable().map_err(|_| read_only())?;
-    let _exclusive = lock_top_lower(tree, request.selection)?;
+    let _exclusive = lock_top_lower(&overlay.top_lower, request.selection)?;
     // The paths may name just what an interrupted apply has deleted.
     if !tidy_after_interruption(overlay)? {
         request.selection.check(tree)?;
@@ -180,7 +180,7 @@ fn apply_paused(
     let attempt = |plan: &Plan, movable, outdated: &mut _| {
         let session = upper.session.get().map_err(cannot_write_workdir)?;
         let journal = Journal::begin(&session.state_dir).map_err(cannot_write_workdir)?;
-        let top = tree.layers.lowers.top();
+        let top = &overlay.top_lower;
         let mut attempt = Attempt {
             overlay,
             upper,
@@ -247,10 +247,9 @@ fn tidy_after_interruption(overlay: &Overlay) -> Result<bool> {
 }
 
 /// Keeps other applies out from the first read of the lower to the last write.
-fn lock_top_lower(tree: &Tree, selection: &Selection) -> Result<Option<Handle>> {
-    let top = tree.layers.lowers.top();
+fn lock_top_lower(top: &DirLayer, selection: &Selection) -> Result<Option<Handle>> {
     // All projects of all users lie in `/`. Where two applies meet, the commit finds a conflict.
-    if top.path == Path::new("/") && selection.is_narrow() {
+    if guard::is_machine_root(top) && selection.is_narrow() {
         return Ok(None);
     }
     let lock = top.root.place().open(Access::Read).doing("open", &top.path)?;

@@ -37,7 +37,9 @@ impl Merge<'_> {
     /// The nearest directory above an item that the topmost lower has already.
     pub(super) fn container(&self, at: usize) -> (usize, &Stat) {
         let in_top = |at: usize| Some((at, &self.items[at].real_in_top()?.stat));
-        self.ancestors(at).find_map(in_top).unwrap_or((0, &self.tree.layers.lowers.top().root_stat))
+        self.ancestors(at)
+            .find_map(in_top)
+            .unwrap_or((0, &self.tree.layers.lowers.roots()[0].layer().root_stat))
     }
 
     /// Whether the item's name would show if the topmost lower had nothing to say about it.
@@ -45,7 +47,7 @@ impl Merge<'_> {
         let stack = item.parent.and_then(|at| self.items[at].real.as_ref()?.lower.dir());
         let name = item.path.file_name().unwrap_or(OsStr::new(""));
         for dir in stack.iter().flat_map(|stack| stack.dirs()).filter(|dir| dir.depth() > 0) {
-            match dir.layer().probe(&*dir.handle()?, name, true)? {
+            match dir.probe(name, true)? {
                 Probe::Found(_) => return Ok(true),
                 Probe::Whiteout | Probe::Covered => break,
                 Probe::Missing => {}

@@ -22,7 +22,7 @@ fn refusal(verb: &str, path: &Path, errno: Errno) -> Error {
 
 /// Whether we may change the entry's mode.
 fn is_ours(real: &LowerEntry) -> sys::Result<bool> {
-    let stored = real.lower.with_place(|place| place.stat())?;
+    let stored = real.lower.with_place(|_, place| place.stat())?;
     let unmapped = real.lower.layer().stand_in.map(|ids| ids.unmapped);
     let is_mapped = unmapped.is_none_or(|ids| stored.uid != ids.uid);
     Ok(stored.uid == Owner::current().uid || is_mapped && process::may_act_as_owner())
@@ -33,7 +33,7 @@ pub fn check_writable(dir: &LowerEntry) -> sys::Result<()> {
     if dir.stat.is_locked {
         return Err(Errno::PERM);
     }
-    match dir.lower.dir().ok_or(Errno::NOTDIR)?.top().handle()?.check_writable() {
+    match dir.lower.dir().ok_or(Errno::NOTDIR)?.top().check_writable() {
         Err(Errno::ACCESS) if is_ours(dir)? => Ok(()),
         outcome => outcome,
     }
@@ -71,7 +71,7 @@ fn check_copyable(tree: &Tree, path: &Path) -> Result<()> {
         };
         // The copying itself deals with a lower entry that has changed.
         if let Err(errno) = read().unless(&[Errno::NOENT, Errno::STALE]) {
-            let real = lower.and_then(|it| it.with_place(|place| Ok(place.describe())).ok());
+            let real = lower.and_then(|it| it.with_place(|_, place| Ok(place.describe())).ok());
             let problem = format!("cannot copy {:?}", real.as_deref().unwrap_or(path));
             let remedy = format!("make it readable, or take all of the renamed {path:?}");
             return Err(Error::io(problem, errno).remedy(remedy));

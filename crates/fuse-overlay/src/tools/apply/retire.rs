@@ -89,7 +89,7 @@ impl Attempt<'_> {
         if !item.is_dir() {
             upper.uncover(slot)?;
             // A whiteout file may have the name of a removed `.wh.` entry.
-            if !matches!(upper.layer.probe(&dir, name, false)?, Probe::Missing) {
+            if !matches!(upper.layer.probe(&*dir, name, false)?, Probe::Missing) {
                 upper.unlink(slot)?;
             }
             return Ok(true);
@@ -99,7 +99,7 @@ impl Attempt<'_> {
             upper.clear_whiteouts(&*self.ours.dir(&item.path)?)?;
             return upper.in_dir(&dir, || dir.rmdir(name)).map(|()| true);
         }
-        let marks = upper.layer.dir_marks(&dir, name, &*self.ours.dir(&item.path)?)?;
+        let marks = upper.layer.dir_marks(&*dir, name, &*self.ours.dir(&item.path)?)?;
         let has_pending_change = match item.action {
             Action::MakeDir if item.real.is_none() => false,
             _ => {

@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 
 use layer::format::names::{self, Marker};
-use layer::{Layer, Probe};
+use layer::{DirLayer, Probe};
 
 use super::Attempt;
 use crate::lower::Stack;
@@ -24,7 +24,7 @@ impl Attempt<'_> {
     pub(super) fn unseal(&self, item: &Item) -> Result<bool> {
         let (layer, (parent, name)) = (&self.upper.layer, self.ours.parent(&item.path)?);
         let dir = self.ours.dir(&item.path)?;
-        if !layer.dir_marks(&parent, name, &dir)?.opaque {
+        if !layer.dir_marks(&*parent, name, &*dir)?.opaque {
             return Ok(false);
         }
         if let Some(below) = item.real.as_ref().and_then(|real| real.lower.dir()) {
@@ -33,7 +33,7 @@ impl Attempt<'_> {
         // An opaque directory's redirect means nothing, and must not come to life.
         self.upper.remove_redirect(&dir)?;
         self.upper.strip(&dir, |marker| marker == Marker::Opaque)?;
-        if layer.has_opaque_file(&dir)? {
+        if layer.has_opaque_file(&*dir)? {
             self.upper.unlink(Slot { dir: &dir, name: OsStr::new(names::OPAQUE_FILE) })?;
         }
         self.upper.uncover(Slot { dir: &parent, name })?;
@@ -63,7 +63,7 @@ impl Attempt<'_> {
         self.sync_if_unordered(layer, dir)
     }
 
-    pub(super) fn sync_if_unordered(&self, layer: &Layer, dir: &Handle) -> Result<()> {
+    pub(super) fn sync_if_unordered(&self, layer: &DirLayer, dir: &Handle) -> Result<()> {
         if self.is_unordered() { make_durable(layer, dir) } else { Ok(()) }
     }
 

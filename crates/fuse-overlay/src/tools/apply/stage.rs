@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use std::path::Path;
 
 use host::Result;
+use layer::Data;
 use layer::format::inode_key;
 use layer::format::names::{self, Marker};
 
@@ -292,7 +293,7 @@ impl Attempt<'_> {
         if upper.stat.is_file() {
             let data = self.merge.open_data(item)?;
             let size = data.stat()?.size;
-            staging.lower.copy_data(&data, &temp.handle, size)?;
+            staging.lower.copy_data(&*data, &temp.handle, size)?;
             prepared.content = self.hash(&temp.handle, size)?;
         }
         if upper.marks.note.ordinary {

@@ -4,7 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::sync::Arc;
 
 use host::{Error, Result};
-use layer::{Layer, Role};
+use layer::{DirLayer, Layer, Role};
 
 use super::widen::with_rights;
 use super::{Attempt, permit};
@@ -79,7 +79,7 @@ impl Attempt<'_> {
         // In the role of a lower it never widens a mode, which could touch a file of a cache.
         let root = dir.open_dir(OsStr::new("."))?;
         let mut layer =
-            Layer::new(self.top.path.clone(), root, Role::Lower, tree.layers.reading.clone())?;
+            Layer::new(self.top.path.clone(), &root, Role::Lower, tree.layers.reading.clone())?;
         (layer.owner_override, layer.stand_in) = (self.top.owner_override, self.top.stand_in);
         let upper_root = &self.upper.layer.root_stat;
         let needs_fsync = match Guarantee::of(&layer) {
@@ -87,7 +87,11 @@ impl Attempt<'_> {
             Guarantee::Journal => key.1 != upper_root.dev,
             Guarantee::OrderedMetadata | Guarantee::Unordered => true,
         };
-        let lower = Upper::new(Arc::new(layer), Arc::new(session.clone().into()), abilities);
+        let lower = Upper::new(
+            DirLayer { layer: Arc::new(layer), root: Arc::new(root) },
+            Arc::new(session.clone().into()),
+            abilities,
+        );
         let is_beside_upper = key == (upper_root.mount, upper_root.dev);
         let dir = Arc::new(session.dir.open_dir(OsStr::new("."))?);
         Ok(Staging { key, host, lower, session, dir, is_beside_upper, needs_fsync })

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use host::{Error, Result};
-use layer::{Cursor, Layer};
+use layer::{AsPlace, Cursor, DirLayer};
 
 use super::prune::prune;
 use super::staging::{OWN_PREFIX, STAGING_DIR, Staging};
@@ -28,7 +28,7 @@ pub enum Slots {
 }
 
 /// Of an entry and all below it. `None` if there is no such entry.
-pub fn fingerprint(layer: &Layer, dir: &Handle, name: &OsStr) -> sys::Result<Option<u64>> {
+pub fn fingerprint(layer: &DirLayer, dir: &Handle, name: &OsStr) -> sys::Result<Option<u64>> {
     let Some(top) = layer.stat(dir.entry(name)).found()? else { return Ok(None) };
     let mut sum = layer.fingerprint(&top);
     if top.is_dir() {
@@ -56,7 +56,7 @@ pub fn fingerprint(layer: &Layer, dir: &Handle, name: &OsStr) -> sys::Result<Opt
 struct Sweep<'a> {
     overlay: &'a Overlay,
     upper: &'a Upper,
-    top: &'a Layer,
+    top: &'a DirLayer,
     journal: &'a Journal,
     real: Cursor<'a>,
     /// The directory that this sweep saves entries in, once there is one.
@@ -66,7 +66,7 @@ struct Sweep<'a> {
 /// Removes the journal too. After an error, another call goes on. The apply's `own` staging
 /// directories are found even if the user has moved them with their parents.
 pub fn sweep(overlay: &Overlay, journal: &Journal, own: &[Staging], slots: Slots) -> Result<()> {
-    let (root, top) = (Path::new("/"), overlay.tree.layers.lowers.top());
+    let (root, top) = (Path::new("/"), &overlay.top_lower);
     let upper = overlay.tree.writable().doing("write to", root)?;
     let entries = journal.entries().doing("read the journal of", root)?;
     let mut sweep = Sweep { overlay, upper, top, journal, real: Cursor::new(top), saved: None };
@@ -250,8 +250,13 @@ impl Sweep<'_> {
         let mut stat = self.top.stat(from.place())?;
         stat.perm |= if stat.is_dir() { 0o700 } else { 0 };
         let file = from.place().open(if stat.is_file() { Access::Read } else { Access::Path })?;
-        let original =
-            Original { layer: self.top, file: &file, stat, data: stat.is_file().then_some(&file) };
+        let place = file.place();
+        let original = Original {
+            layer: self.top,
+            place: place.as_place(),
+            stat,
+            data: stat.is_file().then_some(&file),
+        };
         let temp = self.upper.copy(&self.overlay.tree.caches.fds, &original, |_| Ok(()))?.temp;
         if temp.stat.is_file() {
             temp.handle.fsync()?;

@@ -4,11 +4,11 @@
 //! hiding of it, as far as times can tell.
 
 use foldhash::HashMap;
-use layer::Layer;
+use layer::DirLayer;
 use layer::format::inode_key;
 use smallvec::SmallVec;
 
-use crate::base::{Header, History, PathKey, Record, Role, Trust, Version, XattrDigests};
+use crate::base::{Header, History, PathKey, Record, Role, Trust, Version};
 use crate::lower::{Lower, LowerEntry};
 use crate::overlay::Overlay;
 use crate::sys::{Errno, Filesystem, Result, ResultExt, Stat, has_changed_since, nanoseconds};
@@ -52,13 +52,13 @@ pub(super) fn birth(stat: &Stat) -> i64 {
 }
 
 impl Bases {
-    pub(super) fn read(overlay: &Overlay, upper: &Layer) -> Result<Self> {
+    pub(super) fn read(overlay: &Overlay, upper: &DirLayer) -> Result<Self> {
         let contents = overlay.baseline.read(upper, overlay.work.as_deref())?;
         let mut by_key: HashMap<_, SmallVec<_>> = HashMap::default();
         for (at, record) in contents.records.iter().enumerate() {
             by_key.entry(record.key).or_default().push(at);
         }
-        let roots = [&upper.root_stat, &overlay.tree.layers.lowers.top().root_stat];
+        let roots = [&upper.root_stat, &overlay.top_lower.root_stat];
         let [upper_is_copy, lower_is_copy] =
             [0, 1].map(|at| contents.header.is_some_and(|it| it.roots[at] != inode_key(roots[at])));
         let lower_born = roots[1].btime.map(nanoseconds);
@@ -109,9 +109,7 @@ impl Bases {
         let has_no_data = !real.stat.is_file() || real.stat.size == 0;
         let is_explained = has_no_data || version.is_linked || real.stat.nlink > 1;
         let is_intact = || {
-            let xattrs = file.with_place(|place| {
-                real.lower.layer().xattrs(place).map(|it| XattrDigests::of(&it))
-            })?;
+            let xattrs = real.lower.xattr_digests()?;
             // Xattrs that were not recorded may be new.
             let has_xattrs = record.initial.xattrs.unwrap_or_default() == xattrs;
             Ok(match record.content {

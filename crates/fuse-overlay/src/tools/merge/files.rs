@@ -131,7 +131,7 @@ impl Merge<'_> {
         let has_marker_name =
             |&at: &usize| self.items[at].path.file_name().is_some_and(looks_like_whiteout);
         let lends_data = |real: &LowerEntry| {
-            real.lower.with_place(|it| real.lower.layer().marks(it)).map(|it| it.metacopy)
+            real.lower.with_place(|layer, it| layer.marks(it)).map(|it| it.metacopy)
         };
         if let Some(at) = anchor.filter(|at| names != [*at])
             && (names.iter().any(has_marker_name)
@@ -176,9 +176,7 @@ impl Merge<'_> {
         let is_same = match (&item.upper, &item.real) {
             _ if item.base.is_same => self.is_as_copied(item, item)?,
             (Some(upper), Some(real)) => {
-                let xattrs = real.lower.with_place(|place| {
-                    real.lower.layer().xattrs(place).map(|it| XattrDigests::of(&it))
-                });
+                let xattrs = real.lower.xattr_digests();
                 let xattrs = xattrs.unless(&[Errno::ACCESS])?;
                 xattrs.is_some_and(|it| has_attributes(upper, &Initial::of(&real.stat, None), it))
                     && self.has_content_of(item, real)?
@@ -202,11 +200,7 @@ impl Merge<'_> {
         let Some(initial) = initial.filter(|it| it.mtime == nanoseconds(upper.stat.mtime)) else {
             return Ok(false);
         };
-        let read = || {
-            real.lower.with_place(|place| {
-                real.lower.layer().xattrs(place).map(|it| XattrDigests::of(&it))
-            })
-        };
+        let read = || real.lower.xattr_digests();
         let xattrs = initial.xattrs.map_or_else(read, Ok).unless(&[Errno::ACCESS])?;
         Ok(xattrs.is_some_and(|it| has_attributes(upper, &initial, it))
             && self.has_content_of(item, real)?)
@@ -239,10 +233,10 @@ impl Merge<'_> {
             _ if (ours.kind, ours.rdev) != (real.stat.kind, real.stat.rdev) => Ok(false),
             FileType::RegularFile if ours.size != real.stat.size => Ok(false),
             FileType::RegularFile if ours.size > 0 => {
-                same_data(&self.open_data(item)?, &file.open_data()?)
+                same_data(&*self.open_data(item)?, &*file.open_data()?)
             }
             FileType::Symlink => {
-                let target = file.with_place(|place| real.lower.layer().read_link(place))?;
+                let target = file.with_place(|layer, place| layer.read_link(place))?;
                 Ok(self.upper.read_link(self.open_upper(item, Access::Path)?.place())? == target)
             }
             _ => Ok(true),

@@ -21,11 +21,12 @@ mod wanted;
 
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 pub use base::{Base, Bases};
 use host::Result;
 use layer::format::names::Marker;
-use layer::{Cursor, Layer};
+use layer::{Cursor, DirLayer, Inode};
 pub use scan::UpperEntry;
 pub use wanted::{Unnamed, Wanted};
 
@@ -125,7 +126,7 @@ impl Item {
 
 pub struct Merge<'a> {
     pub tree: &'a Tree,
-    pub upper: &'a Layer,
+    pub upper: &'a DirLayer,
     pub outside: Option<&'a Outside>,
     pub bases: Bases,
     /// The root first, and each after its parent.
@@ -198,10 +199,10 @@ impl<'a> Merge<'a> {
     }
 
     /// The data of an item's regular file, which may still lie in a lower layer.
-    pub fn open_data(&self, item: &Item) -> sys::Result<Handle> {
+    pub fn open_data(&self, item: &Item) -> sys::Result<Arc<dyn Inode>> {
         match item.upper.as_ref().filter(|it| it.marks.metacopy) {
             Some(entry) => entry.data.as_ref().ok_or(sys::Errno::NOENT)?.open_data(),
-            None => self.open_upper(item, Access::Read),
+            None => Ok(Arc::new(self.open_upper(item, Access::Read)?)),
         }
     }
 

@@ -61,7 +61,7 @@ impl Merge<'_> {
         // With the path of the lower directory that it merges with.
         let mut waiting = vec![(0, root.clone(), Some(root))];
         while let Some((at, path, below)) = waiting.pop() {
-            let open = || self.cursor.dir(&path).and_then(|dir| Ok((self.upper.list(&dir)?, dir)));
+            let open = || self.cursor.dir(&path).and_then(|dir| Ok((self.upper.list(&*dir)?, dir)));
             let Some((listing, dir)) = open().unless(&VANISHED).doing("list", &path)? else {
                 continue;
             };
@@ -124,7 +124,7 @@ impl Merge<'_> {
             return self.entry_with(stat, place, marks).map(Some);
         }
         let child = self.upper.open_dir(dir, name)?;
-        self.entry_with(stat, child.place(), self.upper.dir_marks(dir, name, &child)?).map(Some)
+        self.entry_with(stat, child.place(), self.upper.dir_marks(dir, name, &*child)?).map(Some)
     }
 
     fn entry(&self, place: sys::Place<'_>, marks: Marks) -> sys::Result<UpperEntry> {

@@ -84,7 +84,7 @@ impl Item {
 impl Merge<'_> {
     pub(super) fn walk(&mut self, Scan { root, dirs, has_markers, .. }: Scan) -> Result<()> {
         let (path, lower) = (PathBuf::from("/"), Lower::Dir(self.tree.layers.lowers.root()));
-        let stat = lower.with_place(|place| lower.layer().stat(place)).doing("read", &path)?;
+        let stat = lower.with_place(|layer, place| layer.stat(place)).doing("read", &path)?;
         let item = Item::new(path.clone(), path, PathKey::ROOT, Some(LowerEntry { lower, stat }));
         self.items.push(Item { upper: Some(root), ..item });
         let origins = dirs.iter().filter_map(|dir| dir.origin.clone()).collect();
@@ -326,19 +326,18 @@ impl Walk<'_, '_> {
         };
         let children = children.iter().filter(|child| child.real_in_top().is_some());
         let known: HashSet<_> = children.filter_map(|child| child.path.file_name()).collect();
-        let (layer, handle) = (top.layer(), top.handle()?);
-        for entry in handle.entries()?.iter().filter(|entry| !known.contains(&*entry.name)) {
-            let Some(stat) = layer.stat(handle.entry(&entry.name)).found()? else { continue };
+        let layer = top.layer();
+        for (entry, stat) in top.stored_entries(|name| !known.contains(name))? {
             let name = dir
                 .real
                 .as_ref()
-                .map_or(0, |it| crate::base::name_fingerprint(layer, &it.stat, &entry.name, &stat));
+                .map_or(0, |it| crate::base::name_fingerprint(layer, &it.stat, &entry, &stat));
             dir.fingerprint =
                 dir.fingerprint.wrapping_add(layer.fingerprint(&stat)).wrapping_add(name);
             let is_layer = layer.reading().exclusions.hidden().contains(&stat.identity());
             let is_marker = stat.size == 0
                 && !stat.is_dir()
-                && !matches!(layer.probe(&handle, &entry.name, false)?, Probe::Found(_));
+                && !matches!(top.probe(&entry, false)?, Probe::Found(_));
             dir.holds_layers |= is_layer;
             if !is_marker && !is_layer {
                 dir.base.trust = Trust::Doubtful;

@@ -10,7 +10,7 @@ use super::{Item, Merge, UpperEntry};
 use crate::base::{Initial, XattrDigests};
 use crate::lower::LowerEntry;
 use crate::sys::process::{self, Owner};
-use crate::sys::{Access, FileType, Result, SETGID};
+use crate::sys::{FileType, Result, SETGID};
 
 /// What an entry has that this user namespace cannot name.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -148,11 +148,10 @@ impl Wanted {
 impl Merge<'_> {
     /// The attributes that a real entry has now.
     pub fn attributes_of(&self, real: &LowerEntry) -> Result<Wanted> {
-        let (layer, stat) = (real.lower.layer(), &real.stat);
-        real.lower.with_place(|place| {
+        let stat = &real.stat;
+        real.lower.with_place(|layer, place| {
             let (perm, uid, gid, xattrs) = (stat.perm, stat.uid, stat.gid, layer.xattrs(place)?);
             let mut found = Wanted { perm, uid, gid, xattrs, ..Wanted::default() };
-            let open = || place.open(Access::Path);
             if let Some(ids) = layer.stand_in {
                 let stored = place.stat()?;
                 let stands_in =
@@ -160,7 +159,7 @@ impl Merge<'_> {
                 found.has_unnamed_owner =
                     stands_in(stored.uid, uid, ids.unmapped.uid, ids.shown.uid);
                 if stands_in(stored.gid, gid, ids.unmapped.gid, ids.shown.gid) {
-                    let group = self.outside.map(|it| it.group(&open()?)).transpose()?;
+                    let group = self.outside.map(|it| it.group(place)).transpose()?;
                     found.unnamed_group = group.map_or(Unnamed::Unknown, Unnamed::Known);
                 }
             }
@@ -168,7 +167,7 @@ impl Merge<'_> {
                 let Some(value) = found.xattrs.get_mut(OsStr::new(name)) else { continue };
                 let shown = std::mem::replace(value, acl::nameable(value));
                 if shown != *value {
-                    let whole = self.outside.map(|it| it.acl(&open()?, name)).transpose()?;
+                    let whole = self.outside.map(|it| it.acl(place, name)).transpose()?;
                     let entries = whole.map(|whole| acl::unnameable(&shown, &whole));
                     *unnamed = entries.map_or(Unnamed::Unknown, Unnamed::Known);
                 }

@@ -14,7 +14,7 @@ use proptest::test_runner::{Config, RngSeed};
 use super::view::{View, item, view};
 use super::world::{Op, World, attempt, ops};
 use crate::overlay::Overlay;
-use crate::sys::{Errno, Handle, Xattrs, fault};
+use crate::sys::{Errno, Handle, fault};
 use crate::tools::{Applied, ChangeKind, Request, Selection, SharedLower, Usage};
 
 const PLAIN_NAMES: &[&str] = &["a", "b", "c"];
@@ -97,7 +97,7 @@ impl Cache {
             let (stat, mut content) = (file.stat().unwrap(), [0; 64]);
             let readable = file.place().open(crate::sys::Access::Read).unwrap();
             readable.read_at(&mut content, 0).unwrap();
-            (stat.perm, stat.mtime, content, Xattrs::new(false).list(file.place()).unwrap())
+            (stat.perm, stat.mtime, content, file.place().xattr_names().unwrap())
         };
         self.0.iter().map(state).collect()
     }
@@ -199,7 +199,7 @@ proptest! {
         prop_assert!(after.keeps_links_of(&before));
         for path in stored_entries(&world.path("upper")) {
             if path.symlink_metadata().unwrap().is_dir() {
-                let names = Xattrs::new(false).list(Handle::locate(&path).unwrap().place()).unwrap();
+                let names = Handle::locate(&path).unwrap().place().xattr_names().unwrap();
                 prop_assert!(names.iter().filter_map(|it| Marker::of(it)).all(|(_, it)| it != Marker::Redirect));
             }
         }
