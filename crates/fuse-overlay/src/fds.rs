@@ -1,11 +1,11 @@
 //! The budget of descriptors: a cache that evicts, and a count of those that must stay open.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use layer::Inode;
 
 use crate::cache::{Cache, Key};
+use crate::sync::{Counted, Counter};
 use crate::sys::{Errno, Handle, Result};
 
 /// Kept free for requests in progress, the flusher and the control socket.
@@ -21,23 +21,18 @@ enum Open {
 
 pub struct Descriptors {
     cache: Cache<Open>,
-    pins_left: Arc<AtomicUsize>,
+    pins: Counter,
+    most_pins: usize,
 }
 
 /// The right to keep one descriptor open outside the cache.
-pub struct Pin(Arc<AtomicUsize>);
-
-impl Drop for Pin {
-    fn drop(&mut self) {
-        self.0.fetch_add(1, Relaxed);
-    }
-}
+pub type Pin = Counted;
 
 impl Descriptors {
     pub fn new(budget: usize) -> Self {
         let pins = budget / 3;
         let shards = (budget / 100).clamp(1, 8);
-        Self { cache: Cache::new(budget - pins, shards), pins_left: Arc::new(pins.into()) }
+        Self { cache: Cache::new(budget - pins, shards), pins: Counter::default(), most_pins: pins }
     }
 
     pub fn get(&self, key: Key) -> Option<Arc<Handle>> {
@@ -88,7 +83,6 @@ impl Descriptors {
     }
 
     pub fn pin(&self) -> Option<Pin> {
-        self.pins_left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).ok()?;
-        Some(Pin(self.pins_left.clone()))
+        self.pins.add_below(self.most_pins)
     }
 }

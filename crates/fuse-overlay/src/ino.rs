@@ -11,13 +11,13 @@
 //! | 2^53 | what fits nowhere else, and is too long for JavaScript |
 
 use std::collections::HashMap;
-use std::sync::{Arc, OnceLock};
 
 use dashmap::DashMap;
 use layer::format::Origin;
 use parking_lot::Mutex;
 
-use crate::saved::{Kind, Saved};
+use crate::saved::Saved;
+use crate::saved::schema::{Narrowed, Unstored};
 use crate::sys::Stat;
 
 const SHIFT: u32 = 44;
@@ -56,7 +56,7 @@ pub struct Numbering {
     narrowed: Option<Mutex<HashMap<u64, u64>>>,
     /// The numbers that copied-up files keep although they cannot carry a note, by upper inode.
     unstored: DashMap<u64, u64>,
-    saved: OnceLock<Arc<Saved>>,
+    saved: Saved,
 }
 
 /// Fixed for ever, because seals are stored.
@@ -71,7 +71,7 @@ pub fn generation(stat: &Stat) -> u32 {
 }
 
 impl Numbering {
-    pub fn new(upper: Option<&Stat>, lowers: &[Stat], fit_32_bits: bool) -> Self {
+    pub fn new(upper: Option<&Stat>, lowers: &[Stat], fit_32_bits: bool, saved: &Saved) -> Self {
         let mut devices = Vec::new();
         let mut fingerprint = 0;
         devices.extend(upper.map(|root| root.dev));
@@ -80,19 +80,12 @@ impl Numbering {
             fingerprint = mix(mix(fingerprint, known.unwrap_or(devices.len()) as u64), root.ino);
             devices.extend(known.is_none().then_some(root.dev));
         }
-        let narrowed = fit_32_bits.then(Mutex::default);
-        let unstored = DashMap::with_shard_amount(2);
+        let restored = || saved.all().into_iter().map(|(long, Narrowed(short))| (long, short));
+        let narrowed = fit_32_bits.then(|| Mutex::new(restored().collect()));
+        let mut unstored = DashMap::with_shard_amount(2);
+        unstored.extend(saved.all().into_iter().map(|(inode, Unstored(number))| (inode, number)));
         let (hashed, shortened) = Default::default();
-        Self { devices, fingerprint, hashed, shortened, narrowed, unstored, saved: OnceLock::new() }
-    }
-
-    /// Takes over the numbers that cannot be worked out again, and saves those to come.
-    pub fn save_in(&self, saved: &Arc<Saved>) {
-        self.narrowed.iter().for_each(|it| it.lock().extend(saved.pairs(Kind::Narrowed)));
-        for (upper_inode, number) in saved.pairs(Kind::Unstored) {
-            self.unstored.insert(upper_inode, number);
-        }
-        self.saved.get_or_init(|| saved.clone());
+        Self { devices, fingerprint, hashed, shortened, narrowed, unstored, saved: saved.clone() }
     }
 
     pub fn number(&self, stat: &Stat) -> u64 {
@@ -135,7 +128,7 @@ impl Numbering {
         let mut narrowed = narrowed.lock();
         let next = FIRST_NARROWED + narrowed.len() as u64;
         *narrowed.entry(number).or_insert_with(|| {
-            self.saved.get().inspect(|saved| saved.put(Kind::Narrowed, number, &[next]));
+            self.saved.put(number, &Narrowed(next));
             next
         })
     }
@@ -147,7 +140,7 @@ impl Numbering {
 
     pub fn keep_unstored(&self, upper_inode: u64, number: u64) {
         self.unstored.insert(upper_inode, number);
-        self.saved.get().inspect(|saved| saved.put(Kind::Unstored, upper_inode, &[number]));
+        self.saved.put(upper_inode, &Unstored(number));
     }
 
     pub fn unstored(&self, upper_inode: u64) -> Option<u64> {
@@ -156,7 +149,7 @@ impl Numbering {
 
     pub fn forget_unstored(&self, upper_inode: u64) {
         if self.unstored.remove(&upper_inode).is_some() {
-            self.saved.get().inspect(|saved| saved.remove(Kind::Unstored, upper_inode));
+            self.saved.remove::<Unstored>(upper_inode);
         }
     }
 
@@ -179,7 +172,7 @@ mod tests {
         let file = |dev, ino| Stat { dev, ino, ..any };
         for layers in [1, 2, 3, 200] {
             let roots: Vec<_> = (0..layers).map(|dev| file(dev, 2)).collect();
-            let numbering = Numbering::new(None, &roots, false);
+            let numbering = Numbering::new(None, &roots, false, &Saved::default());
             let mut seen = HashSet::from([numbering.shown(ROOT)]);
             for dev in 0..layers + 50 {
                 for ino in [1, 2, 3, 1 << 20, 1 << 32, (1 << 44) - 1, 1 << 44, u64::MAX] {

@@ -18,6 +18,8 @@ mod ops;
 mod options;
 mod overlay;
 mod quota;
+#[doc(hidden)]
+pub mod restart;
 mod saved;
 mod sync;
 mod sys;
@@ -28,9 +30,6 @@ mod tree;
 mod upper;
 
 pub use host::Error;
-
-#[doc(hidden)]
-pub use mount::restart;
 pub use mount::{Layout, Mount, Mountpoint, Selected, State, Status, Traffic};
 pub use options::{Cap, OptionGroup, OptionSpec, Options};
 pub use overlay::Facts;

@@ -60,6 +60,12 @@ impl Barrier {
         }
         Ok(progress)
     }
+
+    /// Like [`wait`](Self::wait), for as long as it takes.
+    pub fn finish(&self) -> Result<(), WriteError> {
+        let (state, _) = wait_for(&self.engine, self.covers, None, |_| true);
+        state.errors.last.clone().map_or(Ok(()), Err)
+    }
 }
 
 pub(crate) fn drain(engine: &Arc<Engine>, limit: Option<Duration>) -> Result<Drained, WriteError> {

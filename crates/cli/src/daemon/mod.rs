@@ -9,17 +9,17 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
-use fuse_overlay::restart::{Estate, Target};
+use fuse_overlay::restart::{Restart, Target};
 use fuse_overlay::{Mount, Options};
 use nix::sys::signal::Signal;
 use nix::sys::stat::{Mode, umask};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, setsid};
+use service::Service;
 
 use crate::logging::{self, Sink};
 use crate::restart::{self, Patience, Settings, Stop};
 use crate::{child, exit, output, sys};
-use service::Service;
 
 /// What a new daemon tells its caller, unless it has an error to tell.
 const MOUNTED: u8 = 0;
@@ -151,12 +151,12 @@ fn live(
 }
 
 /// Serves a mount in place of a server that has died, and logs any error.
-pub fn take_over(settings: &Settings, estate: Estate) -> Result<()> {
+pub fn take_over(settings: &Settings, estate: Restart) -> Result<()> {
     if !logging::is_to_stderr() {
         log_panics();
     }
     sys::use_one_heap();
-    let resume = || anyhow::Ok((Service::new()?, Mount::resume(&settings.options, estate)?));
+    let resume = || anyhow::Ok((Service::new()?, Mount::restore(&settings.options, estate)?));
     let (service, (mount, socket)) = resume().inspect_err(|error| {
         log::error!("cannot take the mount over, and that ends it: {}", exit::describe(error));
     })?;

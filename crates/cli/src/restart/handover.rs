@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use fuse_overlay::Mount;
-use fuse_overlay::restart::{Death, FORMAT, Recipe};
+use fuse_overlay::restart::{FORMAT, Recipe, RestartCause};
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 
@@ -205,6 +205,6 @@ pub fn resume(arguments: &[OsString], take_over: TakeOver) -> Result<ExitCode> {
     board.state.store(manifest.state, SeqCst);
     board.can_resend.store(manifest.can_resend.into(), SeqCst);
     board.device.store(manifest.device, SeqCst);
-    let server = supervisor.replace(Death::Upgrade);
+    let server = supervisor.replace(RestartCause::Upgrade);
     supervisor.supervise(server)
 }

@@ -55,7 +55,7 @@ pub struct Settings {
 }
 
 /// Serves a mount in place of a server that has died.
-pub type TakeOver = fn(&Settings, fuse_overlay::restart::Estate) -> Result<()>;
+pub type TakeOver = fn(&Settings, fuse_overlay::restart::Restart) -> Result<()>;
 
 /// How often the mount has changed hands.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]

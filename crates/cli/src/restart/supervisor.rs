@@ -6,7 +6,7 @@ use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use fuse_overlay::restart::{Death, Estate};
+use fuse_overlay::restart::{Restart, RestartCause};
 use nix::sys::signal::{SigSet, Signal, raise};
 use nix::unistd::{Pid, getpid};
 
@@ -75,9 +75,9 @@ impl Supervisor {
         loop {
             let started = Instant::now();
             let death = self.outlive(server);
-            if death != Death::Upgrade {
+            if death != RestartCause::Upgrade {
                 let is_early = self.watch.shared.is_at(Stage::Starting)
-                    || death == Death::Fault && started.elapsed() < EARLY;
+                    || death == RestartCause::Fault && started.elapsed() < EARLY;
                 self.early_deaths = if is_early { self.early_deaths + 1 } else { 0 };
                 self.history.restarts += 1;
             }
@@ -86,7 +86,7 @@ impl Supervisor {
     }
 
     /// Returns once the server has died and may be replaced. Exits if the mount is over.
-    fn outlive(&self, server: Pid) -> Death {
+    fn outlive(&self, server: Pid) -> RestartCause {
         let board = &self.watch.shared;
         self.watch.wait(server);
         if board.is_at(Stage::Finished) {
@@ -102,7 +102,7 @@ impl Supervisor {
                     "cannot run the new binary, so this one goes on: {}",
                     handover::exec(board)
                 );
-                return Death::Upgrade;
+                return RestartCause::Upgrade;
             }
             Exit::Status(status) => std::process::exit(status.into()),
             Exit::Signal(signal) => signal,
@@ -116,10 +116,10 @@ impl Supervisor {
             }
             _ => log::warn!("{died}; starting another"),
         }
-        if signal == Signal::SIGKILL { Death::Killed } else { Death::Fault }
+        if signal == Signal::SIGKILL { RestartCause::Killed } else { RestartCause::Fault }
     }
 
-    pub fn replace(&mut self, death: Death) -> Pid {
+    pub fn replace(&mut self, death: RestartCause) -> Pid {
         while self.early_deaths < MOST_EARLY_DEATHS {
             match self.fork() {
                 Ok(Some(server)) => return server,
@@ -137,16 +137,16 @@ impl Supervisor {
         std::process::exit(exit::FAILURE.into())
     }
 
-    fn be_successor(&self, death: Death) -> ! {
+    fn be_successor(&self, death: RestartCause) -> ! {
         // It costs a MiB for each thread. Where one server has died, another may.
-        if death != Death::Upgrade {
+        if death != RestartCause::Upgrade {
             crate::sys::populate_request_buffers();
         }
         sys::exit_with(|| {
-            let estate = Estate {
+            let estate = Restart {
                 descriptors: sys::take_descriptors(&common_descriptors(&self.settings)),
                 state: self.watch.shared.state.load(SeqCst),
-                death,
+                cause: death,
             };
             (self.take_over)(&self.settings, estate).map_or(exit::FAILURE, |()| 0)
         })

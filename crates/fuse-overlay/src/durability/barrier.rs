@@ -33,14 +33,6 @@ pub struct InheritedBacklog {
     moved_dirs: Mutex<Option<HashMap<u64, Arc<Node>>>>,
 }
 
-impl InheritedBacklog {
-    /// The daemon before us has died, and we have its session.
-    pub(super) fn orphan(&self) {
-        self.unadopted.store(true, Relaxed);
-        self.orphaned.store(true, Relaxed);
-    }
-}
-
 impl From<&Predecessors> for InheritedBacklog {
     fn from(predecessors: &Predecessors) -> Self {
         Self {
@@ -111,7 +103,17 @@ impl Durability {
         Ok(marks.note.pending.map(|pending| pending.record))
     }
 
-    pub(super) fn adopt_inherited(&self, deadline: Option<Instant>) -> Result<()> {
+    /// After a restart, the session has changes that the tracker has not heard of.
+    pub fn inherit_own_backlog(&self) {
+        self.inherited.unadopted.fetch_or(!self.options.volatile, Relaxed);
+        self.inherited.orphaned.fetch_or(!self.options.volatile, Relaxed);
+    }
+
+    pub fn has_abandoned_records(&self) -> bool {
+        self.records().is_ok_and(|records| records.are_abandoned())
+    }
+
+    pub fn adopt_inherited(&self, deadline: Option<Instant>) -> Result<()> {
         let InheritedBacklog { adopting, unadopted, moved_dirs, .. } = &self.inherited;
         let _adopting = adopting.lock();
         if !unadopted.load(Relaxed) {
@@ -180,10 +182,10 @@ impl Durability {
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let drained = self.writeback.drain(left)?;
         // Otherwise the session's directory tells the next mount that there is work left.
-        if let (Ok(upper), Ok(records)) = (self.tree.writable(), self.records())
+        if let Ok(upper) = self.tree.writable()
             && drained.complete
             && adopted
-            && !records.are_abandoned()
+            && !self.has_abandoned_records()
         {
             upper.session.remove().or_log("tidy the workdir");
         }

@@ -21,10 +21,10 @@ mod metacopy;
 mod records;
 mod recovery;
 mod replace;
-mod resume;
 mod space;
 mod state;
 mod tracking;
+mod write_errors;
 
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock};
@@ -33,7 +33,6 @@ pub use copy::{CopyGuard, Purpose};
 pub use guarantee::Guarantee;
 pub use records::RecordKind;
 pub use replace::ReplaceGuard;
-pub use resume::OldRecords;
 pub use state::Placement;
 use writeback::Writeback;
 
@@ -63,6 +62,7 @@ impl Durability {
         writeback: Writeback,
         predecessors: Option<&Predecessors>,
     ) -> Self {
+        write_errors::restore_and_save(&writeback, &tree.table.saved);
         Self {
             records: tree.writable().ok().map(|upper| records::Records::new(upper.session.clone())),
             tree,

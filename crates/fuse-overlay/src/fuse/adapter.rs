@@ -57,7 +57,8 @@ impl Adapter {
         reply: ReplyEntry,
     ) {
         self.0.serve(op, request, parent, reply, |server, call| {
-            let created = server.create(&call, name, new);
+            let created = server
+                .change(|it| call.attempt.create(it, Location { parent: &call.node, name }, new));
             server.reply_entry(call, created);
         });
     }
@@ -209,7 +210,7 @@ impl Filesystem for Adapter {
     ) {
         self.0.serve(Op::Create, request, parent, reply, |server, call| {
             let new = new_entry(FileType::RegularFile, mode, umask, owner);
-            let created = server.create(&call, name, &new);
+            let created = server.change(|it| call.attempt.create(it, Location { parent: &call.node, name }, &new));
             server.reply_created(call, flags, created);
         });
     }
@@ -227,14 +228,14 @@ impl Filesystem for Adapter {
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         self.0.serve(Op::Unlink, request, parent, reply, |server, call| {
-            let removed = call.attempt.unless_removed(server.change(|it| it.unlink(&call.node, name)));
+            let removed = server.change(|it| call.attempt.unlink(it, Location { parent: &call.node, name }));
             call.finish(removed);
         });
     }
 
     fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         self.0.serve(Op::Rmdir, request, parent, reply, |server, call| {
-            let removed = call.attempt.unless_removed(server.change(|it| it.rmdir(&call.node, name)));
+            let removed = server.change(|it| call.attempt.rmdir(it, Location { parent: &call.node, name }));
             call.finish(removed);
         });
     }
@@ -243,7 +244,7 @@ impl Filesystem for Adapter {
         &self, request: &Request, parent: INodeNo, name: &OsStr, new_parent: INodeNo, new_name: &OsStr,
         flags: RenameFlags, _: Option<Owner>, reply: ReplyEmpty,
     ) {
-        self.0.serve(Op::Rename, request, parent, reply, |server, mut call| {
+        self.0.serve(Op::Rename, request, parent, reply, |server, call| {
             let overlay = &server.overlay;
             let new_parent = or_fail!(call, overlay.tree.node(Root::node_id(new_parent)));
             let mode = match flags.bits() {
@@ -266,7 +267,7 @@ impl Filesystem for Adapter {
             server.run(route, move |server| {
                 let from = Location { parent: &call.node, name: &name };
                 let to = Location { parent: &new_parent, name: &new_name };
-                let outcome = server.rename(&mut call.attempt, from, to, mode);
+                let outcome = server.change(|it| call.attempt.rename(it, from, to, mode));
                 server.expire_listings(moved_dirs, move || call.finish(outcome));
             });
         });
@@ -277,8 +278,7 @@ impl Filesystem for Adapter {
             let (parent, name) = (or_fail!(call, server.overlay.tree.node(Root::node_id(parent))), name.to_owned());
             let route = Route::by(server.overlay.copy_up_may_stall(&call.node, Need::Name));
             server.run(route, move |server| {
-                let linked = server.change(|it| it.link(&call.node, &parent, &name));
-                let linked = call.attempt.unless_made(linked, || server.overlay.tree.lookup(&parent, &name));
+                let linked = server.change(|it| call.attempt.link(it, &call.node, Location { parent: &parent, name: &name }));
                 server.reply_entry(call, linked);
             });
         });
@@ -307,7 +307,10 @@ impl Filesystem for Adapter {
         _: bool, reply: ReplyEmpty,
     ) {
         self.0.serve_without_node(Op::Release, || {
-            let _attempt = self.0.release(request, id.0, handle);
+            let attempt = self.0.attempts.begin(request.request_id().0);
+            if let Ok(attempt) = &attempt && opens::is_counted(handle) {
+                attempt.at_most_once(|| self.0.opens.release(&self.0.overlay, id.0, handle));
+            }
             if handle == opens::COUNTED_WRITER {
                 self.0.expire_attributes(id.0);
             }
@@ -447,13 +450,13 @@ impl Filesystem for Adapter {
         let (name, value, caller) = (name.to_owned(), value.to_vec(), caller(request));
         let flags = XattrFlags::from_bits_retain(flags as u32);
         let waiter = self.0.waiter(request);
-        self.0.serve(Op::Setxattr, request, id, reply, |server, mut call| {
+        self.0.serve(Op::Setxattr, request, id, reply, |server, call| {
             let (overlay, node) = (&server.overlay, &call.node);
             // A page that arrived later would take the capability away again.
             let dirty = Some(node).filter(|node| name == CAPABILITY && ops::may_have_dirty_pages(&overlay.tree, node));
             let route = Route::by(overlay.copy_up_may_stall(node, Need::Attributes)).after_flush_of(dirty);
             server.run(route, move |server| {
-                let outcome = server.set_xattr(&mut call, &name, &value, flags, &caller);
+                let outcome = server.change(|it| call.attempt.set_xattr(it, &call.node, (&name, &value), flags, &caller));
                 server.reply_copied(waiter, move || call.finish(outcome));
             });
         });
@@ -462,10 +465,10 @@ impl Filesystem for Adapter {
     fn removexattr(&self, request: &Request, id: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let name = name.to_owned();
         let waiter = self.0.waiter(request);
-        self.0.serve(Op::Removexattr, request, id, reply, |server, mut call| {
+        self.0.serve(Op::Removexattr, request, id, reply, |server, call| {
             let route = Route::by(server.overlay.copy_up_may_stall(&call.node, Need::Attributes));
             server.run(route, move |server| {
-                let outcome = server.remove_xattr(&mut call, &name);
+                let outcome = server.change(|it| call.attempt.remove_xattr(it, &call.node, &name));
                 server.reply_copied(waiter, move || call.finish(outcome));
             });
         });

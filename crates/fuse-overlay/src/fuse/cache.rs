@@ -51,7 +51,7 @@ impl Server {
         }
         let _one_at_a_time = self.flushing.lock();
         let table = &overlay.tree.table;
-        if table.has_dormant() {
+        if table.records.has_dormant() {
             let _entered = overlay.tree.enter();
             overlay.tree.wake_all();
         }

@@ -35,7 +35,7 @@ pub struct DirtyPages {
 }
 
 impl DirtyPages {
-    pub fn new(predecessor: Option<super::Death>) -> Self {
+    pub fn new(predecessor: Option<super::RestartCause>) -> Self {
         Self { all_are_suspect: predecessor.is_some().into(), ..Self::default() }
     }
 

@@ -13,13 +13,11 @@ mod held;
 mod ioctl;
 pub mod kernel;
 mod negotiate;
-mod once;
 mod opens;
 mod pool;
 mod read_ahead;
 mod readdir;
 mod readers;
-mod resend;
 mod root;
 mod serve;
 mod session;
@@ -33,14 +31,14 @@ use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 
 use fuser::{InitFlags, Notifier, Session, SessionACL};
-pub use resend::Death;
 pub use root::Root;
-use session::Handshake;
 
 pub use self::negotiate::CAP_ENDS_PASSTHROUGH;
+use crate::ops::{Attempts, RestartCause};
 use crate::options::{Access, Feature};
 use crate::overlay::Overlay;
-use crate::saved::{Fact, Words};
+use crate::saved::SINGLE;
+use crate::saved::schema::{Connection, Handshake};
 use crate::sys::{self, ResultExt};
 
 /// More are started when these are stuck.
@@ -65,7 +63,7 @@ struct Shared {
     dirty_pages: dirty_pages::DirtyPages,
     opens: opens::Opens,
     read_ahead: read_ahead::ReadAhead,
-    journal: resend::Journal,
+    attempts: Attempts,
     gate: stop::Gate,
     terms: OnceLock<negotiate::Terms>,
     notifier: OnceLock<Notifier>,
@@ -93,31 +91,29 @@ impl Server {
             overlay.mounted_as(device);
         }
         let server = Self::launch(overlay, device, mounted, root, None)?;
-        if let Some(saved) = server.shared.overlay.tree.table.saved() {
-            let Handshake { major, minor, offered } = server.shared.terms().handshake;
-            let words = [major.into(), minor.into(), offered, (root == Root::Subdirectory).into()];
-            saved.set_fact(Fact::Handshake, Words::new().words(&words));
-        }
+        let connection = Connection {
+            handshake: server.shared.terms().handshake,
+            root_is_subdirectory: root == Root::Subdirectory,
+        };
+        server.shared.overlay.tree.table.saved.put(SINGLE, &connection);
         Ok(server)
     }
 
     /// Goes on where a dead server has stopped. `mounted` is its mountpoint and device number.
-    pub fn resume(
+    pub fn restore(
         overlay: Arc<Overlay>,
         device: OwnedFd,
         mounted: Option<(PathBuf, u64)>,
-        death: Death,
+        cause: RestartCause,
     ) -> io::Result<Self> {
-        let saved = overlay.tree.table.saved().and_then(|saved| saved.fact(Fact::Handshake));
-        let mut it = saved.ok_or(io::ErrorKind::InvalidData)?;
-        let handshake =
-            Handshake { major: it.word() as u32, minor: it.word() as u32, offered: it.word() };
-        let root = if it.word() == 0 { Root::Top } else { Root::Subdirectory };
+        let Connection { handshake, root_is_subdirectory } =
+            overlay.tree.table.saved.get(SINGLE).ok_or(io::ErrorKind::InvalidData)?;
+        let root = if root_is_subdirectory { Root::Subdirectory } else { Root::Top };
         // Before any thread reads, or the requests that it had would come twice.
         if can_resend(&overlay, handshake) {
-            resend::resend(device.as_fd())?;
+            session::resend(device.as_fd())?;
         }
-        Self::launch(overlay, device, mounted, root, Some((handshake, death)))
+        Self::launch(overlay, device, mounted, root, Some((handshake, cause)))
     }
 
     fn launch(
@@ -125,17 +121,17 @@ impl Server {
         device: OwnedFd,
         mounted: Option<(PathBuf, u64)>,
         root: Root,
-        resumed: Option<(Handshake, Death)>,
+        resumed: Option<(Handshake, RestartCause)>,
     ) -> io::Result<Self> {
         sys::fix_allocator_thresholds();
         let processors = rustix::thread::sched_getaffinity(None).map_or(1, |cpus| cpus.count());
         let threads = (processors as usize).clamp(FEWEST_THREADS, MOST_THREADS);
         let threads = threads_that_fit(overlay.options.threads.unwrap_or(threads))?;
         let busy_poll = busy_poll::BusyPoll::new(&device, overlay.options.busy_poll, processors);
-        let death = resumed.map(|(_, death)| death);
+        let cause = resumed.map(|(_, cause)| cause);
         let shared = Arc::new(Shared {
             opens: opens::Opens::new(&overlay, device.as_fd())?,
-            journal: resend::Journal::new(overlay.tree.table.saved().cloned(), death),
+            attempts: Attempts::new(&overlay.tree.table.saved, cause),
             gate: Default::default(),
             overlay,
             root,
@@ -145,7 +141,7 @@ impl Server {
             readers: readers::Readers::new(threads)?,
             busy_poll,
             held: Default::default(),
-            dirty_pages: dirty_pages::DirtyPages::new(death),
+            dirty_pages: dirty_pages::DirtyPages::new(cause),
             read_ahead: read_ahead::ReadAhead::new(&device)?,
             terms: OnceLock::new(),
             notifier: OnceLock::new(),

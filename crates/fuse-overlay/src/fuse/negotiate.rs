@@ -3,9 +3,9 @@
 use fuser::{InitFlags, KernelConfig};
 
 use super::kernel;
-use super::session::Handshake;
 use crate::options::{Feature, IoMode};
 use crate::overlay::Overlay;
+use crate::saved::schema::Handshake;
 use crate::sys::{Filesystem, process};
 
 pub const CAP_ENDS_PASSTHROUGH: &str =

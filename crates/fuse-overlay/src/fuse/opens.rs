@@ -17,7 +17,8 @@ use crate::node::Node;
 use crate::ops;
 use crate::options::IoMode;
 use crate::overlay::Overlay;
-use crate::saved::{Kind, Saved};
+use crate::saved::Saved;
+use crate::saved::schema::{self, BackingFile};
 use crate::sys::{self, Access, Errno, Handle, ReadOnlyMounts, Result};
 
 /// The file handles that we give out say how a file was opened.
@@ -29,16 +30,6 @@ pub const COUNTED_WRITER: FileHandle = FileHandle(3);
 const COUNTED_PROGRAM: FileHandle = FileHandle(4);
 /// The open flag by which the kernel says that it is going to execute the file.
 const FOR_EXECUTION: i32 = 0x20;
-
-/// Which file a backing file is.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Source {
-    Upper,
-    /// Nothing may write to it.
-    Lower,
-    /// Like `Lower`, and the node has been truncated since.
-    OutdatedLower,
-}
 
 pub fn is_counted(handle: FileHandle) -> bool {
     handle != UNCOUNTED && handle != DIRECT
@@ -74,22 +65,22 @@ struct OpenFile {
     writers: u32,
     /// Those of the opens that execute the file.
     programs: u32,
-    backing: Option<(Arc<Backing>, Source)>,
+    backing: Option<(Arc<Backing>, BackingFile)>,
     watched: Option<FileId>,
 }
 
 impl OpenFile {
-    fn source(&self) -> Option<Source> {
+    fn source(&self) -> Option<BackingFile> {
         self.backing.as_ref().map(|&(_, source)| source)
     }
 }
 
 /// Whether an open must not be served by this node. One that comes by a descriptor of a file
 /// without a name can go nowhere else, so it may read what that descriptor reads.
-fn needs_other_node(node: &Node, source: Option<Source>, flags: i32) -> bool {
-    let is_outdated = source == Some(Source::OutdatedLower) || ops::was_handed_over(node);
+fn needs_other_node(node: &Node, source: Option<BackingFile>, flags: i32) -> bool {
+    let is_outdated = source == Some(BackingFile::OutdatedLower) || ops::was_handed_over(node);
     match need_of_open(flags) {
-        Some(_) => is_outdated || source == Some(Source::Lower),
+        Some(_) => is_outdated || source == Some(BackingFile::Lower),
         None => is_outdated && !node.is_removed(),
     }
 }
@@ -99,10 +90,8 @@ pub struct Opens {
     read_only: ReadOnlyMounts,
     /// Only under `io=passthrough`.
     device: Option<Arc<OwnedFd>>,
-    saved: Option<Arc<Saved>>,
+    saved: Saved,
 }
-
-const SOURCES: [Source; 3] = [Source::Upper, Source::Lower, Source::OutdatedLower];
 
 impl Opens {
     /// Takes over the opens that an earlier server has saved.
@@ -113,17 +102,12 @@ impl Opens {
             files: DashMap::with_shard_amount(4),
             read_only: ReadOnlyMounts::default(),
             device: device.transpose()?.map(Arc::new),
-            saved: overlay.tree.table.saved().cloned(),
+            saved: overlay.tree.table.saved.clone(),
         };
-        let Some((saved, device)) = this.saved.as_ref().zip(this.device.as_ref()) else {
-            return Ok(this);
-        };
-        for (id, mut record) in saved.all(Kind::Opens) {
-            let [opens, writers, programs, backing, source] =
-                [(); 5].map(|()| record.word() as u32);
-            let source = SOURCES.into_iter().find(|&it| it as u32 == source && backing != 0);
+        let Some(device) = &this.device else { return Ok(this) };
+        for (id, schema::Opens { count: opens, writers, programs, backing }) in this.saved.all() {
             let backing =
-                source.map(|it| (Arc::new(Backing { id: backing, device: device.clone() }), it));
+                backing.map(|(id, file)| (Arc::new(Backing { id, device: device.clone() }), file));
             let written = (writers > 0).then(|| overlay.tree.node(id).ok()).flatten();
             let watched = written.and_then(|node| overlay.first_passthrough_writer_opened(&node));
             this.files.insert(id, OpenFile { opens, writers, programs, backing, watched });
@@ -134,12 +118,11 @@ impl Opens {
 
     /// The caller holds the entry, and closes its backing file only afterwards.
     fn save(&self, id: u64, open: &OpenFile) {
-        let (backing, source) = open.backing.as_ref().map_or((0, 0), |it| (it.0.id, it.1 as u32));
-        let record = [open.opens, open.writers, open.programs, backing, source].map(u64::from);
-        match &self.saved {
-            Some(saved) if open.opens == 0 => saved.remove(Kind::Opens, id),
-            Some(saved) => saved.put(Kind::Opens, id, &record),
-            None => {}
+        let OpenFile { opens: count, writers, programs, .. } = *open;
+        let backing = open.backing.as_ref().map(|(backing, file)| (backing.id, *file));
+        match count {
+            0 => self.saved.remove::<schema::Opens>(id),
+            _ => self.saved.put(id, &schema::Opens { count, writers, programs, backing }),
         }
     }
 
@@ -158,7 +141,7 @@ impl Opens {
         overlay: &Overlay,
         node: &Arc<Node>,
         flags: i32,
-    ) -> Result<Option<(Arc<Handle>, Source)>> {
+    ) -> Result<Option<(Arc<Handle>, BackingFile)>> {
         let tree = &overlay.tree;
         let upper = if opens_for_writing(flags) {
             overlay.open_for_writing(node)?
@@ -170,9 +153,9 @@ impl Opens {
             // If the data cannot be opened, the first READ says why.
             let data = ops::data_to_share(tree, node).unwrap_or_default();
             let shared = data.and_then(|data| self.read_only.reopen(data.whole_file()?));
-            return Ok(shared.map(|file| (file, Source::Lower)));
+            return Ok(shared.map(|file| (file, BackingFile::Lower)));
         };
-        Ok((!overlay.quota.is_enforced()).then_some((upper, Source::Upper)))
+        Ok((!overlay.quota.is_enforced()).then_some((upper, BackingFile::Upper)))
     }
 
     /// Counts an open, and gives its handle and its backing file if it has one. ESTALE if it
@@ -196,8 +179,10 @@ impl Opens {
             return Err(Errno::STALE);
         }
         let mut open = entry.or_default();
-        let is_current = |&(_, source): &(_, Source)| {
-            source == Source::Upper || overlay.tree.is_read_only() || !ops::data_is_in_upper(node)
+        let is_current = |&(_, source): &(_, BackingFile)| {
+            source == BackingFile::Upper
+                || overlay.tree.is_read_only()
+                || !ops::data_is_in_upper(node)
         };
         if let Some((file, source)) = candidate.filter(|it| open.opens == 0 && is_current(it)) {
             let registered =
@@ -225,9 +210,9 @@ impl Opens {
     /// To be called after a truncation, the only change of data that needs no open.
     pub fn truncated(&self, id: u64) {
         if let Some(mut open) = self.files.get_mut(&id)
-            && let Some((_, source @ Source::Lower)) = &mut open.backing
+            && let Some((_, source @ BackingFile::Lower)) = &mut open.backing
         {
-            *source = Source::OutdatedLower;
+            *source = BackingFile::OutdatedLower;
             self.save(id, &open);
         }
     }
@@ -261,7 +246,7 @@ impl Opens {
 
     /// The nodes whose next writer would be given the upper file that is open now.
     pub fn backed(&self) -> Vec<u64> {
-        let backed = self.files.iter().filter(|open| open.source() == Some(Source::Upper));
+        let backed = self.files.iter().filter(|open| open.source() == Some(BackingFile::Upper));
         backed.map(|open| *open.key()).collect()
     }
 

@@ -11,10 +11,10 @@ use fuser::{
 
 use super::convert::errno;
 use super::counters::Op;
-use super::resend::Attempt;
 use super::{Root, Shared};
 use crate::node::Node;
 use crate::ops;
+use crate::ops::Attempt;
 use crate::sync::RwLockReadGuard;
 use crate::sys::{Errno, Result};
 
@@ -218,7 +218,7 @@ impl Shared {
             }
             let tree = &self.overlay.tree;
             let serving = Serving { shared: self, entered: tree.enter() };
-            let attempt = self.journal.begin(request).inspect_err(|_| {
+            let attempt = self.attempts.begin(request.request_id().0).inspect_err(|_| {
                 log::error!("failing a {} request, because its servers die of it", op.name());
             });
             match attempt.and_then(|attempt| Ok((attempt, tree.node(Root::node_id(id))?))) {
@@ -241,6 +241,13 @@ impl Shared {
         self.readers.finish_request(self.busy_poll.all_needed());
         self.gate.pass();
         self.busy_poll.before_reading(&self.readers);
+    }
+
+    pub fn forget(&self, id: u64, count: u64) {
+        self.overlay.tree.table.forget(id, count);
+        if self.terms().passthrough {
+            self.opens.drop_if_forgotten(&self.overlay, id);
+        }
     }
 
     /// ENOSYS tells the kernel to manage without this kind of request from now on.

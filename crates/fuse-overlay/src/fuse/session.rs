@@ -9,15 +9,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 use fuser::{Config, Filesystem, InitFlags, KernelConfig, Session, SessionACL};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 
+use crate::saved::schema::Handshake;
 use crate::sys;
-
-/// What the kernel said in INIT.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Handshake {
-    pub major: u32,
-    pub minor: u32,
-    pub offered: u64,
-}
+use crate::sys::{Errno, ResultExt};
 
 impl Handshake {
     pub fn of(config: &KernelConfig) -> Self {
@@ -59,4 +53,14 @@ pub fn with_threads(threads: usize) -> Config {
     let mut config = Config::default();
     config.n_threads = Some(threads);
     config
+}
+
+/// Has the kernel queue again every request that was read and not answered.
+pub fn resend(device: BorrowedFd<'_>) -> io::Result<()> {
+    const NOTIFY_RESEND: u32 = 7;
+    let header = [16, NOTIFY_RESEND, 0, 0].map(u32::to_ne_bytes);
+    // After an unmount there are none.
+    let unmounted = [Errno::NODEV, Errno::PERM, Errno::NOENT, Errno::INVAL];
+    rustix::io::write(device, header.as_flattened()).unless(&unmounted)?;
+    Ok(())
 }

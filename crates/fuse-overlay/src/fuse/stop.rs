@@ -67,7 +67,7 @@ impl Server {
             let waiting = *shared.gate.waiting.lock();
             if !shared.readers.are_all_among(waiting) {
                 self.wake_a_reader();
-            } else if shared.journal.is_idle() && shared.held.is_empty() {
+            } else if shared.attempts.is_idle() && shared.held.is_empty() {
                 return true;
             }
             std::thread::sleep(ATTEMPT / 25);

@@ -25,6 +25,7 @@ use crate::base::XattrDigests;
 use crate::cache::Cache;
 use crate::fds::Descriptors;
 use crate::listing::{Listing, LiveListing};
+use crate::saved::Saved;
 use crate::sys::{Result, Stat};
 
 /// The memory that the cached listings of each kind may take together.
@@ -40,12 +41,12 @@ pub struct Caches {
 }
 
 impl Caches {
-    pub fn new(descriptors: usize) -> Self {
+    pub fn new(descriptors: usize, saved: &Saved) -> Self {
         Self {
             fds: Descriptors::new(descriptors),
             listings: Cache::new(LISTING_BYTES, 1),
             live_listings: Cache::new(LISTING_BYTES, 1),
-            sightings: Sightings::new(),
+            sightings: Sightings::new(saved),
         }
     }
 }

@@ -7,7 +7,7 @@
 
 use std::collections::VecDeque;
 use std::ffi::OsStr;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 use layer::format::{digest, time_key};
@@ -16,7 +16,8 @@ use parking_lot::Mutex;
 use super::permissions::Permissions;
 use super::{Lower, LowerDir, LowerEntry, LowerFile, Stack};
 use crate::base::{PathKey, Trust};
-use crate::saved::{Fact, Kind, Saved, Words};
+use crate::saved::schema::{Refreshed, Sighting, Witness};
+use crate::saved::{SINGLE, Saved};
 use crate::sys::{Name, Result, Stat, has_changed_since, nanoseconds, now};
 
 /// Past this many sightings, no more forgotten names are remembered. They take about 1 MiB.
@@ -39,33 +40,10 @@ enum Subject {
     Arrival,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Witness {
-    #[default]
-    Lookup,
-    /// It had other hard links when it was seen.
-    Linked,
-    Apply,
-    /// A directory had new attributes, and had not been moved.
-    Judgement,
-}
-
-#[derive(Clone, Copy, Default)]
-struct Sighting {
-    at: i64,
-    witness: Witness,
-    /// Of a file's data and permissions, or a directory's inode.
-    stamp: u32,
-    /// A file's ctime, or a directory's permissions.
-    detail: u32,
-    /// 0 if it is not known.
-    content: u32,
-}
-
 pub struct Sightings {
     /// A leaf, but for the saved state.
     known: Mutex<Known>,
-    saved: OnceLock<Arc<Saved>>,
+    saved: Saved,
 }
 
 struct Known {
@@ -129,37 +107,20 @@ impl Known {
 }
 
 impl Sightings {
-    pub fn new() -> Self {
-        let since = now();
-        let known = Known { mounted: since, since, by_key: HashMap::default(), doubted: None };
-        Self { known: known.into(), saved: OnceLock::new() }
-    }
-
-    /// Takes over what an earlier server saved, and saves all but forgotten names from now on.
-    pub fn save_in(&self, saved: &Arc<Saved>) {
-        let mut known = self.known.lock();
-        if let Some(mut times) = saved.fact(Fact::Refreshed) {
-            (known.mounted, known.since) = (times.word() as i64, times.word() as i64);
-        }
-        for (key, mut it) in saved.all(Kind::Sighting) {
-            let at = it.word() as i64;
-            let witnesses = [Witness::Lookup, Witness::Linked, Witness::Apply, Witness::Judgement];
-            let witness = witnesses.get(it.word() as usize).copied().unwrap_or_default();
-            let [stamp, detail, content] = [(); 3].map(|()| it.word() as u32);
-            known.by_key.insert(key, Sighting { at, witness, stamp, detail, content });
-        }
-        self.saved.get_or_init(|| saved.clone());
-        self.save_times(&known);
-    }
-
-    fn save_times(&self, known: &Known) {
-        let words = Words::new().word(known.mounted as u64).word(known.since as u64);
-        self.saved.get().inspect(|saved| saved.set_fact(Fact::Refreshed, words));
+    /// All but the forgotten names are saved.
+    pub fn new(saved: &Saved) -> Self {
+        let start = now();
+        let Refreshed { mounted, since } =
+            saved.get(SINGLE).unwrap_or(Refreshed { mounted: start, since: start });
+        saved.put(SINGLE, &Refreshed { mounted, since });
+        let known =
+            Known { mounted, since, by_key: saved.all().into_iter().collect(), doubted: None };
+        Self { known: known.into(), saved: saved.clone() }
     }
 
     fn drop_before(&self, known: &mut Known, time: i64) {
         for (key, _) in known.by_key.extract_if(|_, sighting| sighting.at <= time) {
-            self.saved.get().inspect(|saved| saved.remove(Kind::Sighting, key));
+            self.saved.remove::<Sighting>(key);
         }
         known.by_key.shrink_to_fit();
     }
@@ -169,9 +130,7 @@ impl Sightings {
             let mut times: Vec<_> = known.by_key.values().map(|it| it.at).collect();
             self.drop_before(known, *times.select_nth_unstable(MOST / 2).1);
         }
-        let Sighting { at, witness, stamp, detail, content } = sighting;
-        let words = [at as u64, witness as u64, stamp.into(), detail.into(), content.into()];
-        self.saved.get().inspect(|saved| saved.put(Kind::Sighting, key, &words));
+        self.saved.put(key, &sighting);
         known.by_key.insert(key, sighting);
     }
 
@@ -193,7 +152,7 @@ impl Sightings {
         let mut known = self.known.lock();
         known.since = now();
         self.drop_before(&mut known, i64::MAX);
-        self.save_times(&known);
+        self.saved.put(SINGLE, &Refreshed { mounted: known.mounted, since: known.since });
     }
 
     /// `refresh` has got to `name` in `dir`. With `is_last` it covers all below it.
@@ -272,7 +231,7 @@ impl Sightings {
         let Some((dir, name)) = lower.place_in_parent() else { return };
         let key = key_in(dir, name, Subject::Version);
         if self.known.lock().by_key.remove(&key).is_some() {
-            self.saved.get().inspect(|saved| saved.remove(Kind::Sighting, key));
+            self.saved.remove::<Sighting>(key);
         }
     }
 

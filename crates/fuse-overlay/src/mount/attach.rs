@@ -18,7 +18,7 @@ use crate::sys::process;
 
 const DEVICE: &str = "/dev/fuse";
 
-pub(super) struct Device {
+pub struct Device {
     fd: OwnedFd,
     warning: Option<String>,
 }
@@ -52,8 +52,8 @@ impl Device {
         Ok(device)
     }
 
-    /// Takes over the device of a server that has died.
-    pub fn inherit(fd: OwnedFd) -> Self {
+    /// For a device that is known to be mounted.
+    pub fn new(fd: OwnedFd) -> Self {
         Self { fd, warning: None }
     }
 

@@ -5,7 +5,6 @@ mod bind;
 mod cap;
 mod fusermount;
 mod mountpoint;
-pub mod restart;
 mod selected;
 mod status;
 mod tools;
@@ -17,7 +16,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use attach::Device;
+pub(crate) use attach::Device;
 use host::{Error, Result};
 pub use mountpoint::Mountpoint;
 use parking_lot::{RwLock, RwLockReadGuard};
@@ -29,7 +28,8 @@ use writeback::{Barrier, Budget};
 use crate::fuse::{Root, Server};
 use crate::options::Options;
 use crate::overlay::Overlay;
-use crate::saved::Saved;
+use crate::saved::schema::Tuning;
+use crate::saved::{SINGLE, Saved};
 
 /// A mounted overlay, served by threads of this process.
 ///
@@ -48,8 +48,8 @@ use crate::saved::Saved;
 /// ```
 pub struct Mount {
     overlay: Arc<Overlay>,
-    server: Server,
-    device: Device,
+    pub(crate) server: Server,
+    pub(crate) device: Device,
     /// `None` if someone else attached the device.
     mountpoint: Option<Mountpoint>,
     layout: Layout,
@@ -63,10 +63,10 @@ impl Mount {
     ///
     /// Root, also of a user namespace, mounts directly. Other users need `fusermount3`.
     pub fn new(options: &Options, mountpoint: impl AsRef<Path>) -> Result<Self> {
-        Self::attach(options, mountpoint.as_ref(), None)
+        Self::attach(options, mountpoint.as_ref(), &Saved::default())
     }
 
-    fn attach(options: &Options, mountpoint: &Path, saved: Option<&Arc<Saved>>) -> Result<Self> {
+    pub(crate) fn attach(options: &Options, mountpoint: &Path, saved: &Saved) -> Result<Self> {
         options.check()?;
         let path = mountpoint::prepare(mountpoint)?;
         let mut device = Device::open()?;
@@ -116,10 +116,10 @@ impl Mount {
 
     /// Serves a `/dev/fuse` descriptor that someone else has mounted, and will unmount.
     pub fn from_device(options: &Options, device: OwnedFd) -> Result<Self> {
-        Self::adopt(options, device, None)
+        Self::adopt(options, device, &Saved::default())
     }
 
-    fn adopt(options: &Options, device: OwnedFd, saved: Option<&Arc<Saved>>) -> Result<Self> {
+    pub(crate) fn adopt(options: &Options, device: OwnedFd, saved: &Saved) -> Result<Self> {
         options.check()?;
         let device = Device::adopt(device)?;
         Self::with_overlay(options, None, saved, |overlay| {
@@ -131,17 +131,17 @@ impl Mount {
     fn with_overlay(
         options: &Options,
         path: Option<&Path>,
-        saved: Option<&Arc<Saved>>,
+        saved: &Saved,
         start: impl FnOnce(&Arc<Overlay>) -> Result<(Server, Device, Option<Mountpoint>)>,
     ) -> Result<Self> {
-        let layout = Layout::new(options, path, &std::env::current_dir().unwrap_or_default());
+        let layout = Layout::new(options, path, &Layout::current_dir());
         let overlay = Overlay::start(options, path, saved)?;
         let (server, device, mountpoint) = start(&overlay).inspect_err(|_| overlay.abandon())?;
         overlay.begin_baseline();
         Ok(Self::of(overlay, server, device, mountpoint, layout))
     }
 
-    fn of(
+    pub(crate) fn of(
         overlay: Arc<Overlay>,
         server: Server,
         device: Device,
@@ -199,7 +199,7 @@ impl Mount {
 
     /// Returns once every change made so far is durable, or with the first write error.
     pub fn sync(&self) -> Result<()> {
-        wait(&self.barrier()?).map_err(lost)
+        self.barrier()?.finish().map_err(lost)
     }
 
     /// Starts a [`sync`](Self::sync), for a caller that wants to see its progress or limit the wait.
@@ -233,6 +233,14 @@ impl Mount {
     pub fn tune(&self, budget: Budget) {
         self.overlay.durability.writeback().tune(budget);
         self.save_tuning();
+    }
+
+    fn save_tuning(&self) {
+        self.saved().put(SINGLE, &Tuning(format!("{},{}", self.budget(), self.cap())));
+    }
+
+    pub(crate) fn saved(&self) -> &Saved {
+        &self.overlay.tree.table.saved
     }
 
     /// Shows changes that were made directly in a lower layer, at and below these paths.
@@ -340,11 +348,6 @@ fn serve(overlay: &Arc<Overlay>, device: &Device, at: Option<&Mountpoint>) -> Re
     let started =
         device.duplicate().and_then(|fd| Server::start(overlay.clone(), fd, mounted, Root::Top));
     started.map_err(|error| Error::io("cannot start serving the mount", error))
-}
-
-fn wait(barrier: &Barrier) -> std::result::Result<(), writeback::WriteError> {
-    while !barrier.wait(Duration::from_secs(3600))?.done {}
-    Ok(())
 }
 
 fn lost(error: writeback::WriteError) -> Error {

@@ -14,8 +14,8 @@ use crate::fuse::Root;
 /// A directory, and the filesystem that was mounted there when it was looked at.
 #[derive(Clone, Debug)]
 pub struct Mountpoint {
-    pub(super) path: PathBuf,
-    pub(super) device_number: u64,
+    pub(crate) path: PathBuf,
+    pub(crate) device_number: u64,
 }
 
 impl Mountpoint {

@@ -72,7 +72,12 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub(super) fn new(options: &Options, mountpoint: Option<&Path>, here: &Path) -> Self {
+    /// Empty if the directory is gone, so that relative paths are shown as they were given.
+    pub(crate) fn current_dir() -> PathBuf {
+        std::env::current_dir().unwrap_or_else(|_| PathBuf::new())
+    }
+
+    pub(crate) fn new(options: &Options, mountpoint: Option<&Path>, here: &Path) -> Self {
         let show = |path: &Path| {
             let absolute: PathBuf = here.join(path).components().collect();
             absolute.to_string_lossy().into_owned()

@@ -43,7 +43,7 @@ impl Mount {
         request.check(&self.overlay)?;
         tools::check_live_apply(&self.overlay)?;
         // The bulk of the waiting for the disk is done while requests still run.
-        if let Err(error) = super::wait(&self.barrier()?)
+        if let Err(error) = self.barrier()?.finish()
             && self.overlay.durability.has_damaged_files()
         {
             return Err(Error::new(format!("a damaged file could replace a sound one: {error}"))

@@ -1,7 +1,5 @@
 //! The files that somebody refers to. A node knows its parents and names, never a path.
 
-mod dormant;
-mod restore;
 mod saved;
 mod state;
 mod table;
@@ -12,14 +10,15 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicU8, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
-pub use saved::{SavedLocator, SavedNode, StateGuard, Summary, Whereabouts};
-pub use state::{Content, DurabilityTag, Link, Locator, Pages, Passthrough, State, UpperFile};
+pub use saved::StateGuard;
+pub use state::{Content, DurabilityTag, Link, Locator, State, UpperFile};
 pub use table::Table;
 use writeback::FileId;
 
 use crate::cache::Key;
 use crate::listing::Positions;
 use crate::lower::Stack;
+pub use crate::saved::schema::{Pages, Passthrough};
 use crate::sync::{Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use crate::sys::{Errno, FileType, Name, Result};
 

@@ -1,194 +1,123 @@
-//! What a successor needs to know of a node, and the guard that keeps that up to date.
+//! Keeping each node's record up to date, and making a node of a dormant record.
 
-use std::ffi::OsString;
 use std::ops::{Deref, DerefMut};
-use std::os::fd::{AsFd, AsRawFd};
-use std::path::PathBuf;
 use std::sync::Arc;
 
-use writeback::FileId;
-
-use super::{Locator, Node, Pages, Passthrough, State};
+use super::{Locator, Node, Pages, Passthrough, State, Table};
 use crate::lower::Lower;
-use crate::saved::{Reader, Words};
+use crate::saved::Dormant;
+use crate::saved::schema::{Fd, SavedLocator, SavedNode, Summary, Whereabouts};
 use crate::sync::MutexGuard;
 use crate::sys::{FileType, Name};
 
-/// How a successor finds a node's file.
-#[derive(Clone, Debug)]
-pub enum Whereabouts {
-    /// One of its names is enough. The others lead to the same inode.
-    Named { parent: u64, name: Name },
-    /// `lower` is the path of its lower file in the merged lower layers, or empty.
-    Nameless { upper: SavedLocator, lower: PathBuf },
-}
-
-#[derive(Clone, Debug)]
-pub enum SavedLocator {
-    None,
-    Descriptor(u64),
-    WorkdirLink(OsString),
-    IndexEntry(OsString),
-}
-
-/// All but the names.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Summary {
-    pub kind: FileType,
-    pub number: u64,
-    pub generation: u32,
-    pub upper: Option<FileId>,
-    pub unlinked: bool,
-    pub indexed: bool,
-    pub pages: Pages,
-    pub passthrough: Passthrough,
-    /// That of the lower file, as the kernel has cached it.
-    pub stamp: u32,
-}
-
-#[derive(Clone, Debug)]
-pub struct SavedNode {
-    pub summary: Summary,
-    pub whereabouts: Whereabouts,
-}
-
-/// The first word has these flags, the file type above them, and the stamp in its upper half.
-/// What has its usual value is left out: a number that is the id, an upper id that is the number.
-const NUMBER: u64 = 1;
-const UPPER: u64 = 1 << 1;
-const UPPER_ID: u64 = 1 << 2;
-const UNLINKED: u64 = 1 << 3;
-const INDEXED: u64 = 1 << 4;
-const WRITTEN: u64 = 1 << 5;
-const READ: u64 = 1 << 6;
-const PASSED_THROUGH: u64 = 1 << 7;
-const NAMELESS: u64 = 1 << 8;
-const GENERATION: u64 = 1 << 9;
-const HANDED_OVER: u64 = 1 << 10;
-
-impl Summary {
-    pub fn of(node: &Node, state: &State) -> Self {
-        Self {
+impl State {
+    pub fn summary(&self, node: &Node) -> Summary {
+        Summary {
             kind: node.kind,
-            number: state.number(),
-            generation: state.generation(),
-            upper: state.upper_id(),
-            unlinked: state.is_unlinked(),
-            indexed: state.is_indexed(),
-            pages: state.pages(),
-            passthrough: state.passthrough(),
-            stamp: state.lower_file().map_or(0, |file| file.stamp()),
-        }
-    }
-}
-
-impl Whereabouts {
-    pub fn of(state: &State) -> Self {
-        match state.links().first() {
-            Some(link) => Self::Named { parent: link.parent.id, name: link.name.clone() },
-            None => Self::nameless(state.locator(), state.lower()),
+            number: self.number(),
+            generation: self.generation(),
+            upper: self.upper_id(),
+            unlinked: self.is_unlinked(),
+            indexed: self.is_indexed(),
+            // The change that was expected may be done by the time of a restart.
+            pages: if self.pages() == Pages::Expected { Pages::Written } else { self.pages() },
+            // The record of the opens says whether a writer still has the file.
+            passthrough: match self.passthrough() {
+                Passthrough::Open => Passthrough::Closed,
+                other => other,
+            },
+            stamp: self.lower_file().map_or(0, |file| file.stamp()),
         }
     }
 
-    pub fn nameless(locator: Option<&Locator>, lower: Option<&Lower>) -> Self {
-        let upper = match locator {
-            None => SavedLocator::None,
-            Some(Locator::Descriptor { handle, .. }) => {
-                SavedLocator::Descriptor(handle.as_fd().as_raw_fd() as u64)
-            }
-            Some(Locator::WorkdirLink(link)) => SavedLocator::WorkdirLink(link.slot().name.into()),
-            Some(Locator::IndexEntry(name)) => SavedLocator::IndexEntry(name.to_os_string()),
-        };
-        Self::Nameless { upper, lower: lower.map(Lower::path).unwrap_or_default() }
-    }
-}
-
-impl SavedNode {
-    pub fn write(&self, id: u64, words: Words) -> Words {
-        let Summary {
-            kind,
-            number,
-            generation,
+    /// Where the node is found if it has no name, and `locator` for its upper file.
+    pub fn nameless_whereabouts(&self, locator: Option<&Locator>) -> Whereabouts {
+        let upper = locator.map(|locator| match locator {
+            Locator::Descriptor { handle, .. } => SavedLocator::Descriptor(Fd::of(&**handle)),
+            Locator::WorkdirLink(link) => SavedLocator::WorkdirLink(link.slot().name.into()),
+            Locator::IndexEntry(name) => SavedLocator::IndexEntry(name.clone()),
+        });
+        Whereabouts::Nameless {
             upper,
-            unlinked,
-            indexed,
-            pages,
-            passthrough,
-            stamp,
-        } = self.summary;
-        let upper_id = upper.filter(|&upper| upper != number);
-        let number = (number != id).then_some(number);
-        let generation = (generation != 0).then_some(generation.into());
-        let flags = [
-            (NUMBER, number.is_some()),
-            (GENERATION, generation.is_some()),
-            (UPPER, upper.is_some()),
-            (UPPER_ID, upper_id.is_some()),
-            (UNLINKED, unlinked),
-            (INDEXED, indexed),
-            (WRITTEN, !matches!(pages, Pages::None | Pages::Read)),
-            (READ, pages == Pages::Read),
-            (PASSED_THROUGH, passthrough != Passthrough::Never),
-            (HANDED_OVER, passthrough == Passthrough::HandedOver),
-            (NAMELESS, matches!(self.whereabouts, Whereabouts::Nameless { .. })),
-        ];
-        let flags: u64 = flags.iter().map(|&(flag, is_set)| flag * u64::from(is_set)).sum();
-        let words = words.word(u64::from(stamp) << 32 | u64::from(kind.as_raw_mode()) | flags);
-        let words =
-            words.words(number.as_slice()).words(upper_id.as_slice()).words(generation.as_slice());
-        match &self.whereabouts {
-            Whereabouts::Named { parent, name } => words.word(*parent).text(&**name),
-            Whereabouts::Nameless { upper, lower } => match upper {
-                SavedLocator::None => words.word(0),
-                SavedLocator::Descriptor(number) => words.word(1).word(*number),
-                SavedLocator::WorkdirLink(name) => words.word(2).text(name),
-                SavedLocator::IndexEntry(name) => words.word(3).text(name),
-            }
-            .text(lower),
+            lower: self.lower().map(Lower::path).unwrap_or_default().into(),
         }
-    }
-
-    pub fn read(id: u64, record: &mut Reader) -> Self {
-        let first = record.word();
-        let has = |flag| first & flag != 0;
-        let mut optional = |flag, usual| if has(flag) { record.word() } else { usual };
-        let number = optional(NUMBER, id);
-        let (upper_id, generation) = (optional(UPPER_ID, number), optional(GENERATION, 0) as u32);
-        let summary = Summary {
-            kind: FileType::from_raw_mode(first as u32),
-            number,
-            generation,
-            upper: has(UPPER).then_some(upper_id),
-            unlinked: has(UNLINKED),
-            indexed: has(INDEXED),
-            pages: match () {
-                () if has(READ) => Pages::Read,
-                () if has(WRITTEN) => Pages::Written,
-                () => Pages::None,
-            },
-            // Those that are still open say so again.
-            passthrough: match () {
-                () if has(HANDED_OVER) => Passthrough::HandedOver,
-                () if has(PASSED_THROUGH) => Passthrough::Closed,
-                () => Passthrough::Never,
-            },
-            stamp: (first >> 32) as u32,
-        };
-        if !has(NAMELESS) {
-            let (parent, name) = (record.word(), record.text().into());
-            return Self { summary, whereabouts: Whereabouts::Named { parent, name } };
-        }
-        let upper = match record.word() {
-            1 => SavedLocator::Descriptor(record.word()),
-            2 => SavedLocator::WorkdirLink(record.text()),
-            3 => SavedLocator::IndexEntry(record.text()),
-            _ => SavedLocator::None,
-        };
-        Self { summary, whereabouts: Whereabouts::Nameless { upper, lower: record.text().into() } }
     }
 }
 
-/// Enough of a state to tell cheaply whether its record has to be written again. It holds the name,
+impl Table {
+    /// The caller holds the node's state.
+    pub(super) fn save(&self, node: &Node, state: &State) {
+        if self.saved.is_on() && !node.is_root() {
+            let whereabouts = match state.links().first() {
+                Some(link) => {
+                    Whereabouts::Named { parent: link.parent.id, name: link.name.clone() }
+                }
+                None => state.nameless_whereabouts(state.locator()),
+            };
+            self.records.put(node.id, &SavedNode { summary: state.summary(node), whereabouts });
+        }
+    }
+
+    /// Makes the node for `state`, which was just found under this name, if a dormant one has the
+    /// name. `shared` is the inode that other names may lead to. The caller holds the lock of
+    /// `parent` for a new child.
+    pub fn wake_named(
+        self: &Arc<Self>,
+        (parent, name): (&Arc<Node>, &Name),
+        kind: FileType,
+        state: &mut State,
+        shared: Option<u64>,
+    ) -> Option<Arc<Node>> {
+        let mut dormant = self.records.lock_dormant()?;
+        let id = dormant.named(parent.id, name)?;
+        let (lookups, SavedNode { summary, whereabouts }) = self.records.get(id)?;
+        // A copy-up or an `apply` may have been under way, so either side may lack an upper file.
+        let is_other = summary.upper.zip(state.upper_id()).is_some_and(|(old, new)| old != new);
+        if is_other || summary.kind != kind || whereabouts.name() != Some((parent.id, name)) {
+            return None;
+        }
+        state.restored(&summary);
+        let node = self.build(id, kind, std::mem::take(state));
+        self.wake(&mut dormant, &node, lookups, shared, Some((parent, name)));
+        Some(node)
+    }
+
+    pub fn wake_nameless(self: &Arc<Self>, id: u64, lookups: u64, kind: FileType, state: State) {
+        let has_other_names = kind != FileType::Directory
+            && !state.is_unlinked()
+            && state.passthrough() != Passthrough::HandedOver;
+        let shared = state.upper_id().filter(|_| has_other_names);
+        let node = self.build(id, kind, state);
+        if let Some(mut dormant) = self.records.lock_dormant() {
+            self.wake(&mut dormant, &node, lookups, shared, None);
+        }
+    }
+
+    fn wake(
+        &self,
+        dormant: &mut Dormant,
+        node: &Arc<Node>,
+        lookups: u64,
+        shared: Option<u64>,
+        link: Option<(&Arc<Node>, &Name)>,
+    ) {
+        // Whoever finds the node from here on waits for its name.
+        let mut state = node.state.lock();
+        self.enter(node, lookups);
+        if let Some(inode) = shared {
+            self.share(inode, node);
+        }
+        if let Some((parent, name)) = link {
+            node.add_link(&mut state, parent, name);
+        }
+        self.save(node, &state);
+        drop(state);
+        dormant.remove(node.id);
+        dormant.woken_dirs.extend(node.is_dir().then(|| node.clone() as _));
+    }
+}
+
+/// Enough of a state to tell cheaply whether its record has to be written again. The name is held,
 /// so that no other can get the same address meanwhile.
 struct Outline {
     summary: Summary,
@@ -200,7 +129,7 @@ struct Outline {
 impl Outline {
     fn of(node: &Node, state: &State) -> Self {
         Self {
-            summary: Summary::of(node, state),
+            summary: state.summary(node),
             link: state.links().first().map(|link| (link.parent.id, link.name.clone())),
             locator: state.locator().map(|locator| std::ptr::from_ref(locator).addr()),
             has_lower: state.lower().is_some(),
@@ -237,7 +166,7 @@ impl Deref for StateGuard<'_> {
 
 impl DerefMut for StateGuard<'_> {
     fn deref_mut(&mut self) -> &mut State {
-        if self.before.is_none() && self.node.table.saved().is_some() {
+        if self.before.is_none() && self.node.table.saved.is_on() {
             self.before = Some(Outline::of(self.node, &self.state));
         }
         &mut self.state

@@ -6,12 +6,14 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 use writeback::FileId;
 
-use super::{Node, Summary};
+use super::{Node, Pages, Passthrough};
 use crate::fds::Pin;
 use crate::ino;
 use crate::lower::{Lower, LowerFile, Stack};
+use crate::saved::schema::Summary;
+use crate::sync::Counted;
 use crate::sys::{Handle, Name, Stat};
-use crate::upper::{DeletedFile, Staged};
+use crate::upper::Staged;
 
 /// A node's upper entry is renamed or removed only with this locked, so that whoever holds it can
 /// open the file through the first link.
@@ -31,7 +33,7 @@ pub struct State {
     pages: Pages,
     passthrough: Passthrough,
     /// Last, so that it is dropped after the file is closed.
-    pub(super) deleted: Option<DeletedFile>,
+    pub(super) deleted: Option<Counted>,
 }
 
 #[derive(Clone)]
@@ -45,32 +47,6 @@ pub struct Link {
 pub enum Content {
     Whole,
     MetadataOnly,
-}
-
-/// What the kernel may have of a file in the mount's page cache.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Pages {
-    #[default]
-    None,
-    /// None yet, but the file is being changed in a way that no read-ahead may overtake.
-    Expected,
-    /// Only pages that write(2) filled.
-    Written,
-    /// Pages that were read, as they are before a mapping can store to them.
-    Read,
-}
-
-/// Whether a writer was given the upper file itself, under `io=passthrough`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Passthrough {
-    #[default]
-    Never,
-    /// A writer has the file open.
-    Open,
-    /// No writer has it open, but a mapping may still store to it.
-    Closed,
-    /// Its readers have the lower file itself, so its names and its writers went to another node.
-    HandedOver,
 }
 
 /// The state that `durability/` keeps for an upper file. No other module interprets it.
@@ -325,7 +301,7 @@ impl State {
     }
 
     /// The upper file has no name, and its space comes back when the node is dropped.
-    pub fn count_as_deleted(&mut self, deleted: DeletedFile) {
+    pub fn count_as_deleted(&mut self, deleted: Counted) {
         self.deleted = Some(deleted);
     }
 

@@ -1,15 +1,15 @@
 //! Finds nodes by id, and keeps those alive that the kernel knows.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 
 use dashmap::{DashMap, Entry};
 use writeback::Writeback;
 
-use super::dormant::Dormant;
 use super::{Locator, Node, State};
 use crate::lower::Caches;
-use crate::saved::Saved;
+use crate::saved::schema::ExpectedForgets;
+use crate::saved::{Saved, SavedNodes};
 use crate::sync::Mutex;
 use crate::sys::{self, Errno, FileType, Result};
 
@@ -49,28 +49,29 @@ pub struct Table {
     /// Files that another name may lead to, by the number of their upper or lower inode.
     shared: ById<Weak<Node>>,
     /// FORGETs to come for entries that were listed without being looked up.
-    pub(super) expected_forgets: ById<u64>,
-    /// For a mount that another process may take over.
-    pub(super) saved: OnceLock<Arc<Saved>>,
-    /// It is locked before a shard.
-    pub(super) dormant: parking_lot::Mutex<Dormant>,
-    pub(super) has_dormant: AtomicBool,
-    pub(super) next_spare_id: AtomicU64,
+    expected_forgets: ById<u64>,
+    pub saved: Saved,
+    pub records: SavedNodes,
+    next_spare_id: AtomicU64,
     releases: AtomicU64,
     caches: Arc<Caches>,
     writeback: Writeback,
 }
 
 impl Table {
-    pub fn new(caches: Arc<Caches>, writeback: Writeback) -> Arc<Self> {
+    pub fn new(caches: Arc<Caches>, writeback: Writeback, saved: &Saved) -> Arc<Self> {
+        let (records, mut expected_forgets) = (SavedNodes::new(saved.clone()), by_id(4));
+        expected_forgets
+            .extend(saved.all().into_iter().map(|(id, ExpectedForgets(count))| (id, count)));
+        let next_spare_id =
+            records.dormant_ids().iter().fold(FIRST_SPARE_ID, |next, id| next.max(id + 1));
         Arc::new(Self {
             slots: by_id(16),
             shared: by_id(4),
-            expected_forgets: by_id(4),
-            saved: OnceLock::new(),
-            dormant: Default::default(),
-            has_dormant: false.into(),
-            next_spare_id: FIRST_SPARE_ID.into(),
+            expected_forgets,
+            saved: saved.clone(),
+            records,
+            next_spare_id: next_spare_id.into(),
             releases: 0.into(),
             caches,
             writeback,
@@ -79,7 +80,7 @@ impl Table {
 
     /// Makes a node, with the id `wanted` if that is free.
     pub fn insert(self: &Arc<Self>, wanted: u64, kind: FileType, state: State) -> Arc<Node> {
-        let is_free = !self.is_dormant(wanted);
+        let is_free = !self.records.is_dormant(wanted);
         let mut id = if is_free { wanted } else { self.next_spare_id.fetch_add(1, Relaxed) };
         let slot = loop {
             let slot = self.slots.entry(id);
@@ -149,12 +150,12 @@ impl Table {
     }
 
     pub fn len(&self) -> usize {
-        self.slots.len() + self.dormant_count()
+        self.slots.len() + self.records.dormant_count()
     }
 
     /// Whether the kernel has a node with this id.
     pub fn is_known(&self, id: u64) -> bool {
-        self.dormant(id).is_some_and(|(lookups, _)| lookups > 0)
+        self.records.dormant(id).is_some_and(|(lookups, _)| lookups > 0)
             || self.slots.get(&id).is_some_and(|slot| matches!(*slot, Slot::Known { .. }))
     }
 
@@ -166,7 +167,7 @@ impl Table {
             Slot::Private(_) => *slot = Slot::Known { node: node.clone(), lookups: 1 },
         }
         if let Slot::Known { lookups, .. } = *slot {
-            self.save_lookups(node.id, lookups);
+            self.records.set_lookups(node.id, lookups);
         }
     }
 
@@ -174,6 +175,14 @@ impl Table {
         let mut expected = self.expected_forgets.entry(id).or_default();
         *expected += 1;
         self.save_expected_forgets(id, *expected);
+    }
+
+    /// The caller holds the id's shard of the expected FORGETs.
+    fn save_expected_forgets(&self, id: u64, count: u64) {
+        match count {
+            0 => self.saved.remove::<ExpectedForgets>(id),
+            _ => self.saved.put(id, &ExpectedForgets(count)),
+        }
     }
 
     pub fn forget(&self, id: u64, mut count: u64) {
@@ -184,13 +193,13 @@ impl Table {
             self.save_expected_forgets(id, *expected);
             *expected == 0
         });
-        if self.forget_dormant(id, count).is_some() {
+        if self.records.forget_dormant(id, count) {
             return;
         }
         let Some(mut slot) = self.slots.get_mut(&id) else { return };
         let Slot::Known { node, lookups } = &mut *slot else { return };
         *lookups = lookups.saturating_sub(count);
-        self.save_lookups(id, *lookups);
+        self.records.set_lookups(id, *lookups);
         if *lookups == 0 {
             let last = node.clone();
             *slot = Slot::Private(Arc::downgrade(&last));
@@ -202,7 +211,7 @@ impl Table {
     /// The kernel sends no FORGET when it unmounts.
     pub fn forget_all(&self) {
         self.expected_forgets.clear();
-        self.drop_dormant(|_| true);
+        self.records.drop_dormant(|_| true);
         for node in self.nodes() {
             self.forget(node.id, u64::MAX);
         }
@@ -214,7 +223,7 @@ impl Table {
         self.slots.remove_if(&node.id, |_, slot| {
             let is_ours = matches!(slot, Slot::Private(it) if is_it(it));
             // Under the shard's lock, so that the record cannot be that of the id's next node.
-            is_ours.then(|| self.unsave(node.id)).is_some()
+            is_ours.then(|| self.records.remove(node.id)).is_some()
         });
         for inode in [state.number()].into_iter().chain(state.upper_id()) {
             self.shared.remove_if(&inode, |_, known| is_it(known));

@@ -12,6 +12,7 @@ mod page_cache;
 mod passthrough;
 mod remove;
 mod rename;
+mod resent;
 mod space;
 mod writer;
 mod xattr;
@@ -31,6 +32,10 @@ pub use page_cache::{
 };
 pub use passthrough::{data_is_in_upper, data_to_share, was_handed_over, was_passed_through};
 pub use rename::{Location, RenameMode};
+
+#[cfg(test)]
+pub use resent::RESENT;
+pub use resent::{Attempt, Attempts, RestartCause};
 pub use writer::Writer;
 
 use crate::node::Node;

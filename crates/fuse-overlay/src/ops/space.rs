@@ -1,7 +1,28 @@
 //! Freeing deleted and replaced files before a caller is told that the disk is full.
 
+use std::time::{Duration, Instant};
+
 use crate::overlay::Overlay;
+use crate::sync::Counter;
 use crate::sys::{NO_ROOM, Result};
+
+/// The kernel sends its FORGET at once, but on a busy machine that may wait to be read. A file that
+/// is kept for longer than this is still open.
+const PATIENCE: Duration = Duration::from_millis(100);
+/// Bounds the wait while other programs go on deleting.
+const LONGEST_WAIT: Duration = Duration::from_secs(2);
+
+/// Returns once no deleted file is left, or those that are left seem to be open.
+fn wait_until_forgotten(deleted: &Counter) {
+    let start = Instant::now();
+    let (mut left, mut progress) = (deleted.get(), start);
+    while left > 0 && progress.elapsed() < PATIENCE && start.elapsed() < LONGEST_WAIT {
+        std::thread::sleep(Duration::from_millis(1));
+        if std::mem::replace(&mut left, deleted.get()) > left {
+            progress = Instant::now();
+        }
+    }
+}
 
 fn lacks_room<T>(outcome: &Result<T>) -> bool {
     outcome.as_ref().is_err_and(|errno| NO_ROOM.contains(errno))
@@ -14,7 +35,7 @@ impl Overlay {
         let outcome = change();
         let upper = self.tree.writable().ok().filter(|_| lacks_room(&outcome));
         let Some(upper) = upper else { return outcome };
-        upper.deleted.wait_until_forgotten();
+        wait_until_forgotten(&upper.deleted);
         self.durability.wait_for_reaper();
         // Even with nothing to wait for, a file may have been freed since the first try.
         let outcome = change();

@@ -97,18 +97,8 @@ impl Overlay {
         Ok(())
     }
 
-    #[cfg(test)]
-    pub fn remove_xattr(&self, node: &Arc<Node>, name: &OsStr) -> Result<()> {
-        self.remove_xattr_noting(node, name, || ())
-    }
-
     /// Calls `found` once it is known that there is an xattr to remove.
-    pub fn remove_xattr_noting(
-        &self,
-        node: &Arc<Node>,
-        name: &OsStr,
-        found: impl FnOnce(),
-    ) -> Result<()> {
+    pub fn remove_xattr(&self, node: &Arc<Node>, name: &OsStr, found: impl FnOnce()) -> Result<()> {
         self.tree.writable()?;
         check_supported(&self.options, name)?;
         if !has_xattr(&self.tree, node, name)? {

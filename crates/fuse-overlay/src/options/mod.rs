@@ -3,7 +3,6 @@
 mod cap;
 mod flags;
 mod parse;
-mod recipe;
 mod syntax;
 mod table;
 #[cfg(test)]
@@ -18,7 +17,6 @@ pub use cap::Cap;
 pub(crate) use flags::{Access, MountFlags};
 use host::{Error, Result};
 use layer::format::OwnerOverride;
-pub use recipe::Recipe;
 pub use table::{OptionGroup, OptionSpec};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -80,7 +78,7 @@ pub struct Options {
     debug: bool,
     restart: bool,
     /// Each list that has been parsed.
-    given: Vec<OsString>,
+    pub(crate) given: Vec<OsString>,
     #[cfg(test)]
     pub(crate) overrides: Overrides,
 }

@@ -5,7 +5,6 @@
 mod facts;
 mod interrupted;
 mod open;
-mod resume;
 mod roots;
 
 use std::ffi::OsStr;
@@ -16,12 +15,15 @@ use std::time::Duration;
 
 pub use facts::Facts;
 use layer::DirLayer;
+pub use open::{Known, Start, Workdir};
+pub use roots::{Root, Roots};
 use writeback::{Drained, WriteError};
 
 use crate::durability::Durability;
 use crate::options::Options;
 use crate::quota::Quota;
-use crate::saved::{Fact, Kind};
+use crate::saved::SINGLE;
+use crate::saved::schema::UpperLock;
 use crate::sync::Mutex;
 use crate::sys::{Errno, Handle, Result, ResultExt};
 use crate::tree::{Reloaded, Stale, Tree};
@@ -50,7 +52,7 @@ impl Overlay {
     }
 
     pub fn stop_serving(&self) {
-        self.tree.table.saved().inspect(|saved| saved.remove(Kind::Fact, Fact::UpperLock as u64));
+        self.tree.table.saved.remove::<UpperLock>(SINGLE);
         drop(self.upper_lock.lock().take());
     }
 

@@ -13,7 +13,6 @@ use layer::{
 use writeback::Writeback;
 
 use super::Overlay;
-use super::resume::{Carried, save_roots};
 use super::roots::{Root, Roots};
 use crate::durability::Durability;
 use crate::ids::Ids;
@@ -21,7 +20,8 @@ use crate::ino::Numbering;
 use crate::lower::{Caches, Lowers};
 use crate::options::{Feature, Options, RedirectDir};
 use crate::quota::{Quota, SavedCount};
-use crate::saved::Saved;
+use crate::saved::schema::{self, Fd};
+use crate::saved::{SINGLE, Saved};
 use crate::sys::process::{self, Owner};
 use crate::sys::{Access, Errno, Handle, NO_ROOM, ResultExt, XattrFlags};
 use crate::tree::{LayerSet, Top, Tree};
@@ -30,14 +30,38 @@ use crate::upper::{
 };
 
 /// What a writable overlay has made and found in its workdir.
-pub(super) struct Workdir {
+pub struct Workdir {
     pub session: Arc<OwnSession>,
     pub predecessors: Predecessors,
 }
 
-pub(super) enum Start<'a> {
+pub enum Start<'a> {
     Mount { mountpoint: Option<&'a Path> },
-    Resume(Carried),
+    Restart(Known),
+}
+
+/// What the first server finds out or opens, and a restart restores.
+pub struct Known {
+    pub abilities: Option<Abilities>,
+    pub covered: Option<Covered>,
+    pub upper_lock: Option<Handle>,
+    /// The identities of the directories that no lower layer shows.
+    pub hidden: Vec<(u64, u64)>,
+}
+
+impl Known {
+    fn save(&self, saved: &Saved, workdir: Option<&Workdir>) {
+        let covered =
+            self.covered.as_ref().map(|it| (Fd::of(&*it.dir), it.parent, it.name.clone()));
+        let abilities = self.abilities.zip(workdir.map(|workdir| workdir.session.since));
+        saved.put(SINGLE, &schema::Layers { hidden: self.hidden.clone(), covered, abilities });
+        let (Some(workdir), saved) = (workdir, saved.clone()) else { return };
+        workdir.session.when_begun(move |session| {
+            let [dir, state_dir] = [&session.dir, &session.state_dir].map(Fd::of);
+            let (since, name) = (session.since, session.name().into());
+            saved.put(SINGLE, &schema::Session { dir, state_dir, since, name });
+        });
+    }
 }
 
 impl Workdir {
@@ -140,25 +164,19 @@ fn open_index(work: Option<&Root>, abilities: Option<Abilities>) -> Result<Optio
 impl Overlay {
     /// `mountpoint` lets a layer that contains it show what the mount is going to cover.
     pub fn open(options: &Options, mountpoint: Option<&Path>) -> Result<Arc<Self>> {
-        Self::start(options, mountpoint, None)
+        Self::start(options, mountpoint, &Saved::default())
     }
 
-    /// With `state`, it keeps there what another process needs to [take over](Self::resume).
-    pub fn start(
-        options: &Options,
-        mountpoint: Option<&Path>,
-        state: Option<&Arc<Saved>>,
-    ) -> Result<Arc<Self>> {
+    /// Like [`Self::open`], and keeps in `saved` what a restart needs.
+    pub fn start(options: &Options, mountpoint: Option<&Path>, saved: &Saved) -> Result<Arc<Self>> {
         let roots = Roots::open(options)?;
-        state.inspect(|state| save_roots(state, &roots));
+        roots.save(saved);
         let assemble = |roots, workdir| {
-            let overlay = Self::assemble(options, Start::Mount { mountpoint }, roots, workdir)?;
-            state.inspect(|state| overlay.save_in(state));
-            Ok(overlay)
+            Self::assemble(options, Start::Mount { mountpoint }, roots, workdir, saved)
         };
         let work = roots.work.as_ref().filter(|_| roots.upper.is_some() && !options.read_only);
-        let saved = work.zip(roots.upper.as_ref()).filter(|_| options.cap.is_set());
-        let saved = saved.and_then(|(work, upper)| {
+        let count = work.zip(roots.upper.as_ref()).filter(|_| options.cap.is_set());
+        let count = count.and_then(|(work, upper)| {
             SavedCount::read(&upper.handle, &work.handle.open_dir(OsStr::new(STATE_DIR)).ok()?)
         });
         let Some(workdir) = work.map(Workdir::enter).transpose()? else {
@@ -178,22 +196,23 @@ impl Overlay {
                     .remedy("make room on its disk, and try again")
             })?;
             if options.cap.is_set() && !overlay.shares_upper() {
-                overlay.quota.inherit(saved.filter(|_| workdir.predecessors.dead.is_empty()));
+                overlay.quota.inherit(count.filter(|_| workdir.predecessors.dead.is_empty()));
             }
             Ok(overlay)
         });
         opened.inspect_err(|_| withdraw(&workdir.session, options))
     }
 
-    pub(super) fn assemble(
+    pub fn assemble(
         options: &Options,
         start: Start<'_>,
         roots: Roots,
         workdir: Option<&Workdir>,
+        saved: &Saved,
     ) -> Result<Arc<Self>> {
         let Roots { lowers, upper, work, descriptors } = roots;
-        let Carried { abilities, covered, mut upper_lock, hidden } = match start {
-            Start::Resume(carried) => carried,
+        let known = match start {
+            Start::Restart(known) => known,
             Start::Mount { mountpoint } => {
                 let abilities = workdir
                     .zip(work.as_ref())
@@ -202,9 +221,11 @@ impl Overlay {
                 let own = upper.iter().chain(&work).map(|root| root.stat);
                 let hidden = own.chain(others).map(|stat| stat.identity()).collect();
                 let covered = mountpoint.and_then(Covered::open);
-                Carried { abilities: abilities.transpose()?, covered, upper_lock: None, hidden }
+                Known { abilities: abilities.transpose()?, covered, upper_lock: None, hidden }
             }
         };
+        known.save(saved, workdir);
+        let Known { abilities, covered, mut upper_lock, hidden } = known;
         let index =
             open_index(work.as_ref().filter(|_| options.index && upper.is_some()), abilities)?;
         let trusted = || !options.userxattr && process::is_real_admin();
@@ -222,7 +243,7 @@ impl Overlay {
 
         let upper_stat = upper.as_ref().map(|root| root.stat);
         let lower_stats: Vec<_> = lowers.iter().map(|root| root.stat).collect();
-        let numbering = Numbering::new(upper_stat.as_ref(), &lower_stats, options.ino32);
+        let numbering = Numbering::new(upper_stat.as_ref(), &lower_stats, options.ino32, saved);
         let [lower_stand_in, upper_stand_in] = stand_ins(options, overflow);
         let mut layers = Vec::new();
         for root in &lowers {
@@ -241,6 +262,7 @@ impl Overlay {
         let (mut upper_layer, mut warnings) = (upper.map(open_upper).transpose()?, Vec::new());
         if let Some((layer, workdir)) = upper_layer.as_mut().zip(workdir) {
             upper_lock = upper_lock.or_else(|| claim_upper(layer, &mut warnings));
+            upper_lock.iter().for_each(|lock| saved.put(SINGLE, &schema::UpperLock(Fd::of(lock))));
             if let Some(session) = workdir.session.existing() {
                 restore_modes(layer, &session.state_dir, upper_lock.as_ref())?;
             }
@@ -271,7 +293,7 @@ impl Overlay {
             share_device: upper_stat.map(|root| root.dev),
             no_cachestat: !options.allows(Feature::Cachestat),
         });
-        let caches = Arc::new(Caches::new(descriptors));
+        let caches = Arc::new(Caches::new(descriptors, saved));
         let lower_roots = lowers.into_iter().map(|root| root.handle).collect();
         let work = work.map(|root| root.handle);
         let lowers = Lowers::new(layers, options.data_lowers.len(), &caches);
@@ -284,8 +306,15 @@ impl Overlay {
             warnings.push("ignoring writeback=1: a write past the cap could not be refused".into());
         }
         let options = Arc::new(options);
-        let tree =
-            Tree::new(options.clone(), layers, numbering, ids, upper_root, writeback.clone());
+        let tree = Tree::new(
+            options.clone(),
+            layers,
+            numbering,
+            ids,
+            upper_root,
+            writeback.clone(),
+            saved,
+        );
         let predecessors = workdir.map(|work| &work.predecessors);
         let durability = Durability::new(tree.clone(), options.clone(), writeback, predecessors);
         let quota = Quota::new(tree.clone(), options.cap);

@@ -9,6 +9,8 @@ use layer::{Inode, Layer, Reading, Role};
 
 use crate::fds;
 use crate::options::{Feature, Options};
+use crate::saved::schema::{self, Fd};
+use crate::saved::{SINGLE, Saved};
 use crate::sys::{Access, Errno, Handle, Stat, process};
 
 const MOST_LAYERS: usize = 2000;
@@ -24,20 +26,27 @@ pub struct Root {
 
 impl Root {
     fn open(role: &'static str, path: &Path, options: &Options) -> Result<Self> {
-        let opened =
-            Handle::open_root(path).map(|it| it.with_xattrat(options.allows(Feature::XattrAt)));
-        opened.and_then(|handle| Self::new(role, path, handle)).map_err(|errno| {
-            let remedy = match errno {
-                Errno::NOENT => "create it, or correct the path",
-                Errno::NOTDIR => "name a directory; unpack or mount an image first",
-                Errno::ACCESS => "give this user access to it",
-                _ => "check the path",
-            };
-            Error::io(format!("cannot open the {role} directory {path:?}"), errno).remedy(remedy)
-        })
+        Handle::open_root(path).and_then(|handle| Self::new(role, path, handle, options)).map_err(
+            |errno| {
+                let remedy = match errno {
+                    Errno::NOENT => "create it, or correct the path",
+                    Errno::NOTDIR => "name a directory; unpack or mount an image first",
+                    Errno::ACCESS => "give this user access to it",
+                    _ => "check the path",
+                };
+                Error::io(format!("cannot open the {role} directory {path:?}"), errno)
+                    .remedy(remedy)
+            },
+        )
     }
 
-    pub fn new(role: &'static str, path: &Path, handle: Handle) -> crate::sys::Result<Self> {
+    pub fn new(
+        role: &'static str,
+        path: &Path,
+        handle: Handle,
+        options: &Options,
+    ) -> crate::sys::Result<Self> {
+        let handle = handle.with_xattrat(options.allows(Feature::XattrAt));
         Ok(Self { role, path: path.into(), stat: handle.stat()?, handle: Arc::new(handle) })
     }
 
@@ -123,6 +132,15 @@ impl Roots {
             roots.check_writable()?;
         }
         Ok(roots)
+    }
+
+    pub fn save(&self, saved: &Saved) {
+        let fd = |root: &Root| Fd::of(&*root.handle);
+        let [upper, work] = [&self.upper, &self.work].map(|root| root.as_ref().map(fd));
+        saved.put(
+            SINGLE,
+            &schema::Roots { lowers: self.lowers.iter().map(fd).collect(), upper, work },
+        );
     }
 
     fn check_writable(&self) -> Result<()> {

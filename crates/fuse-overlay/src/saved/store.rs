@@ -10,8 +10,10 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use foldhash::HashMap;
+use smallvec::SmallVec;
 
-use super::{FORMAT, Inherited, Kind, Reader};
+use super::SavedDescriptors;
+use super::schema::{FORMAT, Fd};
 use crate::sys::{Errno, Result, SharedMemory};
 
 /// The words of the root.
@@ -27,6 +29,9 @@ const FREE: u8 = 0;
 const FEWEST_WORDS: usize = 32 << 10;
 /// Fewer free words than this are not worth a copy.
 const SLACK_WORDS: usize = 4 << 10;
+
+/// The content of a record. It comes back with zeros added, up to a whole word.
+pub type Bytes = SmallVec<[u8; 128]>;
 
 fn header(length: usize, kind: u8) -> u64 {
     (length as u64) << 8 | u64::from(kind)
@@ -56,14 +61,14 @@ impl Store {
         Self { root, records, index, free, free_words: 0, end: 0 }
     }
 
-    pub(super) fn inherit(inherited: &mut Inherited, root: RawFd) -> Result<Self> {
-        let root = SharedMemory::open(inherited.take(root as u64)?)?;
+    pub(super) fn restore(descriptors: &mut SavedDescriptors, root: Fd) -> Result<Self> {
+        let root = SharedMemory::open(descriptors.take(root)?)?;
         if root.len() < ROOT_WORDS || root[ROOT_FORMAT].load(Relaxed) != FORMAT {
             return Err(Errno::PROTO);
         }
         let records = match root[ROOT_RECORDS].load(Relaxed) {
             INCOMPLETE => return Err(Errno::NOMEM),
-            number => SharedMemory::open(inherited.take(number)?)?,
+            number => SharedMemory::open(descriptors.take(Fd(number as RawFd))?)?,
         };
         let mut store = Self::without_index(root, records);
         loop {
@@ -95,8 +100,8 @@ impl Store {
         copies.map(|copy| copy.as_fd().try_clone_to_owned().unwrap())
     }
 
-    pub(super) fn descriptor(&self) -> RawFd {
-        self.root.as_fd().as_raw_fd()
+    pub(super) fn descriptor(&self) -> Fd {
+        Fd::of(&self.root)
     }
 
     pub fn is_complete(&self) -> bool {
@@ -113,45 +118,44 @@ impl Store {
         ((header >> 8) as usize, header as u8)
     }
 
-    fn read(&self, at: usize) -> Reader {
+    fn read(&self, at: usize) -> Bytes {
         let content = &self.records[at + HEAD..at + self.header_at(at).0];
-        content.iter().map(|word| word.load(Relaxed)).collect()
+        content.iter().flat_map(|word| word.load(Relaxed).to_ne_bytes()).collect()
     }
 
-    pub fn get(&self, kind: Kind, key: u64) -> Option<Reader> {
-        self.index.get(&(kind as u8, key)).map(|&at| self.read(at))
+    pub fn get(&self, kind: u8, key: u64) -> Option<Bytes> {
+        self.index.get(&(kind, key)).map(|&at| self.read(at))
     }
 
-    pub fn each(&self, wanted: Kind, mut visit: impl FnMut(u64, Reader)) {
-        let mut at = 0;
-        while at < self.end {
-            let (length, kind) = self.header_at(at);
-            if kind == wanted as u8 {
-                visit(self.records[at + 1].load(Relaxed), self.read(at));
-            }
-            at += length;
-        }
+    pub fn all(&self, kind: u8) -> impl Iterator<Item = (u64, Bytes)> {
+        let starts = std::iter::successors(Some(0), |&at| Some(at + self.header_at(at).0));
+        let starts =
+            starts.take_while(|&at| at < self.end).filter(move |&at| self.header_at(at).1 == kind);
+        starts.map(|at| (self.records[at + 1].load(Relaxed), self.read(at)))
     }
 
     /// The first word of a record's content, which may be changed in place.
-    pub fn first_word(&self, kind: Kind, key: u64) -> Option<&std::sync::atomic::AtomicU64> {
-        let at = *self.index.get(&(kind as u8, key))?;
+    pub fn first_word(&self, kind: u8, key: u64) -> Option<&std::sync::atomic::AtomicU64> {
+        let at = *self.index.get(&(kind, key))?;
         self.records[at..at + self.header_at(at).0].get(HEAD)
     }
 
-    pub fn put(&mut self, kind: Kind, key: u64, words: &[u64]) {
-        let length = HEAD + words.len();
+    pub fn put(&mut self, kind: u8, key: u64, bytes: &[u8]) {
+        let length = HEAD + bytes.len().div_ceil(8);
         let Some(at) = self.allocate(length) else { return };
-        let content = std::iter::once(&key).chain(words);
-        self.records[at + 1..].iter().zip(content).for_each(|(to, &word)| to.store(word, Relaxed));
-        self.records[at].store(header(length, kind as u8), Release);
-        if let Some(old) = self.index.insert((kind as u8, key), at) {
+        let word = |bytes: &[u8]| {
+            u64::from_ne_bytes(std::array::from_fn(|at| *bytes.get(at).unwrap_or(&0)))
+        };
+        let content = std::iter::once(key).chain(bytes.chunks(8).map(word));
+        self.records[at + 1..].iter().zip(content).for_each(|(to, word)| to.store(word, Relaxed));
+        self.records[at].store(header(length, kind), Release);
+        if let Some(old) = self.index.insert((kind, key), at) {
             self.release(old);
         }
     }
 
-    pub fn remove(&mut self, kind: Kind, key: u64) {
-        let Some(at) = self.index.remove(&(kind as u8, key)) else { return };
+    pub fn remove(&mut self, kind: u8, key: u64) {
+        let Some(at) = self.index.remove(&(kind, key)) else { return };
         self.release(at);
         if self.free_words > SLACK_WORDS + self.end / 5
             && self.is_complete()

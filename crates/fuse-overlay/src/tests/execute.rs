@@ -8,9 +8,10 @@ use std::sync::Arc;
 use super::model::{LINK_TARGET, pattern, time};
 use super::steps::{Fault, Op};
 use crate::node::Node;
-use crate::ops::{Caller, Location, NewEntry, SetAttr, Writer};
+use crate::ops::{Attempt, Attempts, Caller, Location, NewEntry, SetAttr, Writer};
 use crate::options::Feature;
 use crate::overlay::Overlay;
+use crate::saved::Saved;
 use crate::sys::process::Owner;
 use crate::sys::{Errno, FileType, Result, fault};
 use crate::upper::FileSpec;
@@ -44,29 +45,41 @@ fn new_entry(kind: FileType, perm: u32) -> NewEntry<'static> {
 
 /// Returns the node that the operation made or named, if it does that.
 pub fn execute(core: &Overlay, op: Op, at: &Operand, to: &Operand) -> Result<Option<Arc<Node>>> {
+    execute_as(&Attempts::new(&Saved::default(), None).begin(0)?, core, op, [at, to])
+}
+
+pub fn execute_as(
+    attempt: &Attempt,
+    core: &Overlay,
+    op: Op,
+    [at, to]: [&Operand; 2],
+) -> Result<Option<Arc<Node>>> {
     let setattr = |change| core.setattr(at.node(), &change, &caller()).map(drop);
     let unchanged = SetAttr::default();
     match op {
         Op::Create(kind, perm) => {
-            let Location { parent, name } = at.location();
-            return Ok(Some(core.create(parent, name, &new_entry(kind, perm))?.node));
+            return Ok(Some(attempt.create(core, at.location(), &new_entry(kind, perm))?.node));
         }
         Op::Tmpfile => {
             let new = new_entry(FileType::RegularFile, 0o600);
             return Ok(Some(core.tmpfile(at.node(), &new)?.node));
         }
-        Op::Link => core.link(at.node(), to.location().parent, to.location().name).map(drop),
-        Op::Unlink => core.unlink(at.location().parent, at.location().name),
-        Op::Rmdir => core.rmdir(at.location().parent, at.location().name),
-        Op::Rename(mode) => core.rename(at.location(), to.location(), mode),
+        Op::Link => attempt.link(core, at.node(), to.location()).map(drop),
+        Op::Unlink => attempt.unlink(core, at.location()),
+        Op::Rmdir => attempt.rmdir(core, at.location()),
+        Op::Rename(mode) => attempt.rename(core, at.location(), to.location(), mode),
         Op::Chmod(perm) => setattr(SetAttr { perm: Some(perm), ..unchanged }),
         Op::Chown(uid, gid) => setattr(SetAttr { uid: Some(uid), gid: Some(gid), ..unchanged }),
         Op::SetMtime(seconds) => setattr(SetAttr { mtime: Some(time(seconds)), ..unchanged }),
         Op::Truncate(size) => setattr(SetAttr { size: Some(size as u64), ..unchanged }),
-        Op::SetXattr(name, length, flags) => {
-            core.set_xattr(at.node(), name.as_ref(), &pattern(length, length), flags, &caller())
-        }
-        Op::RemoveXattr(name) => core.remove_xattr(at.node(), name.as_ref()),
+        Op::SetXattr(name, length, flags) => attempt.set_xattr(
+            core,
+            at.node(),
+            (name.as_ref(), &pattern(length, length)),
+            flags,
+            &caller(),
+        ),
+        Op::RemoveXattr(name) => attempt.remove_xattr(core, at.node(), name.as_ref()),
         Op::Write(start, length) => core
             .write(at.node(), start as u64, &pattern(start, length), Writer::ROOT)
             .map(|written| assert_eq!(written, length)),

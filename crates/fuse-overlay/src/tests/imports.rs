@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 /// Each may import only from those after it.
-const ORDER: &str = "internals mount tools fuse ops overlay quota durability tree node lower upper \
+const ORDER: &str = "internals restart mount tools fuse ops overlay quota durability tree node lower upper \
                      listing base ids ino options saved fds cache sync sys";
 
 fn sources(path: &Path) -> Vec<PathBuf> {

@@ -7,7 +7,6 @@ use std::fs;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
-use std::time::Duration;
 
 use super::check::{Comparison, Verdict};
 use super::execute::{Operand, execute, traced};
@@ -94,7 +93,7 @@ impl World {
         let lowers = options.lowers.iter().chain(&options.data_lowers);
         Self {
             lowers: lowers.map(|path| (path.clone(), fingerprint(path))).collect(),
-            core: mounted(&options, None),
+            core: mounted(&options, &Saved::default()),
             model: merged.into_model(setup),
             calls: Vec::new(),
             options,
@@ -138,7 +137,7 @@ impl World {
             Op::Forget => self.known.clear(),
             Op::Flush => {
                 let barrier = self.core.durability.barrier().unwrap();
-                assert!(barrier.wait(Duration::from_secs(600)).unwrap().done);
+                barrier.finish().unwrap();
             }
             Op::Reopen => self.reopen()?,
             Op::Commit if self.model.can_commit() => self.commit()?,
@@ -446,8 +445,8 @@ impl World {
     }
 
     fn open(&mut self) {
-        let saved = self.is_restartable().then(|| Saved::create().unwrap());
-        self.core = mounted(&self.options, saved.as_ref());
+        let saved = if self.is_restartable() { Saved::create().unwrap() } else { Saved::default() };
+        self.core = mounted(&self.options, &saved);
         self.spare_links &= self.model.setup.index;
     }
 
@@ -511,7 +510,7 @@ impl Drop for World {
     }
 }
 
-fn mounted(options: &Options, saved: Option<&Arc<Saved>>) -> Arc<Overlay> {
+fn mounted(options: &Options, saved: &Saved) -> Arc<Overlay> {
     let core = Overlay::start(options, None, saved).unwrap();
     core.begin_baseline();
     core

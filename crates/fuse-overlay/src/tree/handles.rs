@@ -38,6 +38,14 @@ impl Tree {
         }
     }
 
+    pub fn place_of<'a>(&'a self, locator: &'a Locator) -> Result<Place<'a>> {
+        Ok(match locator {
+            Locator::Descriptor { handle, .. } => handle.place(),
+            Locator::WorkdirLink(staged) => staged.slot().place(),
+            Locator::IndexEntry(name) => self.index().ok_or(Errno::STALE)?.dir.entry(name),
+        })
+    }
+
     /// Runs `look` while the node's upper file cannot be renamed or removed.
     fn with_upper_entry<T>(
         &self,
@@ -48,11 +56,7 @@ impl Tree {
         loop {
             let state = node.state();
             match state.locator() {
-                Some(Locator::Descriptor { handle, .. }) => return look(handle.place()),
-                Some(Locator::WorkdirLink(staged)) => return look(staged.slot().place()),
-                Some(Locator::IndexEntry(name)) => {
-                    return look(self.index().ok_or(Errno::STALE)?.dir.entry(name));
-                }
+                Some(locator) => return look(self.place_of(locator)?),
                 None if state.upper_id().is_none() => return Err(Errno::STALE),
                 None => {}
             }

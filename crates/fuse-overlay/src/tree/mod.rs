@@ -2,13 +2,13 @@
 //!
 //! Nothing here decides what an operation means, or when data must be on the disk.
 
+mod dormant;
 mod handles;
 mod name_change;
 mod numbers;
 mod readdir;
 mod reload;
 mod resolve;
-mod restore;
 mod versions;
 mod walk;
 
@@ -27,6 +27,7 @@ use crate::ino::{Numbering, ROOT};
 use crate::lower::{Caches, Lower, Lowers};
 use crate::node::{DurabilityTag, Node, Pages, State, Table, UpperFile};
 use crate::options::Options;
+use crate::saved::Saved;
 use crate::sync::{RwLock, RwLockReadGuard};
 use crate::sys::{Errno, FileType, Handle, Result, ResultExt};
 use crate::upper::{Index, Upper};
@@ -71,9 +72,11 @@ impl Tree {
         ids: Ids,
         upper_root: Option<u64>,
         reaper: Writeback,
+        saved: &Saved,
     ) -> Arc<Self> {
         let caches = layers.lowers.caches().clone();
-        let (table, below) = (Table::new(caches.clone(), reaper), Lower::Dir(layers.lowers.root()));
+        let (table, below) =
+            (Table::new(caches.clone(), reaper, saved), Lower::Dir(layers.lowers.root()));
         let root = match upper_root.map(|id| UpperFile::new(id, DurabilityTag::default())) {
             Some(upper) => State::in_upper(ROOT, upper, Some(below)),
             None => State::lower_only(ROOT, below, false),

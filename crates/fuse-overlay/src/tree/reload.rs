@@ -120,7 +120,12 @@ impl Tree {
         self.catch_up(|| self.pause_requests())
     }
 
-    pub(super) fn pause_requests(&self) -> Paused<'_> {
+    /// Waits for the requests under way, and holds up all others for ever.
+    pub fn stop(&self) {
+        std::mem::forget(self.pause_requests());
+    }
+
+    fn pause_requests(&self) -> Paused<'_> {
         let mut patience = FIRST_ATTEMPT;
         loop {
             if let Some(exclusive) = self.pause.try_write_for(patience) {

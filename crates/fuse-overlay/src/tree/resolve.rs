@@ -20,7 +20,7 @@ pub struct Entry {
 }
 
 /// What the layers have under a name, before it has a node.
-pub(super) struct Found {
+pub struct Found {
     pub state: State,
     pub stat: Stat,
 }
@@ -95,7 +95,7 @@ impl Tree {
             return Ok(Some((node, Some(stat))));
         }
         let dormant =
-            shared.filter(|_| woken.is_empty()).map(|it| self.table.dormant_with_inode(it));
+            shared.filter(|_| woken.is_empty()).map(|it| self.table.records.dormant_with_inode(it));
         if let Some(ids) = dormant.filter(|ids| !ids.is_empty()) {
             drop((new_child, entries));
             self.wake_other_names(&ids);
@@ -117,7 +117,7 @@ impl Tree {
     }
 
     /// The caller holds the entries lock of `parent`, or the pause lock exclusively.
-    pub(super) fn resolve(&self, parent: &Node, name: &Name) -> Result<Option<Found>> {
+    pub fn resolve(&self, parent: &Node, name: &Name) -> Result<Option<Found>> {
         if parent.is_removed() {
             return Ok(None);
         }

@@ -6,25 +6,12 @@ use std::sync::Arc;
 use layer::format::Note;
 use layer::format::names::{Marker, Namespace};
 
-use super::{OwnSession, Session};
+use super::{Abilities, OwnSession, Session};
 use crate::options::{Feature, Options};
 use crate::sys::{Errno, FileType, Filesystem, Handle, RenameFlags, Result, XattrFlags, process};
 
 /// The whiteout device in the session's directory that all others are links to.
 pub const SHARED_WHITEOUT: &str = "whiteout";
-
-#[derive(Clone, Copy, Debug)]
-pub struct Abilities {
-    /// `None` without xattrs.
-    pub markers: Option<Namespace>,
-    pub whiteout_devices: bool,
-    pub rename_whiteout: bool,
-    pub exchange: bool,
-    pub noreplace: bool,
-    /// Whether a copy may try these two calls. Each has a fallback.
-    pub reflink: bool,
-    pub copy_file_range: bool,
-}
 
 /// A full or failing disk says nothing about what the filesystem can do.
 fn works(attempt: Result<()>) -> Result<bool> {
@@ -63,55 +50,6 @@ impl Abilities {
             reflink: options.allows(Feature::Reflink),
             copy_file_range: options.allows(Feature::CopyFileRange),
         })
-    }
-
-    /// For a successor, which must not probe again: the disk may be full by then.
-    pub fn to_bits(self) -> u64 {
-        let Self {
-            markers,
-            whiteout_devices,
-            rename_whiteout,
-            exchange,
-            noreplace,
-            reflink,
-            copy_file_range,
-        } = self;
-        let [has_markers, trusted] = [markers.is_some(), markers == Some(Namespace::Trusted)];
-        let bits = [
-            has_markers,
-            trusted,
-            whiteout_devices,
-            rename_whiteout,
-            exchange,
-            noreplace,
-            reflink,
-            copy_file_range,
-        ];
-        u64::from_le_bytes(bits.map(u8::from))
-    }
-
-    pub fn from_bits(bits: u64) -> Self {
-        let [
-            has_markers,
-            trusted,
-            whiteout_devices,
-            rename_whiteout,
-            exchange,
-            noreplace,
-            reflink,
-            copy_file_range,
-        ] = bits.to_le_bytes().map(|bit| bit != 0);
-        let markers =
-            has_markers.then_some(if trusted { Namespace::Trusted } else { Namespace::User });
-        Self {
-            markers,
-            whiteout_devices,
-            rename_whiteout,
-            exchange,
-            noreplace,
-            reflink,
-            copy_file_range,
-        }
     }
 
     pub fn probe(session: &Arc<Session>, options: &Options) -> Result<Self> {

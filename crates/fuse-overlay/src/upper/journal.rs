@@ -3,12 +3,13 @@
 //! The next writable overlay mends the upper, and the next `apply` tidies the lower.
 
 use std::ffi::{OsStr, OsString};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
 use super::STATE_DIR;
-use crate::saved::{Reader, Words};
-use crate::sys::{Access, Handle, RenameFlags, Result, ResultExt};
+use crate::sys::{Access, Errno, Handle, RenameFlags, Result, ResultExt};
 
 const DIR: &str = "apply";
 const PENDING: &str = "journal";
@@ -17,60 +18,67 @@ const SETTLED: &str = "journal.settled";
 const MODES: &str = "modes";
 
 /// Paths have a leading slash. A `real_path` is where an entry lies before directories are renamed.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Entry {
     /// The staging directory in this directory of the topmost lower has `name` for this apply.
-    Staging { path: PathBuf, real_path: PathBuf, name: OsString },
+    Staging {
+        #[serde(with = "any_path")]
+        path: PathBuf,
+        #[serde(with = "any_path")]
+        real_path: PathBuf,
+        name: OsString,
+    },
     /// `slot` may come to hold what the lower had at `path`. It lies in the staging directory of
     /// that number, or else beside the journal. What has another fingerprint than one of the
     /// `disposable` ones is somebody's work.
-    Slot { staging: Option<u64>, slot: PathBuf, path: PathBuf, disposable: [u64; 2] },
+    Slot {
+        staging: Option<u64>,
+        #[serde(with = "any_path")]
+        slot: PathBuf,
+        #[serde(with = "any_path")]
+        path: PathBuf,
+        disposable: [u64; 2],
+    },
     /// The upper's file, whose inode key is `new`, changes places with the lower's, whose
     /// fingerprint is `old`. That one then goes on to `slot`.
-    Exchange { path: PathBuf, real_path: PathBuf, slot: OsString, old: u64, new: u64 },
+    Exchange {
+        #[serde(with = "any_path")]
+        path: PathBuf,
+        #[serde(with = "any_path")]
+        real_path: PathBuf,
+        slot: OsString,
+        old: u64,
+        new: u64,
+    },
     /// The lower directory with this inode key is renamed, and the upper's redirect then removed.
-    Rename { path: PathBuf, real_path: PathBuf, inode: u64 },
+    Rename {
+        #[serde(with = "any_path")]
+        path: PathBuf,
+        #[serde(with = "any_path")]
+        real_path: PathBuf,
+        inode: u64,
+    },
     /// A directory at one of these paths has all of its owner's permissions for a while.
-    Mode { path: PathBuf, real_path: PathBuf, inode: u64, perm: u32 },
+    Mode {
+        #[serde(with = "any_path")]
+        path: PathBuf,
+        #[serde(with = "any_path")]
+        real_path: PathBuf,
+        inode: u64,
+        perm: u32,
+    },
 }
 
-impl Entry {
-    fn write(&self, words: Words) -> Words {
-        match self {
-            Self::Staging { path, real_path, name } => {
-                words.word(1).text(path).text(real_path).text(name)
-            }
-            Self::Slot { staging, slot, path, disposable } => {
-                let words = words.word(2).text(path).text(slot);
-                words.word(staging.map_or(0, |number| number + 1)).words(disposable)
-            }
-            Self::Exchange { path, real_path, slot, old, new } => {
-                words.word(3).text(path).text(real_path).text(slot).word(*old).word(*new)
-            }
-            Self::Rename { path, real_path, inode } => {
-                words.word(4).text(path).text(real_path).word(*inode)
-            }
-            Self::Mode { path, real_path, inode, perm } => {
-                words.word(5).text(path).text(real_path).word(*inode).word((*perm).into())
-            }
-        }
+/// By itself, serde refuses a path that is not UTF-8.
+mod any_path {
+    use super::*;
+
+    pub fn serialize<S: Serializer>(path: &Path, to: S) -> std::result::Result<S::Ok, S::Error> {
+        path.as_os_str().serialize(to)
     }
 
-    fn read(it: &mut Reader) -> Option<Self> {
-        let (tag, path, real_path) = (it.word(), it.text().into(), it.text().into());
-        Some(match tag {
-            1 => Self::Staging { path, real_path, name: it.text() },
-            2 => {
-                let (staging, disposable) = (it.word().checked_sub(1), [it.word(), it.word()]);
-                Self::Slot { staging, slot: real_path, path, disposable }
-            }
-            3 => {
-                Self::Exchange { path, real_path, slot: it.text(), old: it.word(), new: it.word() }
-            }
-            4 => Self::Rename { path, real_path, inode: it.word() },
-            5 => Self::Mode { path, real_path, inode: it.word(), perm: it.word() as u32 },
-            _ => return None,
-        })
+    pub fn deserialize<'a, D: Deserializer<'a>>(from: D) -> std::result::Result<PathBuf, D::Error> {
+        OsString::deserialize(from).map(Into::into)
     }
 }
 
@@ -90,8 +98,9 @@ impl Journal {
     }
 
     fn append_to(&self, file: &str, entries: &[Entry]) -> Result<Handle> {
-        let words = entries.iter().fold(Words::new(), |words, entry| entry.write(words));
-        let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_le_bytes()).collect();
+        // As `Some`, each starts with a byte that is not 0, so zeros from a power cut end the list.
+        let encode = |bytes, entry| postcard::to_extend(&Some(entry), bytes);
+        let bytes = entries.iter().try_fold(Vec::new(), encode).map_err(|_| Errno::INVAL)?;
         let file = self.dir.open_to_append(OsStr::new(file))?;
         file.write_all_at(&bytes, 0).map(|()| file)
     }
@@ -99,8 +108,12 @@ impl Journal {
     fn read_from(&self, file: &str) -> Result<Vec<Entry>> {
         let file = self.dir.entry(OsStr::new(file)).open(Access::Read).found()?;
         let bytes = file.map(|file| file.read_all()).transpose()?.unwrap_or_default();
-        let mut reader = bytes.as_chunks().0.iter().map(|it| u64::from_le_bytes(*it)).collect();
-        Ok(std::iter::from_fn(|| Entry::read(&mut reader)).collect())
+        let (mut entries, mut rest) = (Vec::new(), &bytes[..]);
+        while let Ok((Some(entry), after)) = postcard::take_from_bytes(rest) {
+            entries.push(entry);
+            rest = after;
+        }
+        Ok(entries)
     }
 
     /// Returns the file, for the caller to make durable.

@@ -6,7 +6,6 @@ mod abilities;
 mod baseline;
 mod baseline_v1;
 mod copy;
-mod deleted;
 mod entries;
 mod index;
 mod journal;
@@ -17,10 +16,8 @@ mod workdir;
 use std::ffi::OsStr;
 use std::sync::Arc;
 
-pub use abilities::Abilities;
 pub use baseline::{Baseline, Contents};
 pub use copy::{Copied, Original};
-pub use deleted::{DeletedFile, DeletedFiles};
 pub use entries::{Arrival, Occupant};
 pub use index::Index;
 pub use journal::{Entry as JournalEntry, Journal};
@@ -31,6 +28,8 @@ pub use own_session::OwnSession;
 pub use temp_file::{FileSpec, SETID, TempFile};
 pub use workdir::{Predecessors, STATE_DIR, Session, Staged, had_trusted_markers, random};
 
+pub use crate::saved::schema::Abilities;
+use crate::sync::Counter;
 use crate::sys::process::{Owner, in_user_namespace};
 use crate::sys::{Errno, Filesystem, Handle, Place, Result, ResultExt, XattrFlags};
 
@@ -54,7 +53,8 @@ pub struct Upper {
     pub ours: Owner,
     /// The filesystem keeps blocks for root, which we are.
     pub has_reserved_blocks: bool,
-    pub deleted: DeletedFiles,
+    /// The files without a name, whose space is kept until the kernel forgets them.
+    pub deleted: Counter,
 }
 
 impl Upper {
@@ -62,14 +62,7 @@ impl Upper {
         let ours = Owner::current();
         let has_reserved_blocks =
             layer.filesystem == Filesystem::Ext4 && ours.uid == 0 && !in_user_namespace();
-        Self {
-            layer,
-            session,
-            abilities,
-            ours,
-            has_reserved_blocks,
-            deleted: DeletedFiles::default(),
-        }
+        Self { layer, session, abilities, ours, has_reserved_blocks, deleted: Counter::default() }
     }
 
     pub fn set_xattr(

@@ -94,7 +94,7 @@ impl Session {
     }
 
     /// Goes on with the session of a server that has died. `dir` still has its lock.
-    pub fn resume(
+    pub fn restore(
         state_dir: Arc<Handle>,
         dir: Handle,
         since: i64,

@@ -50,7 +50,7 @@ pub fn whiteout_file(name: &OsStr) -> Option<OsString> {
 }
 
 /// Where overlay markers live.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Namespace {
     Trusted,
     User,

@@ -7,18 +7,23 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use super::super::check::{Comparison, Verdict};
-use super::super::execute::{Operand, execute};
+use super::super::execute::{Operand, execute_as};
 use super::super::model::{Mtime, Target};
 use super::super::steps::Op;
 use super::World;
 use crate::node::Node;
+use crate::ops::{Attempts, RESENT, RestartCause};
 use crate::options::Feature;
-use crate::overlay::Overlay;
-use crate::saved::{Inherited, Saved};
-use crate::sys::{self, Errno, XattrFlags, fault};
+use crate::restart;
+use crate::saved::schema::Fd;
+use crate::saved::{Saved, SavedDescriptors};
+use crate::sys::{self, Errno, fault};
+
+/// The kernel's number for the request.
+const REQUEST: u64 = 2;
 
 /// The saved state and the open files at one moment. Other tests' files are not below `home`.
-fn snapshot(saved: &Saved, home: &Path) -> (RawFd, Inherited) {
+fn snapshot(saved: &Saved, home: &Path) -> (Fd, SavedDescriptors) {
     let is_ours = |fd: RawFd| {
         std::fs::read_link(format!("/proc/self/fd/{fd}")).is_ok_and(|path| path.starts_with(home))
     };
@@ -28,21 +33,21 @@ fn snapshot(saved: &Saved, home: &Path) -> (RawFd, Inherited) {
     let copies = numbers.into_iter().flat_map(|fd| Some((fd, sys::duplicate(fd).ok()?)));
     let mut open: Vec<(RawFd, OwnedFd)> = copies.filter(|it| is_ours(it.1.as_raw_fd())).collect();
     // No file has these numbers.
-    let [root, records] = saved.lock().copy(RawFd::MAX);
+    let [root, records] = saved.store().unwrap().copy(RawFd::MAX);
     open.extend([(RawFd::MAX - 1, root), (RawFd::MAX, records)]);
-    (RawFd::MAX - 1, Inherited::renumbered(open))
+    (Fd(RawFd::MAX - 1), SavedDescriptors(open.into_iter().collect()))
 }
 
 impl World {
     /// From now on a kill is followed by a restart, and not by a new mount.
     pub fn with_restarts(mut self) -> Self {
         self.close().unwrap();
-        self.core = super::mounted(&self.options, Some(&Saved::create().unwrap()));
+        self.core = super::mounted(&self.options, &Saved::create().unwrap());
         self
     }
 
     pub(super) fn is_restartable(&self) -> bool {
-        self.core.tree.table.saved().is_some()
+        self.core.tree.table.saved.is_on()
     }
 
     /// The server dies just before system call `point / 2`, or for an odd `point` just after it.
@@ -64,13 +69,8 @@ impl World {
         self.cursor = None;
         self.known.clear();
         self.held.iter().for_each(|(_, node)| self.core.tree.table.remember(node));
-        let id_at = |core: &Overlay, operand: &Operand| {
-            let (dir, name) = operand.entry.as_ref()?;
-            core.tree.child(dir, name).unwrap().map(|node| node.id)
-        };
-        let source = id_at(&self.core, &operands[0]);
 
-        let (saved, home) = (self.core.tree.table.saved().unwrap().clone(), self.home.0.clone());
+        let (saved, home) = (self.core.tree.table.saved.clone(), self.home.0.clone());
         let (calls, left) = (Cell::new(0), Rc::new(RefCell::new(None)));
         let (taken, seen, place) = (left.clone(), saved.clone(), home.clone());
         let hook = move |_| {
@@ -80,15 +80,18 @@ impl World {
             }
             if 2 * number < point { Ok(()) } else { Err(Errno::CANCELED) }
         };
-        let first = fault::with_hook(hook, || execute(&self.core, op, &operands[0], &operands[1]));
-        let (state, mut inherited) = left.take().unwrap_or_else(|| snapshot(&saved, &home));
+        let attempt = Attempts::new(&saved, None).begin(REQUEST).unwrap();
+        let first =
+            fault::with_hook(hook, || execute_as(&attempt, &self.core, op, operands.each_ref()));
+        let (state, mut descriptors) = left.take().unwrap_or_else(|| snapshot(&saved, &home));
         let held = self.held.clone();
         self.known.extend(self.core.tree.table.nodes().into_iter().chain(first.ok().flatten()));
         self.bury();
 
-        let saved = Saved::inherit(&mut inherited, state).unwrap();
-        self.core = Overlay::resume(&self.options, &saved, &mut inherited, None).unwrap().0;
-        drop(inherited);
+        let saved = Saved::restore(&mut descriptors, state).unwrap();
+        self.core =
+            restart::layers::restore(&self.options, &saved, &mut descriptors, None).unwrap().0;
+        drop(descriptors);
         let core = self.core.clone();
         let again = |node: &Arc<Node>| {
             core.tree.node(node.id).map_err(|errno| format!("node {} is lost: {errno}", node.id))
@@ -98,21 +101,15 @@ impl World {
             Ok(Operand { entry: entry.transpose()?, node: node.as_ref().map(again).transpose()? })
         };
         let [at_again, to_again] = [again_operand(&operands[0])?, again_operand(&operands[1])?];
-        let made = match op == Op::EXCHANGE && id_at(&core, &at_again) != source {
-            true => None,
-            false => match (op, execute(&core, op, &at_again, &to_again)) {
-                (_, Ok(made)) => made,
-                (Op::Create(..) | Op::Link, Err(Errno::EXIST))
-                | (Op::SetXattr(_, _, XattrFlags::CREATE), Err(Errno::EXIST))
-                | (Op::RemoveXattr(_), Err(Errno::NODATA))
-                | (Op::Unlink | Op::Rmdir | Op::Rename(_), Err(Errno::NOENT)) => None,
-                // Without whiteout devices, a long name cannot be hidden.
-                (_, Err(Errno::NAMETOOLONG)) => {
-                    done = self.model.clone();
-                    None
-                }
-                (_, Err(errno)) => return Err(format!("the second attempt gave {errno}")),
-            },
+        let attempt = Attempts::new(&saved, Some(RestartCause::Killed)).begin(REQUEST | RESENT);
+        let made = match execute_as(&attempt.unwrap(), &core, op, [&at_again, &to_again]) {
+            Ok(made) => made,
+            // Without whiteout devices, a long name cannot be hidden.
+            Err(Errno::NAMETOOLONG) => {
+                done = self.model.clone();
+                None
+            }
+            Err(errno) => return Err(format!("the second attempt gave {errno}")),
         };
         for (id, node) in held {
             // A deleted directory stays within reach only while there are descriptors to spare.

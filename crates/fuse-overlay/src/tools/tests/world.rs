@@ -121,7 +121,7 @@ impl Op {
                 let node = node.ok_or(Errno::PERM)?;
                 overlay.set_xattr(&node, xattr, &[*byte], XattrFlags::empty(), &caller())
             }
-            Self::Xattr(path, None) => overlay.remove_xattr(&find(overlay, path)?, xattr),
+            Self::Xattr(path, None) => overlay.remove_xattr(&find(overlay, path)?, xattr, || ()),
             Self::CopyUp(path) => overlay.copy_up(&find(overlay, path)?, Need::Attributes),
         }
     }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use host::{Error, Result};
 use serde::{Deserialize, Serialize};
 
-use super::Options;
+use crate::options::Options;
 
 /// How to make some [`Options`] again.
 #[derive(Serialize, Deserialize)]

@@ -1,0 +1,101 @@
+//! Putting the overlay together again from the descriptors of the last server.
+//!
+//! Nothing is opened by its path, since an engine may have detached the layers. Nothing is created,
+//! since the disk may be full.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use host::{Error, Result};
+use layer::Covered;
+use layer::format::names::Namespace;
+
+use super::backlog::{self, OldRecords};
+use super::{nameless, names};
+use crate::options::Options;
+use crate::overlay::{Known, Overlay, Root, Roots, Start, Workdir};
+use crate::saved::schema::{self, Fd, UpperLock};
+use crate::saved::{SINGLE, Saved, SavedDescriptors};
+use crate::sys::{self, Errno};
+use crate::upper::{OwnSession, Session};
+
+/// `device` is the `st_dev` of the mount.
+pub fn restore(
+    options: &Options,
+    saved: &Saved,
+    descriptors: &mut SavedDescriptors,
+    device: Option<u64>,
+) -> Result<(Arc<Overlay>, OldRecords)> {
+    let failed = |errno| Error::io("cannot restore the layers", errno);
+    let budget = Roots::descriptor_budget(options)?;
+    let roots = restore_roots(options, saved, descriptors, budget).map_err(failed)?;
+    roots.save(saved);
+    let (workdir, known) =
+        restore_known(saved, descriptors, roots.work.as_ref()).map_err(failed)?;
+    let overlay =
+        Overlay::assemble(options, Start::Restart(known), roots, workdir.as_ref(), saved)?;
+    device.inspect(|&device| overlay.mounted_as(device));
+    overlay.baseline.allow();
+    let mut finish = || {
+        let records = backlog::restore(&overlay)?;
+        if workdir.is_some() {
+            overlay.pending_journal()?.iter().try_for_each(|it| overlay.mend_after_apply(it))?;
+        }
+        names::finish_changes(&overlay.tree);
+        nameless::restore(&overlay.tree, descriptors).map(|()| records)
+    };
+    let records = finish().map_err(failed)?;
+    Ok((overlay, records))
+}
+
+fn restore_roots(
+    options: &Options,
+    saved: &Saved,
+    descriptors: &mut SavedDescriptors,
+    budget: usize,
+) -> sys::Result<Roots> {
+    let fds: schema::Roots = saved.get(SINGLE).ok_or(Errno::PROTO)?;
+    let mut root =
+        |role, (path, fd): (&PathBuf, Fd)| Root::new(role, path, descriptors.handle(fd)?, options);
+    let lowers = options.lowers.iter().chain(&options.data_lowers).zip(fds.lowers);
+    let mut lowers = lowers.map(|it| root("lower", it)).collect::<sys::Result<Vec<_>>>()?;
+    let upper = options.upper.as_ref().zip(fds.upper).map(|it| root("upper", it)).transpose()?;
+    let work = options.work.as_ref().zip(fds.work).map(|it| root("work", it)).transpose()?;
+    // A drain has let go of the lower layers. It reads only the upper, so any directory will do.
+    for closed in lowers.iter_mut().filter(|lower| !lower.stat.is_dir()) {
+        let other = work.as_ref().ok_or(Errno::BADF)?.handle.open_dir(".".as_ref())?;
+        *closed = Root::new("lower", &closed.path, other, options)?;
+    }
+    Ok(Roots { lowers, upper, work, descriptors: budget })
+}
+
+fn restore_known(
+    saved: &Saved,
+    descriptors: &mut SavedDescriptors,
+    work: Option<&Root>,
+) -> sys::Result<(Option<Workdir>, Known)> {
+    let schema::Layers { hidden, covered, abilities } = saved.get(SINGLE).ok_or(Errno::PROTO)?;
+    let upper_lock = saved.get(SINGLE).map(|UpperLock(fd)| descriptors.handle(fd)).transpose()?;
+    let covered = match covered {
+        Some((dir, parent, name)) => {
+            Some(Covered { dir: descriptors.handle(dir)?.into(), parent, name })
+        }
+        None => None,
+    };
+    let known = Known { abilities: abilities.map(|it| it.0), covered, upper_lock, hidden };
+    let Some(((abilities, since), work)) = abilities.zip(work) else { return Ok((None, known)) };
+    let session = match saved.get(SINGLE) {
+        Some(schema::Session { dir, state_dir, since, name }) => {
+            let (dir, state_dir) = (descriptors.handle(dir)?, descriptors.handle(state_dir)?);
+            Session::restore(Arc::new(state_dir), dir, since, name)?.into()
+        }
+        None => {
+            let session = OwnSession::postponed(work.handle.open_dir(".".as_ref())?, Some(since));
+            if abilities.markers == Some(Namespace::Trusted) {
+                session.flag_trusted_markers()?;
+            }
+            session
+        }
+    };
+    Ok((Some(Workdir { session: Arc::new(session), predecessors: Default::default() }), known))
+}

@@ -1,0 +1,138 @@
+//! Restarting a mount's server in another process, after a crash or for an upgrade.
+//!
+//! Each module saves its own state in `saved/`, and reads it back when it is made. This one has
+//! what only a restart does. It serves the `daemon` crate and is no part of the API: the next
+//! process has to share the descriptor table of this one, and this crate forks nothing.
+
+mod backlog;
+pub(crate) mod layers;
+mod nameless;
+mod names;
+mod recipe;
+
+use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
+use std::path::{Path, PathBuf};
+
+use host::{Error, Result};
+pub use recipe::Recipe;
+
+use crate::fuse::Server;
+use crate::mount::{Device, Layout, Mount, Mountpoint};
+pub use crate::ops::RestartCause;
+use crate::options::Options;
+pub use crate::saved::schema::FORMAT;
+use crate::saved::schema::{Attachment, ControlSocket, Fd, Tuning};
+use crate::saved::{SINGLE, Saved, SavedDescriptors};
+use crate::sys::{self, Errno};
+
+/// What the last server has left.
+pub struct Restart {
+    /// All that the server had open.
+    pub descriptors: Vec<OwnedFd>,
+    /// What [`Mount::state_descriptor`] said.
+    pub state: RawFd,
+    /// Why the server is gone.
+    pub cause: RestartCause,
+}
+
+/// What to serve.
+pub enum Target<'a> {
+    /// As for [`Mount::new`].
+    Directory(&'a Path),
+    /// As for [`Mount::from_device`].
+    Device(OwnedFd),
+}
+
+/// Grows the descriptor table to the size that the mount needs. That is slow once it is shared.
+pub fn reserve_descriptors(options: &Options) {
+    let layers = (options.lowers.len() + options.data_lowers.len()) as u64;
+    let size = layers + crate::fds::RESERVE + crate::fds::MOST;
+    sys::process::grow_descriptor_table(std::io::stderr(), size);
+}
+
+#[doc(hidden)]
+impl Mount {
+    /// Mounts, and saves all that a restart needs. Without memory for that it only mounts.
+    pub fn restartable(options: &Options, target: Target<'_>) -> Result<Self> {
+        let saved = Saved::create().unwrap_or_else(|errno| {
+            log::warn!("this mount cannot outlive its daemon: {errno}");
+            Saved::default()
+        });
+        let mount = match target {
+            Target::Directory(path) => Self::attach(options, path, &saved),
+            Target::Device(device) => Self::adopt(options, device, &saved),
+        }?;
+        let mountpoint = mount.mountpoint().map(|at| (at.path().into(), at.device_number()));
+        let (device, current_dir) = (Fd::of(&mount.device), Layout::current_dir().into());
+        saved.put(SINGLE, &Attachment { device, mountpoint, current_dir });
+        Ok(mount)
+    }
+
+    /// Goes on for a server that had the same options. Also returns the control socket.
+    pub fn restore(
+        options: &Options,
+        restart: Restart,
+    ) -> Result<(Self, Option<(OwnedFd, PathBuf)>)> {
+        let unreadable = |errno| Error::io("cannot read the last server's state", errno);
+        let mut descriptors = SavedDescriptors::new(restart.descriptors);
+        let saved = Saved::restore(&mut descriptors, Fd(restart.state)).map_err(unreadable)?;
+        let attachment: Attachment = saved.get(SINGLE).ok_or(Errno::PROTO).map_err(unreadable)?;
+        let device = Device::new(descriptors.take(attachment.device).map_err(unreadable)?);
+        let mountpoint = attachment
+            .mountpoint
+            .map(|(path, device_number)| Mountpoint { path: path.into(), device_number });
+        let socket = saved.get(SINGLE).and_then(|ControlSocket { listener, path }| {
+            Some((descriptors.take(listener).ok()?, path.into()))
+        });
+
+        let number = mountpoint.as_ref().map(Mountpoint::device_number).or_else(|| device.number());
+        let (overlay, records) = layers::restore(options, &saved, &mut descriptors, number)?;
+        drop(descriptors);
+        if let Some(Tuning(list)) = saved.get(SINGLE) {
+            let mut tuned = Options::new();
+            tuned.parse(list)?;
+            overlay.durability.writeback().tune(tuned.budget);
+            overlay.quota.set_cap(tuned.cap);
+        }
+        let mounted = mountpoint.as_ref().map(|at| (at.path().to_owned(), at.device_number()));
+        let server = device
+            .duplicate()
+            .and_then(|fd| Server::restore(overlay.clone(), fd, mounted, restart.cause));
+        let server = server.map_err(|error| Error::io("cannot go on serving the mount", error))?;
+
+        let catching_up = overlay.clone();
+        let thread = std::thread::Builder::new().name("catch-up".into());
+        // Without this thread, nodes are still woken when they are needed, and a barrier finds the backlog.
+        if let Err(error) = thread.spawn(move || backlog::catch_up(&catching_up, records)) {
+            log::warn!("cannot look for the last server's backlog: {error}");
+        }
+        let path = mountpoint.as_ref().map(Mountpoint::path);
+        let layout = Layout::new(options, path, attachment.current_dir.as_ref());
+        Ok((Self::of(overlay, server, device, mountpoint, layout), socket))
+    }
+
+    /// Leads to the saved state. `None` if there is none, or it is incomplete.
+    pub fn state_descriptor(&self) -> Option<RawFd> {
+        self.saved().descriptor().map(|Fd(number)| number)
+    }
+
+    /// The memory that the saved state takes.
+    pub fn saved_bytes(&self) -> u64 {
+        self.saved().store().map_or(0, |store| store.bytes())
+    }
+
+    /// Whether a restart can also follow a crash, and not only a stop.
+    pub fn can_resend(&self) -> bool {
+        self.server.can_resend()
+    }
+
+    /// The socket has to stay open.
+    pub fn save_control_socket(&self, socket: BorrowedFd<'_>, path: &Path) {
+        self.saved().put(SINGLE, &ControlSocket { listener: Fd::of(socket), path: path.into() });
+    }
+
+    /// Stops for good, so that a restart can follow once this process has exited.
+    pub fn stop_serving(&self) -> Result<()> {
+        self.server.stop().map_err(|error| Error::io("cannot stop serving", error))
+    }
+}

@@ -1,0 +1,56 @@
+//! Finishing the changes of names during which the last server died.
+
+use crate::saved::schema::{NameChange, NameStep};
+use crate::sys::{Name, Result, ResultExt};
+use crate::tree::Tree;
+use crate::upper::Slot;
+
+pub fn finish_changes(tree: &Tree) {
+    let mut open = tree.table.saved.all::<NameChange>();
+    // One change's directory may be within reach only once another has been finished.
+    for round in (0..open.len()).rev() {
+        open.retain(|(key, change)| {
+            let outcome = finish(tree, change);
+            if outcome.is_err() && round > 0 {
+                return true;
+            }
+            outcome.or_log("finish a change of names");
+            tree.table.saved.remove::<NameChange>(*key);
+            false
+        });
+    }
+}
+
+fn finish(tree: &Tree, NameChange { first, second }: &NameChange) -> Result<()> {
+    // `None` for a free name, and `Some(None)` for one that only a lower layer has.
+    let upper_id_at = |at: &Option<(u64, Name)>| -> Result<Option<Option<u64>>> {
+        let Some((dir, name)) = at else { return Ok(None) };
+        Ok(tree.resolve(&*tree.node(*dir)?, name)?.map(|found| found.state.upper_id()))
+    };
+    let (at_old_name, at_new_name) = (upper_id_at(&first.from)?, upper_id_at(&first.to)?);
+    let file = Some(first.after.summary.upper);
+    let is_made = if first.to.is_some() { at_new_name == file } else { at_old_name != file };
+    if !is_made {
+        return Ok(());
+    }
+    [first].into_iter().chain(second).for_each(|step| correct_record(tree, step));
+    // Some changes take two calls, of which the second takes the old name away or hides it.
+    let Some(((parent, name), found)) = first.from.as_ref().zip(at_old_name) else { return Ok(()) };
+    let (upper, parent) = (tree.writable()?, tree.node(*parent)?);
+    let slot = Slot { dir: &*tree.upper_dir(&parent)?, name };
+    match found {
+        None => upper.hide(slot),
+        _ if at_old_name == file => upper.remove_file(slot, tree.lower_has(&parent, name)?),
+        Some(_) => Ok(()),
+    }
+}
+
+/// Leaves a record alone that the server had brought up to date, or that has another name.
+fn correct_record(tree: &Tree, NameStep { node: id, from, after, .. }: &NameStep) {
+    let Some((_, mut node)) = tree.table.records.dormant(*id) else { return };
+    if node.whereabouts.name() == from.as_ref().map(|(dir, name)| (*dir, &**name)) {
+        (node.whereabouts, node.summary.unlinked) =
+            (after.whereabouts.clone(), after.summary.unlinked);
+        tree.table.records.correct_dormant(*id, &node);
+    }
+}
