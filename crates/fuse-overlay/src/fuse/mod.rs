@@ -1,26 +1,42 @@
 //! The FUSE adapter: the only code that knows fuser, and none that knows what an overlay is.
 
 mod adapter;
+#[path = "transport/busy_poll.rs"]
 mod busy_poll;
+#[path = "page_cache/flush.rs"]
 mod cache;
 mod convert;
 mod counters;
+#[path = "handlers/data.rs"]
 mod data;
+#[path = "page_cache/dirty.rs"]
 mod dirty_pages;
+#[path = "page_cache/expire.rs"]
 mod expire;
+#[path = "page_cache/guesses.rs"]
 mod guesses;
+#[path = "transport/held.rs"]
 mod held;
+#[path = "handlers/ioctl.rs"]
 mod ioctl;
 pub mod kernel;
 mod negotiate;
+#[path = "passthrough.rs"]
 mod opens;
+#[path = "transport/pool.rs"]
 mod pool;
+#[path = "page_cache/read_ahead.rs"]
 mod read_ahead;
+#[path = "handlers/listing.rs"]
 mod readdir;
+#[path = "transport/readers.rs"]
 mod readers;
 mod root;
+#[path = "handlers/mod.rs"]
 mod serve;
+#[path = "workarounds/session.rs"]
 mod session;
+#[path = "transport/gate.rs"]
 mod stop;
 
 use std::collections::BTreeMap;
