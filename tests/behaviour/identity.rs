@@ -141,6 +141,7 @@ fn linked_lower(f: &mut Fixture, names: &[&str]) {
 }
 
 fn lower_links_part_at_the_first_change(f: &mut Fixture) {
+    f.require(Ability::PartingLinks);
     linked_lower(f, &["d/written", "d/chmodded", "d/moved", "d/last"]);
     f.mount();
     assert_eq!((ino("d/last"), stat("d/last").nlink()), (ino("first"), 5));

@@ -157,6 +157,7 @@ fn entries_agree_with_stat(f: &mut Fixture) {
 }
 
 fn a_parted_link_is_listed_with_its_new_number(f: &mut Fixture) {
+    f.require(Ability::PartingLinks);
     let lower = f.lower(&["d/changed=old"]);
     link(lower.join("d/changed"), lower.join("alias"));
     f.mount();

@@ -198,6 +198,7 @@ fn statfs_describes_the_upper(f: &mut Fixture) {
     f.mount();
     let (merged, upper) =
         (rustix::fs::statvfs(".").unwrap(), rustix::fs::statvfs(&f.upper).unwrap());
-    assert_eq!(merged.f_blocks * merged.f_frsize, upper.f_blocks * upper.f_frsize);
+    let size = if f.has_option("max_size=1T") { 1 << 40 } else { upper.f_blocks * upper.f_frsize };
+    assert_eq!(merged.f_blocks * merged.f_frsize, size);
     assert_eq!(merged.f_namemax, 255);
 }

@@ -40,6 +40,8 @@ pub enum Ability {
     Exchange,
     /// A kernel that can send a dead server's requests again.
     Resend,
+    /// The names of a lower hard link part at the first change, as they do without `index=on`.
+    PartingLinks,
 }
 
 /// The public fields may be changed before mounting.
@@ -157,16 +159,15 @@ impl Fixture {
                     && !self.disables("whiteout_devices")
             }
             Ability::Exchange => !self.disables("rename_flags"),
+            Ability::PartingLinks => !self.has_option("index=on"),
             Ability::Resend => super::kernel_is_at_least(6, 9) && !self.disables("resend"),
         }
     }
 
-    /// Without the ability, a test is skipped aloud and a case of the matrix is left out.
+    /// Without the ability, a test is skipped aloud, unless its row of the matrix names the lack.
     pub fn require(&self, ability: Ability) {
         if !self.can(ability) {
-            std::panic::resume_unwind(Box::new(Skip::NotApplicable(format!(
-                "it needs {ability:?}"
-            ))));
+            std::panic::resume_unwind(Box::new(Skip::Lacks(ability)));
         }
     }
 

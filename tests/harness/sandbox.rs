@@ -17,7 +17,7 @@ use rustix::fs::{Mode, OFlags};
 use super::command::time_limit;
 use super::skip::{self, MISSING_TOOLS, SYSTEM_PATH, Skip, skip};
 use super::storage::{self, bind, mount_tmpfs};
-use super::{BINARY, Fixture, Storage, User, open, users};
+use super::{Ability, BINARY, Fixture, Storage, User, open, users};
 
 pub type Case = (&'static str, fn(&mut Fixture));
 
@@ -75,16 +75,22 @@ impl Sandbox {
         self.enter(|| self.with_fixture("test", body));
     }
 
-    /// Runs many cases in one sandbox, each with a fresh fixture, and names all that fail.
-    pub fn run_all(&self, cases: &[Case]) {
+    /// Runs many cases in one sandbox, each with a fresh fixture, and names all that fail. Cases
+    /// may be left out for just the abilities that it `lacks`.
+    pub fn run_all(&self, cases: &[Case], lacks: &[Ability]) {
         self.enter(|| {
             let wanted = env::var("TRICKLEFS_TEST_CASE").unwrap_or_default();
-            let (mut failed, mut lacking) = (Vec::new(), None);
+            let (mut failed, mut lacking, mut unused) = (Vec::new(), None, lacks.to_vec());
             for &(name, case) in cases.iter().filter(|(name, _)| name.contains(&wanted)) {
                 eprintln!("case {name}");
                 let Err(payload) = catch_unwind(|| self.with_fixture(name, case)) else { continue };
                 match payload.downcast::<Skip>().as_deref() {
-                    Ok(Skip::NotApplicable(reason)) => eprintln!("  not applicable: {reason}"),
+                    Ok(Skip::Lacks(ability)) if lacks.contains(ability) => {
+                        unused.retain(|it| it != ability)
+                    }
+                    Ok(Skip::Lacks(ability)) => {
+                        drop(lacking.get_or_insert(format!("it needs {ability:?}")))
+                    }
                     Ok(Skip::Machine(reason)) => lacking = Some(reason.clone()),
                     Err(_) => failed.push(name),
                 }
@@ -93,6 +99,7 @@ impl Sandbox {
             if let Some(reason) = lacking {
                 skip(&reason);
             }
+            assert!(unused.is_empty() || !wanted.is_empty(), "no case needs {unused:?}");
         });
     }
 
@@ -118,7 +125,8 @@ impl Sandbox {
         }));
         let Err(payload) = outcome else { exit(PASSED) };
         let reason = match payload.downcast::<Skip>().map(|skip| *skip) {
-            Ok(Skip::Machine(reason) | Skip::NotApplicable(reason)) => reason,
+            Ok(Skip::Machine(reason)) => reason,
+            Ok(Skip::Lacks(ability)) => format!("it needs {ability:?}"),
             Err(failure) => {
                 let message = failure.downcast::<String>().unwrap_or_default();
                 skip::missed_tool(&message).unwrap_or_else(|| exit(1))

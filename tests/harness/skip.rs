@@ -24,8 +24,8 @@ const OPTIONAL_TOOLS: &str = "buildah busybox fsx fuse-overlayfs fuse2fs fusermo
 pub enum Skip {
     /// This machine or this user lacks something.
     Machine(String),
-    /// The test makes no sense for this kind of user or storage.
-    NotApplicable(String),
+    /// This kind of user, storage or mount lacks something.
+    Lacks(super::Ability),
 }
 
 /// Ends a sandboxed test as skipped. Under `CI=true` that is a failure.

@@ -1,24 +1,19 @@
 //! Between the core's types and fuser's.
 
+use std::ffi::OsStr;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use fuser::{
-    FileAttr, Generation, INodeNo, ReplyAttr, ReplyEntry, ReplyStatx, Request, StatxAttr, TimeOrNow,
-};
+use fuser::{FileAttr, Generation, INodeNo, Request, TimeOrNow};
 use rustix::fs::{major, makedev, minor};
 
-use super::Shared;
-use super::serve::Call;
 use crate::node::Node;
-use crate::ops::{self, Caller};
-use crate::overlay::Overlay;
+use crate::ops::{Caller, NewEntry, RenameMode};
 use crate::sys::process::Owner;
 use crate::sys::{Errno, FileType, Result, Stat, TIME_NOW, Timespec, timespec};
-use crate::tree::Entry;
+use crate::upper::FileSpec;
 
 /// For an entry of which the kernel makes no inode.
 pub const NO_GENERATION: Generation = Generation(0);
-const PASSED_THROUGH_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub fn errno(errno: Errno) -> fuser::Errno {
     // ENOSYS would make the kernel give up that kind of request for good.
@@ -43,7 +38,7 @@ pub fn time_or_now(time: TimeOrNow) -> Timespec {
     }
 }
 
-fn system_time(time: Timespec) -> SystemTime {
+pub fn system_time(time: Timespec) -> SystemTime {
     let seconds = Duration::from_secs(time.tv_sec.unsigned_abs());
     let whole = match time.tv_sec < 0 {
         true => UNIX_EPOCH.checked_sub(seconds),
@@ -64,7 +59,7 @@ fn device_to_wire(device: u64) -> u32 {
     minor & 0xff | (major & 0xfff) << 8 | (minor & !0xff) << 12
 }
 
-pub fn file_type(kind: FileType) -> fuser::FileType {
+fn file_type(kind: FileType) -> fuser::FileType {
     match kind {
         FileType::Directory => fuser::FileType::Directory,
         FileType::Symlink => fuser::FileType::Symlink,
@@ -114,50 +109,17 @@ pub fn attr(stat: &Stat) -> FileAttr {
     }
 }
 
-impl Shared {
-    /// Runs an operation that may need space on the upper's disk.
-    pub fn change<T>(&self, operation: impl Fn(&Overlay) -> Result<T>) -> Result<T> {
-        self.overlay.with_room(|| operation(&self.overlay))
-    }
+pub fn new_entry(kind: FileType, mode: u32, umask: u32, owner: fuser::Owner) -> NewEntry<'static> {
+    let owner = Owner { uid: owner.uid, gid: owner.gid };
+    let spec = FileSpec { kind, perm: mode & 0o7777, owner, rdev: 0, target: OsStr::new("") };
+    NewEntry { spec, umask }
+}
 
-    pub fn timeout(&self) -> &Duration {
-        &self.overlay.options.timeout
-    }
-
-    pub fn attribute_timeout(&self, node: &Node) -> Duration {
-        // A store to a mapping of the upper file itself changes its times, and causes no request.
-        let changes_unseen = self.terms().passthrough && ops::was_passed_through(node);
-        if changes_unseen { PASSED_THROUGH_TIMEOUT.min(*self.timeout()) } else { *self.timeout() }
-    }
-
-    /// Counts one lookup of the entry, and returns the attributes to reply with and their timeout.
-    ///
-    /// fuser sends the node id as the inode number too. Where they differ the attributes expire at
-    /// once, and GETATTR tells the true number.
-    pub fn introduce(&self, Entry { node, stat }: &Entry) -> (FileAttr, Duration) {
-        self.overlay.tree.table.remember(node);
-        let timeout =
-            if node.id == stat.ino { self.attribute_timeout(node) } else { Duration::ZERO };
-        (FileAttr { ino: INodeNo(node.id), ..attr(stat) }, timeout)
-    }
-
-    pub fn reply_entry(&self, call: Call<ReplyEntry>, outcome: Result<Entry>) {
-        call.answer(outcome, |reply, entry| {
-            let (attr, timeout) = self.introduce(&entry);
-            reply.entry_with_ttls(&timeout, self.timeout(), &attr, generation(&entry.node));
-        });
-    }
-
-    pub fn reply_statx(&self, call: Call<ReplyStatx>, outcome: Result<Stat>) {
-        let timeout = self.attribute_timeout(&call.node);
-        call.answer(outcome, |reply, stat| {
-            let btime = stat.btime.map(system_time);
-            reply.statx(&timeout, &StatxAttr { btime, ..attr(&stat).into() });
-        });
-    }
-
-    pub fn reply_attr(&self, call: Call<ReplyAttr>, outcome: Result<Stat>) {
-        let timeout = self.attribute_timeout(&call.node);
-        call.answer(outcome, |reply, stat| reply.attr(&timeout, &attr(&stat)));
+pub fn rename_mode(flags: fuser::RenameFlags) -> Result<RenameMode> {
+    match flags.bits() {
+        0 => Ok(RenameMode::Replace),
+        libc::RENAME_NOREPLACE => Ok(RenameMode::NoReplace),
+        libc::RENAME_EXCHANGE => Ok(RenameMode::Exchange),
+        _ => Err(Errno::INVAL),
     }
 }

@@ -18,7 +18,7 @@ requests! {
     Lookup "lookup" Forget "forget" Getattr "getattr" Setattr "setattr" Readlink "readlink"
     Mknod "mknod" Mkdir "mkdir" Unlink "unlink" Rmdir "rmdir" Symlink "symlink" Rename "rename"
     Link "link" Open "open" Read "read" Write "write" Flush "flush" Release "release"
-    Fsync "fsync" Opendir "opendir" Readdir "readdir" Readdirplus "readdirplus"
+    Fsync "fsync" Opendir "opendir" Readdirplus "readdirplus"
     Releasedir "releasedir" Fsyncdir "fsyncdir" Statfs "statfs" Setxattr "setxattr"
     Getxattr "getxattr" Listxattr "listxattr" Removexattr "removexattr" Create "create"
     Fallocate "fallocate" Lseek "lseek" CopyFileRange "copy_file_range" Tmpfile "tmpfile"
@@ -52,8 +52,12 @@ impl Counters {
         self.requests[op as usize].add(1);
     }
 
-    pub fn snapshot(&self) -> BTreeMap<&'static str, u64> {
-        NAMES.iter().zip(&self.requests).map(|(name, count)| (*name, count.get())).collect()
+    pub fn snapshot(&self) -> BTreeMap<String, u64> {
+        NAMES
+            .iter()
+            .zip(&self.requests)
+            .map(|(name, count)| (name.to_string(), count.get()))
+            .collect()
     }
 }
 

@@ -1,133 +1,87 @@
-//! The FUSE adapter: the only code that knows fuser, and none that knows what an overlay is.
+//! Serving an overlay to the kernel. This is the only code that knows fuser.
+//!
+//! `adapter` translates a request and `handlers` serves it, on a thread from `transport`.
+//! `page_cache` owns what the kernel has cached, and `passthrough` the files that bypass the daemon.
 
 mod adapter;
-#[path = "transport/busy_poll.rs"]
-mod busy_poll;
-#[path = "page_cache/flush.rs"]
-mod cache;
 mod convert;
 mod counters;
-#[path = "handlers/data.rs"]
-mod data;
-#[path = "page_cache/dirty.rs"]
-mod dirty_pages;
-#[path = "page_cache/expire.rs"]
-mod expire;
-#[path = "page_cache/guesses.rs"]
-mod guesses;
-#[path = "transport/held.rs"]
-mod held;
-#[path = "handlers/ioctl.rs"]
-mod ioctl;
+mod handlers;
 pub mod kernel;
 mod negotiate;
-#[path = "passthrough.rs"]
-mod opens;
-#[path = "transport/pool.rs"]
-mod pool;
-#[path = "page_cache/read_ahead.rs"]
-mod read_ahead;
-#[path = "handlers/listing.rs"]
-mod readdir;
-#[path = "transport/readers.rs"]
-mod readers;
+mod page_cache;
+mod passthrough;
 mod root;
-#[path = "handlers/mod.rs"]
-mod serve;
-#[path = "workarounds/session.rs"]
-mod session;
-#[path = "transport/gate.rs"]
-mod stop;
+mod transport;
+mod workarounds;
 
-use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
-use std::thread::JoinHandle;
+use std::thread::{Builder, JoinHandle};
+use std::time::{Duration, Instant};
 
-use fuser::{InitFlags, Notifier, Session, SessionACL};
+use adapter::Adapter;
+use fuser::{InitFlags, Session, SessionACL};
+use handlers::Handlers;
+pub use negotiate::CAP_ENDS_PASSTHROUGH;
+use page_cache::{Mounted, PageCache};
 pub use root::Root;
+use transport::Transport;
 
-pub use self::negotiate::CAP_ENDS_PASSTHROUGH;
 use crate::ops::{Attempts, RestartCause};
 use crate::options::{Access, Feature};
 use crate::overlay::Overlay;
 use crate::saved::SINGLE;
 use crate::saved::schema::{Connection, Handshake};
 use crate::sys::{self, ResultExt};
+use crate::tree::Stale;
 
-/// More are started when these are stuck.
-const FEWEST_THREADS: usize = 2;
-const MOST_THREADS: usize = 8;
-/// The address space that a thread for requests takes: fuser's buffer, and two stacks.
-const SPACE_PER_THREAD: u64 = 21 << 20;
-/// What is left for the heap and the other threads.
-const SPARE_SPACE: u64 = 32 << 20;
-
-/// What the request handlers and the server's handle both use.
-struct Shared {
-    overlay: Arc<Overlay>,
-    root: Root,
-    counters: counters::Counters,
-    pool: pool::Pool,
-    /// For notifications that wait for other requests, which may need a thread of `pool`.
-    notifying: pool::Pool,
-    readers: readers::Readers,
-    busy_poll: busy_poll::BusyPoll,
-    held: held::HeldReplies,
-    dirty_pages: dirty_pages::DirtyPages,
-    opens: opens::Opens,
-    read_ahead: read_ahead::ReadAhead,
-    attempts: Attempts,
-    gate: stop::Gate,
-    terms: OnceLock<negotiate::Terms>,
-    notifier: OnceLock<Notifier>,
-}
+/// How long an upgrade waits for a quiet moment.
+const PATIENCE: Duration = Duration::from_secs(20);
 
 /// Serves one overlay on one FUSE connection.
 pub struct Server {
-    shared: Arc<Shared>,
+    handlers: Arc<Handlers>,
     ended: Arc<OnceLock<()>>,
-    /// Where the mount was made, and its device.
-    mounted: Option<(PathBuf, u64)>,
-    /// Held for a flush of the cache, which takes over the suspects that another would have to see.
-    flushing: parking_lot::Mutex<()>,
+    mounted: Option<Mounted>,
 }
 
 impl Server {
-    /// `device` must have its filesystem. `mounted` is where that is or will be, and its `st_dev`.
+    /// `device` must have its filesystem. `mounted` is where that is or will be.
     pub fn start(
         overlay: Arc<Overlay>,
         device: OwnedFd,
-        mounted: Option<(PathBuf, u64)>,
+        mounted: Option<Mounted>,
         root: Root,
     ) -> io::Result<Self> {
-        if let Some((_, device)) = mounted {
-            overlay.mounted_as(device);
-        }
+        mounted.iter().for_each(|(_, device)| overlay.mounted_as(*device));
         let server = Self::launch(overlay, device, mounted, root, None)?;
-        let connection = Connection {
-            handshake: server.shared.terms().handshake,
-            root_is_subdirectory: root == Root::Subdirectory,
-        };
-        server.shared.overlay.tree.table.saved.put(SINGLE, &connection);
+        let (handshake, root_is_subdirectory) =
+            (server.handlers.terms().handshake, root == Root::Subdirectory);
+        server
+            .handlers
+            .tree
+            .table
+            .saved
+            .put(SINGLE, &Connection { handshake, root_is_subdirectory });
         Ok(server)
     }
 
-    /// Goes on where a dead server has stopped. `mounted` is its mountpoint and device number.
+    /// Goes on where the last server has stopped.
     pub fn restore(
         overlay: Arc<Overlay>,
         device: OwnedFd,
-        mounted: Option<(PathBuf, u64)>,
+        mounted: Option<Mounted>,
         cause: RestartCause,
     ) -> io::Result<Self> {
+        let saved = overlay.tree.table.saved.get(SINGLE);
         let Connection { handshake, root_is_subdirectory } =
-            overlay.tree.table.saved.get(SINGLE).ok_or(io::ErrorKind::InvalidData)?;
+            saved.ok_or(io::ErrorKind::InvalidData)?;
         let root = if root_is_subdirectory { Root::Subdirectory } else { Root::Top };
         // Before any thread reads, or the requests that it had would come twice.
         if can_resend(&overlay, handshake) {
-            session::resend(device.as_fd())?;
+            workarounds::resend(device.as_fd())?;
         }
         Self::launch(overlay, device, mounted, root, Some((handshake, cause)))
     }
@@ -135,71 +89,108 @@ impl Server {
     fn launch(
         overlay: Arc<Overlay>,
         device: OwnedFd,
-        mounted: Option<(PathBuf, u64)>,
+        mounted: Option<Mounted>,
         root: Root,
-        resumed: Option<(Handshake, RestartCause)>,
+        restart: Option<(Handshake, RestartCause)>,
     ) -> io::Result<Self> {
-        sys::fix_allocator_thresholds();
-        let processors = rustix::thread::sched_getaffinity(None).map_or(1, |cpus| cpus.count());
-        let threads = (processors as usize).clamp(FEWEST_THREADS, MOST_THREADS);
-        let threads = threads_that_fit(overlay.options.threads.unwrap_or(threads))?;
-        let busy_poll = busy_poll::BusyPoll::new(&device, overlay.options.busy_poll, processors);
-        let cause = resumed.map(|(_, cause)| cause);
-        let shared = Arc::new(Shared {
-            opens: opens::Opens::new(&overlay, device.as_fd())?,
-            attempts: Attempts::new(&overlay.tree.table.saved, cause),
-            gate: Default::default(),
-            overlay,
+        let (tree, transport) =
+            (overlay.tree.clone(), Arc::new(Transport::new(&device, &overlay.options)?));
+        let page_cache = Arc::new(PageCache::new(
+            tree.clone(),
+            transport.clone(),
+            &device,
             root,
-            counters: Default::default(),
-            pool: Default::default(),
-            notifying: Default::default(),
-            readers: readers::Readers::new(threads)?,
-            busy_poll,
-            held: Default::default(),
-            dirty_pages: dirty_pages::DirtyPages::new(cause),
-            read_ahead: read_ahead::ReadAhead::new(&device)?,
-            terms: OnceLock::new(),
-            notifier: OnceLock::new(),
+            restart.is_some(),
+        )?);
+        let listener = Arc::downgrade(&page_cache);
+        tree.on_renumbering(move |node| {
+            listener.upgrade().iter().for_each(|it| it.expire_number(node))
         });
-        let acl = match shared.overlay.options.mount.access {
+        let acl = match overlay.options.mount.access {
             Some(Access::OwnerAndRoot) => SessionACL::RootAndOwner,
             _ => SessionACL::All,
         };
-        let (watched, adapter) = (device.try_clone()?, adapter::Adapter(shared.clone()));
-        let session = match resumed {
-            Some((handshake, _)) => handshake.join(adapter, device.as_fd(), acl, threads),
-            None => Session::from_fd(adapter, device, acl, session::with_threads(threads)),
-        }?;
-        shared.notifier.get_or_init(|| session.notifier());
-        let listener = Arc::downgrade(&shared);
-        shared.overlay.tree.on_renumbering(move |node| {
-            listener.upgrade().into_iter().for_each(|to| to.expire_number(node));
+        let handlers = Arc::new(Handlers {
+            passthrough: passthrough::Passthrough::new(&overlay, device.as_fd())?,
+            attempts: Attempts::new(&tree.table.saved, restart.map(|(_, cause)| cause)),
+            overlay,
+            tree,
+            transport,
+            page_cache,
+            counters: Default::default(),
+            root,
+            terms: OnceLock::new(),
         });
+        let (watched, adapter) = (device.try_clone()?, Adapter(handlers.clone()));
+        let threads = handlers.transport.threads;
+        let session = match restart {
+            Some((handshake, _)) => {
+                workarounds::join(handshake, adapter, device.as_fd(), acl, threads)
+            }
+            None => workarounds::start(adapter, device, acl, threads),
+        }?;
+        handlers.page_cache.connect(session.notifier());
 
         let ended = Arc::new(OnceLock::new());
-        let (signal, finishing) = (ended.clone(), shared.clone());
-        let watching = shared.clone();
-        let watchdog = std::thread::Builder::new().name("watchdog".into());
-        let watchdog = watchdog.spawn(move || watching.watch_readers(&watched, acl))?;
-        std::thread::Builder::new().name("session".into()).spawn(move || {
+        let (signal, watching, finishing) = (ended.clone(), handlers.clone(), handlers.clone());
+        let watchdog = Builder::new().name("watchdog".into());
+        let watchdog = watchdog.spawn(move || watch_readers(&watching, &watched, acl))?;
+        Builder::new().name("session".into()).spawn(move || {
             run(session);
             join(watchdog);
-            finishing.held.end();
-            finishing.notifying.finish();
-            finishing.pool.finish();
-            finishing.opens.release_all(&finishing.overlay);
+            finishing.transport.held.end();
+            finishing.page_cache.finish();
+            finishing.transport.pool.finish();
+            finishing.passthrough.release_all();
             signal.get_or_init(|| ());
         })?;
-        Ok(Self { shared, ended, mounted, flushing: Default::default() })
+        Ok(Self { handlers, ended, mounted })
+    }
+
+    /// Stops at a moment when no request is half done. After success the process has to exit, and
+    /// after an error it serves as before.
+    pub fn stop(&self) -> io::Result<()> {
+        let (Handlers { transport, attempts, tree, .. }, start) = (&*self.handlers, Instant::now());
+        // Where the kernel can send requests again, it is enough that none is at work on the layers.
+        while !self.can_resend()
+            && !transport.try_to_rest(|| attempts.is_idle(), || self.wake_a_reader())
+        {
+            if start.elapsed() > PATIENCE || self.has_ended() {
+                let why = "before Linux 6.9 that needs a quiet moment, and a mount that is still attached";
+                return Err(io::Error::other(why));
+            }
+        }
+        tree.stop();
+        Ok(())
+    }
+
+    /// Only a request gets a thread out of its read. If nobody reads this one, the next server does.
+    fn wake_a_reader(&self) {
+        let Some((root, device)) = self.mounted.clone() else { return };
+        let ask = move || sys::on_own_mount(&root, device, |root| root.statvfs().map(drop));
+        if let Err(error) = Builder::new().spawn(ask) {
+            log::debug!("cannot wake a reader: {error}");
+        }
+    }
+
+    /// Brings pages that are dirty in the mount's own cache, as of shared mappings, to the upper.
+    pub fn flush_cache(&self) -> io::Result<()> {
+        if self.handlers.tree.is_read_only() || self.has_ended() {
+            return Ok(());
+        }
+        self.handlers.page_cache.flush(self.mounted.as_ref())
+    }
+
+    pub fn expire(&self, stale: Vec<Stale>) -> io::Result<()> {
+        self.handlers.page_cache.expire_stale(stale)
     }
 
     pub fn root(&self) -> Root {
-        self.shared.root
+        self.handlers.root
     }
 
     pub fn warnings(&self) -> Vec<String> {
-        self.shared.terms().warnings.clone()
+        self.handlers.terms().warnings.clone()
     }
 
     /// Returns once the kernel has ended the session and every request is done.
@@ -214,29 +205,25 @@ impl Server {
     }
 
     pub fn can_resend(&self) -> bool {
-        can_resend(&self.shared.overlay, self.shared.terms().handshake)
+        can_resend(&self.handlers.overlay, self.handlers.terms().handshake)
     }
 
-    pub fn has_ended(&self) -> bool {
+    fn has_ended(&self) -> bool {
         self.ended.get().is_some()
     }
 
     pub fn counters(&self) -> &counters::Counters {
-        &self.shared.counters
-    }
-
-    pub fn requests(&self) -> BTreeMap<&'static str, u64> {
-        self.shared.counters.snapshot()
+        &self.handlers.counters
     }
 
     /// The ids of the nodes that are passed through at this moment.
     pub fn backed_nodes(&self) -> Vec<u64> {
-        self.shared.opens.backed()
+        self.handlers.passthrough.backed()
     }
 
     pub fn io_mode(&self) -> &'static str {
-        let is_capped = self.shared.overlay.quota.is_enforced();
-        if self.shared.terms().passthrough && !is_capped { "passthrough" } else { "cached" }
+        let is_capped = self.handlers.overlay.quota.is_enforced();
+        if self.handlers.terms().passthrough && !is_capped { "passthrough" } else { "cached" }
     }
 }
 
@@ -245,17 +232,7 @@ fn can_resend(overlay: &Overlay, handshake: Handshake) -> bool {
         && overlay.options.allows(Feature::Resend)
 }
 
-/// An allocation that fails would end the process, with the mount in place.
-fn threads_that_fit(wanted: usize) -> io::Result<usize> {
-    let Some(left) = sys::process::address_space_left() else { return Ok(wanted) };
-    sys::use_one_heap();
-    match left.saturating_sub(SPARE_SPACE) / SPACE_PER_THREAD {
-        0 => Err(io::Error::other("the limit on address space is too low; raise `ulimit -v`")),
-        fit => Ok(wanted.min(fit as usize)),
-    }
-}
-
-fn run(session: Session<adapter::Adapter>) {
+fn run(session: Session<Adapter>) {
     sys::credentials::obey_quotas().or_log("give up CAP_SYS_RESOURCE");
     if let Err(error) = session.run() {
         log::error!("the FUSE session failed: {error}");
@@ -268,22 +245,16 @@ fn join(thread: JoinHandle<()>) {
     }
 }
 
-impl Shared {
-    /// Returns once the connection has ended, and the extra threads with it.
-    fn watch_readers(self: &Arc<Self>, device: &OwnedFd, acl: SessionACL) {
-        let mut extra = Vec::new();
-        let add_thread = || {
-            let (adapter, threads) = (adapter::Adapter(self.clone()), threads_that_fit(1)?);
-            let session = self.terms().handshake.join(adapter, device.as_fd(), acl, threads)?;
-            extra.push(std::thread::Builder::new().name("session".into()).spawn(|| run(session))?);
-            Ok(())
-        };
-        let may_grow = self.overlay.options.threads.is_none();
-        self.readers.watch(device.as_fd(), may_grow.then_some(add_thread));
-        extra.into_iter().for_each(join);
-    }
-
-    fn terms(&self) -> &negotiate::Terms {
-        self.terms.get_or_init(Default::default)
-    }
+/// Returns once the connection has ended, and the extra threads with it.
+fn watch_readers(handlers: &Arc<Handlers>, device: &OwnedFd, acl: SessionACL) {
+    let (handshake, mut extra) = (handlers.terms().handshake, Vec::new());
+    let add_thread = || {
+        let (adapter, threads) = (Adapter(handlers.clone()), workarounds::threads_that_fit(1)?);
+        let session = workarounds::join(handshake, adapter, device.as_fd(), acl, threads)?;
+        extra.push(Builder::new().name("session".into()).spawn(|| run(session))?);
+        Ok(())
+    };
+    let may_grow = handlers.tree.options().threads.is_none();
+    handlers.transport.readers.watch(device.as_fd(), may_grow.then_some(add_thread));
+    extra.into_iter().for_each(join);
 }

@@ -18,11 +18,8 @@ const MOST_BACKGROUND: u16 = 512;
 pub struct Terms {
     /// OPEN may be answered with ENOSYS, after which the kernel sends none.
     pub no_open: bool,
-    pub no_opendir: bool,
     /// Writes to a file that was just created may bypass the page cache.
     pub direct_create: bool,
-    /// The kernel keeps the pages that other descriptors have cached in step with such writes.
-    pub coherent_direct_writes: bool,
     pub read_ahead: bool,
     pub passthrough: bool,
     pub warnings: Vec<String>,
@@ -51,7 +48,7 @@ fn why_no_passthrough(overlay: &Overlay, offered: InitFlags) -> Option<&'static 
 
 pub fn negotiate(overlay: &Overlay, config: &mut KernelConfig) -> Terms {
     let (options, offered) = (&overlay.options, config.capabilities());
-    let mut terms = Terms { handshake: Handshake::of(config), ..Terms::default() };
+    let mut terms = Terms { handshake: super::workarounds::handshake(config), ..Terms::default() };
     if options.io == IoMode::Passthrough {
         match why_no_passthrough(overlay, offered) {
             Some(why) => terms.warnings.push(format!("using io=cached, not io=passthrough: {why}")),
@@ -70,15 +67,15 @@ pub fn negotiate(overlay: &Overlay, config: &mut KernelConfig) -> Terms {
         terms.warnings.push(CAP_ENDS_PASSTHROUGH.into());
     }
     terms.no_open = ask(InitFlags::FUSE_NO_OPEN_SUPPORT, wanted);
-    // Without OPENDIR the kernel keeps a listing for ever.
-    let keeps_listings = options.allows(Feature::NoOpendir) && !options.expects_lower_changes();
-    terms.no_opendir = ask(InitFlags::FUSE_NO_OPENDIR_SUPPORT, keeps_listings);
     let writeback_cache =
         ask(InitFlags::FUSE_WRITEBACK_CACHE, options.writeback_cache && !terms.passthrough);
     ask(InitFlags::FUSE_POSIX_ACL | InitFlags::FUSE_DONT_MASK, options.acl && options.xattrs);
-    ask(InitFlags::FUSE_DO_READDIRPLUS, options.allows(Feature::Readdirplus));
-    ask(InitFlags::FUSE_CACHE_SYMLINKS, options.allows(Feature::CacheSymlinks));
-    ask(InitFlags::FUSE_PARALLEL_DIROPS, options.allows(Feature::ParallelDirops));
+    ask(
+        InitFlags::FUSE_DO_READDIRPLUS
+            | InitFlags::FUSE_CACHE_SYMLINKS
+            | InitFlags::FUSE_PARALLEL_DIROPS,
+        true,
+    );
     let killpriv = ask(InitFlags::FUSE_HANDLE_KILLPRIV_V2, options.allows(Feature::KillprivV2));
     // From then on no request names its caller, who must be looked up in /proc. fuser refuses this
     // without ACLs, and where it has to keep other users out.
@@ -89,8 +86,7 @@ pub fn negotiate(overlay: &Overlay, config: &mut KernelConfig) -> Terms {
         && !writeback_cache
         // A direct write leaves it to the upper filesystem to drop capabilities, under their own name.
         && overlay.tree.upper_layer().is_ok_and(|upper| upper.owner_override.is_none());
-    terms.coherent_direct_writes = host::kernel_version() >= [6, 19, 0];
-    // It learns of writes by their GETXATTR, and a store that waits needs another thread to go on.
+    // Read-ahead learns of writes by their GETXATTR, and a store that waits needs another thread to go on.
     terms.read_ahead = options.allows(Feature::ReadAhead)
         && options.xattrs
         && options.threads.is_none()

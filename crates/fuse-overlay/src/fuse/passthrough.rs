@@ -1,25 +1,25 @@
 //! `io=passthrough`: which open files go straight to a file of a layer.
 //!
 //! The kernel gives all opens of one inode that overlap the same backing file, or none, so the
-//! first decides. It opens that file with each caller's own flags. A writer of a node whose backing
+//! first decides. The kernel opens that file with each caller's own flags. A writer of a node whose backing
 //! file is a lower one is therefore refused, and comes back through another node.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use dashmap::DashMap;
-use fuser::{BackingId, FileHandle};
+use fuser::FileHandle;
 use writeback::FileId;
 
-use super::data::{need_of_open, opens_for_writing};
+use super::workarounds::Backing;
 use crate::node::Node;
 use crate::ops;
+use crate::ops::{Need, Writer};
 use crate::options::IoMode;
 use crate::overlay::Overlay;
-use crate::saved::Saved;
 use crate::saved::schema::{self, BackingFile};
-use crate::sys::{self, Access, Errno, Handle, ReadOnlyMounts, Result};
+use crate::sys::{Access, Handle, ReadOnlyMounts, Result};
 
 /// The file handles that we give out say how a file was opened.
 pub const UNCOUNTED: FileHandle = FileHandle(0);
@@ -31,39 +31,34 @@ const COUNTED_PROGRAM: FileHandle = FileHandle(4);
 /// The open flag by which the kernel says that it is going to execute the file.
 const FOR_EXECUTION: i32 = 0x20;
 
+pub fn opens_for_writing(flags: i32) -> bool {
+    flags & libc::O_ACCMODE != libc::O_RDONLY
+}
+
+pub fn need_of_open(flags: i32) -> Option<Need> {
+    if flags & libc::O_TRUNC != 0 {
+        Some(Need::Truncate(0))
+    } else {
+        opens_for_writing(flags).then_some(Need::Data)
+    }
+}
+
+pub enum Opened {
+    Here(FileHandle, Option<Arc<Backing>>),
+    /// The open [needs another node](Passthrough::needs_other_node).
+    Elsewhere,
+}
+
 pub fn is_counted(handle: FileHandle) -> bool {
     handle != UNCOUNTED && handle != DIRECT
-}
-
-/// A file that is registered with the kernel. It stays so when its server dies.
-pub struct Backing {
-    id: u32,
-    device: Arc<OwnedFd>,
-}
-
-impl Backing {
-    /// Has `send` reply with the id.
-    pub fn send<R: sys::BackingReply>(&self, reply: R, send: impl FnOnce(R, &BackingId)) {
-        let id = reply.adopt_backing(self.id);
-        send(reply, &id);
-        id.into_raw();
-    }
-}
-
-impl Drop for Backing {
-    fn drop(&mut self) {
-        if let Err(errno) = sys::close_backing(self.device.as_fd(), self.id) {
-            log::debug!("cannot close a backing file: {errno}");
-        }
-    }
 }
 
 #[derive(Default)]
 struct OpenFile {
     opens: u32,
-    /// Those of the opens that write to the upper file itself.
+    /// How many of the opens write to the upper file itself.
     writers: u32,
-    /// Those of the opens that execute the file.
+    /// How many of the opens execute the file.
     programs: u32,
     backing: Option<(Arc<Backing>, BackingFile)>,
     watched: Option<FileId>,
@@ -75,7 +70,7 @@ impl OpenFile {
     }
 }
 
-/// Whether an open must not be served by this node. One that comes by a descriptor of a file
+/// Whether an open must not be served by this node. An open by a descriptor of a file
 /// without a name can go nowhere else, so it may read what that descriptor reads.
 fn needs_other_node(node: &Node, source: Option<BackingFile>, flags: i32) -> bool {
     let is_outdated = source == Some(BackingFile::OutdatedLower) || ops::was_handed_over(node);
@@ -85,33 +80,35 @@ fn needs_other_node(node: &Node, source: Option<BackingFile>, flags: i32) -> boo
     }
 }
 
-pub struct Opens {
+pub struct Passthrough {
+    overlay: Arc<Overlay>,
     files: DashMap<u64, OpenFile>,
     read_only: ReadOnlyMounts,
     /// Only under `io=passthrough`.
     device: Option<Arc<OwnedFd>>,
-    saved: Saved,
 }
 
-impl Opens {
-    /// Takes over the opens that an earlier server has saved.
-    pub fn new(overlay: &Overlay, device: BorrowedFd<'_>) -> io::Result<Self> {
+impl Passthrough {
+    /// Restores the opens that the last server has saved.
+    pub fn new(overlay: &Arc<Overlay>, device: BorrowedFd<'_>) -> io::Result<Self> {
         let device =
             (overlay.options.io == IoMode::Passthrough).then(|| device.try_clone_to_owned());
         let this = Self {
             files: DashMap::with_shard_amount(4),
             read_only: ReadOnlyMounts::default(),
             device: device.transpose()?.map(Arc::new),
-            saved: overlay.tree.table.saved.clone(),
+            overlay: overlay.clone(),
         };
         let Some(device) = &this.device else { return Ok(this) };
-        for (id, schema::Opens { count: opens, writers, programs, backing }) in this.saved.all() {
+        for (id, schema::Opens { count: opens, writers, programs, backing }) in
+            overlay.tree.table.saved.all()
+        {
             let backing =
                 backing.map(|(id, file)| (Arc::new(Backing { id, device: device.clone() }), file));
             let written = (writers > 0).then(|| overlay.tree.node(id).ok()).flatten();
             let watched = written.and_then(|node| overlay.first_passthrough_writer_opened(&node));
             this.files.insert(id, OpenFile { opens, writers, programs, backing, watched });
-            this.drop_if_forgotten(overlay, id);
+            this.drop_if_forgotten(id);
         }
         Ok(this)
     }
@@ -120,15 +117,20 @@ impl Opens {
     fn save(&self, id: u64, open: &OpenFile) {
         let OpenFile { opens: count, writers, programs, .. } = *open;
         let backing = open.backing.as_ref().map(|(backing, file)| (backing.id, *file));
+        let saved = &self.overlay.tree.table.saved;
         match count {
-            0 => self.saved.remove::<schema::Opens>(id),
-            _ => self.saved.put(id, &schema::Opens { count, writers, programs, backing }),
+            0 => saved.remove::<schema::Opens>(id),
+            _ => saved.put(id, &schema::Opens { count, writers, programs, backing }),
         }
     }
 
-    pub fn register(&self, file: &Handle) -> io::Result<Backing> {
+    /// The kernel writes to a backing file as whoever registered it.
+    fn register(&self, file: &Handle, writer: Writer) -> io::Result<Backing> {
         let device = self.device.clone().ok_or(io::ErrorKind::Unsupported)?;
-        Ok(Backing { id: BackingId::create_raw(&device, file)?, device })
+        match self.overlay.tree.is_read_only() {
+            true => Backing::register(device, file),
+            false => writer.acts(&self.overlay.tree, || Ok(Backing::register(device, file)))?,
+        }
     }
 
     pub fn needs_other_node(&self, node: &Node, flags: i32) -> bool {
@@ -138,36 +140,28 @@ impl Opens {
     /// The file that a first open would be passed through to.
     fn candidate(
         &self,
-        overlay: &Overlay,
         node: &Arc<Node>,
         flags: i32,
     ) -> Result<Option<(Arc<Handle>, BackingFile)>> {
-        let tree = &overlay.tree;
+        let tree = &self.overlay.tree;
         let upper = if opens_for_writing(flags) {
-            overlay.open_for_writing(node)?
+            self.overlay.open_for_writing(node)?
         } else if ops::data_is_in_upper(node) && !tree.is_read_only() {
             tree.upper_file(node, Access::Read)?
         } else if self.files.contains_key(&node.id) {
             return Ok(None);
         } else {
             // If the data cannot be opened, the first READ says why.
-            let data = ops::data_to_share(tree, node).unwrap_or_default();
+            let data = ops::data_to_share(tree, node).ok().flatten();
             let shared = data.and_then(|data| self.read_only.reopen(data.whole_file()?));
             return Ok(shared.map(|file| (file, BackingFile::Lower)));
         };
-        Ok((!overlay.quota.is_enforced()).then_some((upper, BackingFile::Upper)))
+        Ok((!self.overlay.quota.is_enforced()).then_some((upper, BackingFile::Upper)))
     }
 
-    /// Counts an open, and gives its handle and its backing file if it has one. ESTALE if it
-    /// [needs another node](Self::needs_other_node).
-    pub fn open(
-        &self,
-        overlay: &Overlay,
-        node: &Arc<Node>,
-        flags: i32,
-        register: impl FnOnce(&Handle) -> io::Result<Backing>,
-    ) -> Result<(FileHandle, Option<Arc<Backing>>)> {
-        let candidate = self.candidate(overlay, node, flags)?;
+    /// Counts an open by `writer`, and chooses its backing file.
+    pub fn open(&self, node: &Arc<Node>, flags: i32, writer: Writer) -> Result<Opened> {
+        let candidate = self.candidate(node, flags)?;
         let entry = self.files.entry(node.id);
         let source = match &entry {
             dashmap::Entry::Occupied(open) => open.get().source(),
@@ -176,17 +170,18 @@ impl Opens {
         // With the entry locked no reader can come between this check and the count.
         let writes = opens_for_writing(flags);
         if needs_other_node(node, source, if writes { flags } else { flags & !libc::O_TRUNC }) {
-            return Err(Errno::STALE);
+            return Ok(Opened::Elsewhere);
         }
         let mut open = entry.or_default();
         let is_current = |&(_, source): &(_, BackingFile)| {
             source == BackingFile::Upper
-                || overlay.tree.is_read_only()
+                || self.overlay.tree.is_read_only()
                 || !ops::data_is_in_upper(node)
         };
         if let Some((file, source)) = candidate.filter(|it| open.opens == 0 && is_current(it)) {
-            let registered =
-                register(&file).inspect_err(|why| log::debug!("no passthrough: {why}"));
+            let registered = self
+                .register(&file, writer)
+                .inspect_err(|why| log::debug!("no passthrough: {why}"));
             open.backing = registered.ok().map(|id| (Arc::new(id), source));
         }
         open.opens += 1;
@@ -197,14 +192,14 @@ impl Opens {
         } else if writes && backing.is_some() {
             open.writers += 1;
             if open.writers == 1 {
-                open.watched = overlay.first_passthrough_writer_opened(node);
+                open.watched = self.overlay.first_passthrough_writer_opened(node);
             }
             COUNTED_WRITER
         } else {
             COUNTED
         };
         self.save(node.id, &open);
-        Ok((handle, backing))
+        Ok(Opened::Here(handle, backing))
     }
 
     /// To be called after a truncation, the only change of data that needs no open.
@@ -221,13 +216,13 @@ impl Opens {
         self.files.get(&id).is_some_and(|open| open.programs > 0)
     }
 
-    pub fn release(&self, overlay: &Overlay, id: u64, handle: FileHandle) {
+    pub fn release(&self, id: u64, handle: FileHandle) {
         self.files.remove_if_mut(&id, |_, open| {
             open.opens = open.opens.saturating_sub(1);
             open.programs = open.programs.saturating_sub((handle == COUNTED_PROGRAM).into());
             open.writers = open.writers.saturating_sub((handle == COUNTED_WRITER).into());
             if let Some(file) = open.watched.take_if(|_| open.writers == 0) {
-                overlay.last_passthrough_writer_closed(id, file);
+                self.overlay.last_passthrough_writer_closed(id, file);
             }
             self.save(id, open);
             open.opens == 0
@@ -235,13 +230,14 @@ impl Opens {
     }
 
     /// An OPEN that was served twice has left a count, which must not pass to the id's next node.
-    pub fn drop_if_forgotten(&self, overlay: &Overlay, id: u64) {
+    pub fn drop_if_forgotten(&self, id: u64) {
         let left = self.files.remove_if(&id, |_, _| {
-            (!overlay.tree.table.is_known(id))
+            (!self.overlay.tree.table.is_known(id))
                 .then(|| self.save(id, &OpenFile::default()))
                 .is_some()
         });
-        left.and_then(|(_, open)| open.watched).inspect(|&file| overlay.durability.unwatch(file));
+        left.and_then(|(_, open)| open.watched)
+            .inspect(|&file| self.overlay.durability.unwatch(file));
     }
 
     /// The nodes whose next writer would be given the upper file that is open now.
@@ -251,10 +247,10 @@ impl Opens {
     }
 
     /// An unmount may overtake the last RELEASEs.
-    pub fn release_all(&self, overlay: &Overlay) {
+    pub fn release_all(&self) {
         self.files.retain(|&id, open| {
             self.save(id, &OpenFile::default());
-            open.watched.inspect(|&file| overlay.durability.unwatch(file));
+            open.watched.inspect(|&file| self.overlay.durability.unwatch(file));
             false
         });
         self.read_only.close();

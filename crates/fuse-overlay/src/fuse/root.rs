@@ -3,16 +3,9 @@
 //! The kernel does not cache the ACL of a FUSE filesystem's own root. All but its owner would pay a
 //! request for each path that leads through it, which in a container is every absolute one.
 
-use std::ffi::OsStr;
-use std::time::Duration;
+use fuser::INodeNo;
 
-use fuser::{FileAttr, INodeNo, ReplyEntry};
-
-use super::Shared;
-use super::convert::{NO_GENERATION, attr};
-use super::serve::Call;
 use crate::ino::ROOT;
-use crate::sys::Errno;
 
 /// The spare ids count up from 2^63, and never get this far.
 const SUBDIRECTORY: INodeNo = INodeNo(u64::MAX - 1);
@@ -20,7 +13,7 @@ const SUBDIRECTORY: INodeNo = INodeNo(u64::MAX - 1);
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Root {
     Top,
-    /// It is [`Root::NAME`] in the filesystem's own root, which is not mounted anywhere.
+    /// The overlay's root is [`Root::NAME`] in the filesystem's own root, which is not mounted anywhere.
     Subdirectory,
 }
 
@@ -40,19 +33,5 @@ impl Root {
     /// Whether this is the directory above the overlay's root. Only mounting looks into that.
     pub fn is_above(self, id: INodeNo) -> bool {
         self == Self::Subdirectory && id == INodeNo::ROOT
-    }
-}
-
-impl Shared {
-    /// The attributes expire at once, so that GETATTR tells the true inode number.
-    pub fn look_up_above_root(&self, call: Call<ReplyEntry>, name: &OsStr) {
-        if name != Root::NAME {
-            return call.fail(Errno::NOENT);
-        }
-        let stat = self.overlay.tree.getattr(&call.node);
-        call.answer(stat, |reply, stat| {
-            let attr = FileAttr { ino: SUBDIRECTORY, ..attr(&stat) };
-            reply.entry_with_ttls(&Duration::ZERO, self.timeout(), &attr, NO_GENERATION);
-        });
     }
 }

@@ -188,12 +188,7 @@ impl Mount {
             writeback: writeback.stats(),
             facts: self.overlay.facts(),
             traffic: Traffic::of(&self.server),
-            requests: self
-                .server
-                .requests()
-                .into_iter()
-                .map(|(name, n)| (name.into(), n))
-                .collect(),
+            requests: self.server.counters().snapshot(),
         }
     }
 
@@ -249,7 +244,10 @@ impl Mount {
     pub fn refresh(&self, paths: &[PathBuf]) -> Result<()> {
         let _lowers = self.open_lowers()?;
         let paths: Vec<_> = paths.iter().map(|path| below_root(path)).collect::<Result<_>>()?;
-        self.server.refresh(&paths).map_err(|error| Error::io("cannot refresh the mount", error))
+        let stale = self.overlay.refresh(&paths).map_err(Into::into);
+        stale
+            .and_then(|stale| self.server.expire(stale))
+            .map_err(|error| Error::io("cannot refresh the mount", error))
     }
 
     /// Unmounts without waiting for the disk. Fails if the mount is in use.

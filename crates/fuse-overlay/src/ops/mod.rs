@@ -8,7 +8,6 @@ mod flags;
 mod index;
 mod io;
 mod metacopy;
-mod page_cache;
 mod passthrough;
 mod remove;
 mod rename;
@@ -26,10 +25,6 @@ pub use copy_up::Need;
 pub use create::NewEntry;
 pub use flags::inode_flags;
 pub use io::{has_holes, read, seek};
-pub use page_cache::{
-    begin_read, count_first_read, count_listed, is_worth_flushing, may_have_dirty_pages,
-    may_have_unseen_pages, stop_reading_ahead, wrote_through_cache,
-};
 pub use passthrough::{data_is_in_upper, data_to_share, was_handed_over, was_passed_through};
 pub use rename::{Location, RenameMode};
 

@@ -270,10 +270,6 @@ pub struct IdRange {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Feature {
     NoOpen,
-    NoOpendir,
-    Readdirplus,
-    CacheSymlinks,
-    ParallelDirops,
     KillprivV2,
     DirectCreate,
     ReadAhead,
@@ -303,10 +299,6 @@ pub enum Feature {
 impl Feature {
     const NAMES: &[(&str, Self)] = &[
         ("no_open", Self::NoOpen),
-        ("no_opendir", Self::NoOpendir),
-        ("readdirplus", Self::Readdirplus),
-        ("cache_symlinks", Self::CacheSymlinks),
-        ("parallel_dirops", Self::ParallelDirops),
         ("killpriv_v2", Self::KillprivV2),
         ("direct_create", Self::DirectCreate),
         ("read_ahead", Self::ReadAhead),

@@ -95,7 +95,18 @@ pub(super) fn id_map(value: Value) -> Parsed<Vec<IdRange>> {
 }
 
 pub(super) fn features(value: Value) -> Parsed<Vec<Feature>> {
-    value.parts().into_iter().map(|name| choice(name, Feature::NAMES)).collect()
+    // Every supported kernel has these, so they have no fallback.
+    let is_certain = |name: &Value| {
+        ["no_opendir", "readdirplus", "cache_symlinks", "parallel_dirops"]
+            .iter()
+            .any(|it| it.as_bytes() == name.0)
+    };
+    value
+        .parts()
+        .into_iter()
+        .filter(|name| !is_certain(name))
+        .map(|name| choice(name, Feature::NAMES))
+        .collect()
 }
 
 /// The label goes to the kernel inside quotes, so it must not be able to close them.

@@ -17,6 +17,8 @@ use std::sync::Arc;
 
 use layer::{DirLayer, Reading};
 pub use name_change::Step;
+
+#[cfg(test)]
 pub use readdir::DirEntry;
 pub use reload::{Reloaded, Stale};
 pub use resolve::{Entry, check_name};
@@ -63,6 +65,21 @@ pub struct Tree {
     catching_up: parking_lot::Mutex<()>,
 }
 
+/// Holds the pause lock, shared.
+pub struct Entered<'a> {
+    tree: &'a Tree,
+    guard: Option<RwLockReadGuard<'a, ()>>,
+}
+
+impl Entered<'_> {
+    /// Lets `refresh` and `apply` run while `job` does.
+    pub fn unlocked(&mut self, job: impl FnOnce()) {
+        self.guard = None;
+        job();
+        self.guard = Some(self.tree.pause.read());
+    }
+}
+
 impl Tree {
     /// `upper_root` is the number of the upper layer's root. `reaper` frees large deleted files.
     pub fn new(
@@ -98,8 +115,8 @@ impl Tree {
     }
 
     /// Takes the pause lock, shared. A request holds it so that `refresh` and `apply` wait.
-    pub fn enter(&self) -> RwLockReadGuard<'_, ()> {
-        self.pause.read()
+    pub fn enter(&self) -> Entered<'_> {
+        Entered { tree: self, guard: Some(self.pause.read()) }
     }
 
     pub fn options(&self) -> &Options {

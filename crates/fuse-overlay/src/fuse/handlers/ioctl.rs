@@ -5,7 +5,8 @@ use std::sync::Arc;
 use fuser::ReplyIoctl;
 use rustix::ioctl::opcode;
 
-use super::serve::{Call, Route, Serving};
+use super::{Call, Serving};
+use crate::fuse::page_cache::Intent;
 use crate::node::Node;
 use crate::ops;
 use crate::overlay::Overlay;
@@ -47,35 +48,30 @@ fn set(overlay: &Overlay, node: &Arc<Node>, command: u32, input: &[u8]) -> Resul
     overlay.set_inode_flags(node, flags)
 }
 
-pub(super) fn serve(
-    server: Serving<'_>,
-    call: Call<ReplyIoctl>,
-    command: u32,
-    input: &[u8],
-    room: u32,
-) {
-    let (tree, node) = (&server.overlay.tree, &call.node);
-    let word = match command {
-        GETFLAGS => ops::inode_flags(tree, node).map(|flags| flags.bits()),
-        FSGETXATTR => ops::inode_flags(tree, node).map(to_xflags),
-        GETVERSION => Ok(node.state().generation()),
-        // Older kernels pass these on without checking the caller.
-        SETFLAGS | FSSETXATTR if host::kernel_version() >= [5, 13, 0] => {
-            // A page that arrived later could not be written to a protected file.
-            let dirty = Some(node).filter(|node| ops::may_have_dirty_pages(tree, node));
-            let (route, input) = (Route::Pool.after_flush_of(dirty), input.to_vec());
-            return server.run(route, move |server| {
-                let outcome = server.change(|it| set(it, &call.node, command, &input));
-                server.expire_attributes(call.node.id);
-                call.answer(outcome, |reply, ()| reply.ioctl(0, &[]));
-            });
-        }
-        _ => Err(Errno::NOTTY),
-    };
-    call.answer(word, |reply, word| {
-        let mut output = word.to_ne_bytes().to_vec();
-        output.resize(if command == FSGETXATTR { size_of::<Fsxattr>() } else { 4 }, 0);
-        output.truncate(room as usize);
-        reply.ioctl(0, &output);
-    });
+impl Serving<'_> {
+    pub fn ioctl(mut self, mut call: Call<ReplyIoctl>, command: u32, input: &[u8], room: u32) {
+        let (tree, node) = (&self.tree, &call.node);
+        let word = match command {
+            GETFLAGS => ops::inode_flags(tree, node).map(|flags| flags.bits()),
+            FSGETXATTR => ops::inode_flags(tree, node).map(to_xflags),
+            GETVERSION => Ok(node.state().generation()),
+            // Older kernels pass these on without checking the caller.
+            SETFLAGS | FSSETXATTR if host::kernel_version() >= [5, 13, 0] => {
+                call.pages = self.begin(node, Intent::Protect);
+                let input = input.to_vec();
+                return self.run(call, true, move |this, call| {
+                    let outcome = this.change(|it| set(it, &call.node, command, &input));
+                    this.page_cache.expire_attributes(call.node.id);
+                    call.answer(outcome, |reply, ()| reply.ioctl(0, &[]));
+                });
+            }
+            _ => Err(Errno::NOTTY),
+        };
+        call.answer(word, |reply, word| {
+            let mut output = word.to_ne_bytes().to_vec();
+            output.resize(if command == FSGETXATTR { size_of::<Fsxattr>() } else { 4 }, 0);
+            output.truncate(room as usize);
+            reply.ioctl(0, &output);
+        });
+    }
 }

@@ -1,77 +1,93 @@
-//! Expiring what the kernel has cached, for a request that is being served.
+//! Making the kernel drop what it has cached.
+//!
+//! Dropping pages or names may wait for other requests, so a handler leaves that to another thread.
 
+use std::io;
 use std::sync::Arc;
 
-use super::Shared;
+use super::{PageCache, PageRange};
 use crate::node::{Link, Node};
+use crate::tree::Stale;
 
-impl Shared {
-    /// Safe inside a handler, because it touches no page.
+/// A negative offset spares all pages.
+const NO_PAGES: i64 = -1;
+
+fn log_failure(sent: io::Result<()>) {
+    if let Err(error) = sent {
+        log::debug!("cannot expire the kernel's cache: {error}");
+    }
+}
+
+impl PageCache {
+    fn notify(&self, send: impl FnOnce(&fuser::Notifier) -> io::Result<()>) -> io::Result<()> {
+        let sent = send(self.notifier.get().ok_or(io::ErrorKind::NotConnected)?);
+        // The kernel has nothing to drop for what it has forgotten, or after an unmount.
+        sent.or_else(|error| match error.raw_os_error() {
+            Some(libc::ENOENT | libc::ENODEV | libc::ENOTDIR) => Ok(()),
+            _ => Err(error),
+        })
+    }
+
+    pub(super) fn drop_stale(&self, stale: Stale) -> io::Result<()> {
+        let id = |id| self.root.kernel_id(id);
+        self.notify(|kernel| match stale {
+            Stale::Entry { parent, name } => kernel.inval_entry(id(parent), &name),
+            Stale::Attributes(node) => kernel.inval_inode(id(node), NO_PAGES, 0),
+            Stale::Content(node) => kernel.inval_inode(id(node), 0, 0),
+        })
+    }
+
+    /// For `refresh` and `apply`, outside any request.
+    pub fn expire_stale(&self, stale: Vec<Stale>) -> io::Result<()> {
+        // A store may have read its data before the change.
+        self.read_ahead.wait_for_store();
+        stale.into_iter().try_for_each(|stale| self.drop_stale(stale))
+    }
+
+    /// Safe inside a handler, because no page is touched.
     pub fn expire_attributes(&self, id: u64) {
-        self.expire(id, -1, 0);
+        log_failure(self.drop_stale(Stale::Attributes(id)));
     }
 
-    /// Drops a file's pages, once the dirty ones are here, or a directory's listing.
-    pub fn expire_pages(self: &Arc<Self>, id: u64, then: impl FnOnce(&Arc<Self>) + Send + 'static) {
-        self.expire_range(id, 0, 0, then);
+    pub(super) fn expire(&self, PageRange(id, offset, length): PageRange) {
+        let id = self.root.kernel_id(id);
+        log_failure(self.notify(|kernel| kernel.inval_inode(id, offset as i64, length as i64)));
     }
 
-    /// A `length` of 0 means to the end.
-    pub fn expire_range(
-        self: &Arc<Self>,
-        id: u64,
-        offset: u64,
-        length: usize,
-        then: impl FnOnce(&Arc<Self>) + Send + 'static,
-    ) {
-        let shared = self.clone();
+    /// Runs `then` once the kernel has sent the dirty ones among `pages`, and dropped them all.
+    pub fn expire_then(self: &Arc<Self>, pages: PageRange, then: impl FnOnce() + Send + 'static) {
+        let cache = self.clone();
         self.notifying.run(move || {
-            shared.expire(id, offset as i64, length as i64);
-            then(&shared);
+            cache.expire(pages);
+            then();
+        });
+    }
+
+    fn drop_stale_then(self: &Arc<Self>, stale: Vec<Stale>, then: impl FnOnce() + Send + 'static) {
+        if stale.is_empty() {
+            return then();
+        }
+        let cache = self.clone();
+        self.notifying.run(move || {
+            stale.into_iter().for_each(|stale| log_failure(cache.drop_stale(stale)));
+            then();
         });
     }
 
     /// Runs `then` once the kernel has dropped its listings of `dirs`.
-    pub fn expire_listings(
-        self: &Arc<Self>,
-        mut dirs: Vec<u64>,
-        then: impl FnOnce() + Send + 'static,
-    ) {
-        match dirs.pop() {
-            Some(dir) => self.expire_pages(dir, |shared| shared.expire_listings(dirs, then)),
-            None => then(),
-        }
+    pub fn expire_listings(self: &Arc<Self>, dirs: Vec<u64>, then: impl FnOnce() + Send + 'static) {
+        self.drop_stale_then(dirs.into_iter().map(Stale::Content).collect(), then);
     }
 
     /// Runs `then` once the kernel has forgotten which node these names lead to.
     pub fn expire_names(self: &Arc<Self>, names: Vec<Link>, then: impl FnOnce() + Send + 'static) {
-        let shared = self.clone();
-        self.notifying.run(move || {
-            for Link { parent, name } in &names {
-                let sent = shared
-                    .notifier
-                    .get()
-                    .map(|to| to.inval_entry(shared.root.kernel_id(parent.id), name));
-                if let Some(Err(error)) = sent {
-                    log::debug!("cannot expire {name:?}: {error}");
-                }
-            }
-            then();
-        });
+        let entry = |Link { parent, name }| Stale::Entry { parent: parent.id, name };
+        self.drop_stale_then(names.into_iter().map(entry).collect(), then);
     }
 
     /// A lower hard link has parted, and so become another inode.
     pub fn expire_number(self: &Arc<Self>, node: &Node) {
         self.expire_attributes(node.id);
         self.expire_listings(node.parent().iter().map(|dir| dir.id).collect(), || ());
-    }
-
-    /// A negative `offset` spares all pages, and a `length` of 0 means to the end.
-    pub fn expire(&self, id: u64, offset: i64, length: i64) {
-        let sent =
-            self.notifier.get().map(|to| to.inval_inode(self.root.kernel_id(id), offset, length));
-        if let Some(Err(error)) = sent {
-            log::debug!("cannot expire node {id}: {error}");
-        }
     }
 }

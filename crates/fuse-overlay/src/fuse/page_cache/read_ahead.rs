@@ -7,7 +7,7 @@
 //!
 //! - A change waits for the store. Before a first write through its cache the kernel asks for the
 //!   file's capabilities, and has locked no page yet.
-//! - A READ cannot wait, because the store may be waiting for its locked pages. It cancels the store.
+//! - A READ cannot wait, because the store may be waiting for its locked pages. The READ cancels it.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -18,10 +18,12 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::Shared;
 use super::guesses::Scans;
+use crate::fuse::workarounds;
 use crate::node::{Node, Pages};
+use crate::sync::{Counted, Counter};
 use crate::sys::{Result, ResultExt, RevocableBuffer};
+use crate::tree::{Entered, Tree};
 
 /// The kernel reads this much of a file with one request.
 const LARGEST_FILE: usize = 128 << 10;
@@ -30,7 +32,6 @@ const LARGEST_BATCH: usize = 1 << 20;
 /// Several programs are reading the same files, and a store would only be in their way.
 const PAUSE_AFTER_COLLISION: Duration = Duration::from_secs(2);
 const NO_NODE: u64 = 0;
-const STORE_HEADER: usize = 40;
 
 pub struct ReadAhead {
     device: OwnedFd,
@@ -43,8 +44,8 @@ pub struct ReadAhead {
     /// Locked to cancel a store, and to end one.
     cancelled_at: Mutex<Option<Instant>>,
     buffer: RevocableBuffer,
-    /// Each direct write has a clone. It marks no node, so that new files can be read ahead.
-    direct_writes: Arc<()>,
+    /// A direct write marks no node, so that new files can be read ahead.
+    direct_writes: Counter,
 }
 
 impl ReadAhead {
@@ -56,24 +57,30 @@ impl ReadAhead {
             under_way: Mutex::default(),
             cancelled_at: Mutex::default(),
             buffer: RevocableBuffer::new(LARGEST_FILE)?,
-            direct_writes: Arc::default(),
+            direct_writes: Counter::default(),
         })
     }
 
     /// No store begins until the token is dropped.
-    pub fn direct_write_begins(&self) -> Arc<()> {
-        let token = self.direct_writes.clone();
+    pub fn direct_write_begins(&self) -> Counted {
+        let token = self.direct_writes.add();
         fence(SeqCst);
         token
     }
 
-    pub fn is_storing(&self, node: &Node) -> bool {
+    fn is_storing(&self, node: &Node) -> bool {
         self.storing.load(SeqCst) == node.id
     }
 
     /// The caller must not hold the pause lock.
     pub fn wait_for_store(&self) {
         drop(self.under_way.lock());
+    }
+
+    pub fn wait_for_store_to(&self, entered: &mut Entered<'_>, node: &Node) {
+        if self.is_storing(node) {
+            entered.unlocked(|| self.wait_for_store());
+        }
     }
 
     /// Once this has returned, a store to `node` changes no page that it has not locked already.
@@ -97,37 +104,17 @@ impl ReadAhead {
     /// Tells the kernel that a file is at least `size` long, by storing its last byte. The pages
     /// must be dropped afterwards.
     pub fn extend(&self, id: u64, size: u64, last_byte: u8) -> Result<()> {
-        let message = [&store_header(id, size - 1, 1)[..], &[last_byte]].concat();
-        rustix::io::write(&self.device, &message).map(drop)
+        workarounds::store_last_byte(self.device.as_fd(), id, size, last_byte)
     }
 
-    fn send(&self, id: u64, length: usize) -> Result<()> {
-        self.buffer.send(self.device.as_fd(), &store_header(id, 0, length), length)
-    }
-}
-
-/// A `fuse_out_header` and a `fuse_notify_store_out`, whose other fields are 0.
-fn store_header(id: u64, offset: u64, length: usize) -> [u8; STORE_HEADER] {
-    const NOTIFY_STORE: u32 = 4;
-    let mut header = [0; STORE_HEADER];
-    header[..4].copy_from_slice(&((STORE_HEADER + length) as u32).to_ne_bytes());
-    header[4..8].copy_from_slice(&NOTIFY_STORE.to_ne_bytes());
-    header[16..24].copy_from_slice(&id.to_ne_bytes());
-    header[24..32].copy_from_slice(&offset.to_ne_bytes());
-    header[32..36].copy_from_slice(&(length as u32).to_ne_bytes());
-    header
-}
-
-impl Shared {
     /// Stores the files that are likely to be read after `node`, whose first READ is unanswered.
-    /// Its reader therefore cannot get in the way. The caller must not hold the pause lock.
-    pub fn read_ahead_of(&self, node: &Arc<Node>) {
-        let ahead = &self.read_ahead;
-        let Some(mut scans) = ahead.scans.try_lock() else { return };
-        let Some(guesses) = scans.first_read(&self.overlay.tree.table, node) else { return };
+    /// That reader therefore cannot get in the way. The caller must not hold the pause lock.
+    pub fn store_files_after(&self, tree: &Tree, node: &Arc<Node>) {
+        let Some(mut scans) = self.scans.try_lock() else { return };
+        let Some(guesses) = scans.first_read(&tree.table, node) else { return };
         let mut stored = 0;
         for next in guesses {
-            match self.store(&next) {
+            match self.store(tree, &next) {
                 Some(length) if stored + length < LARGEST_BATCH => stored += length,
                 _ => break,
             }
@@ -135,29 +122,26 @@ impl Shared {
     }
 
     /// Returns how many bytes it has stored, or `None` if the mount has other things to do.
-    fn store(&self, node: &Node) -> Option<usize> {
-        let ahead = &self.read_ahead;
-        let _under_way = ahead.under_way.lock();
-        let cancelled_before = *ahead.cancelled_at.lock();
+    fn store(&self, tree: &Tree, node: &Node) -> Option<usize> {
+        let _under_way = self.under_way.lock();
+        let cancelled_before = *self.cancelled_at.lock();
         if cancelled_before.is_some_and(|at| at.elapsed() < PAUSE_AFTER_COLLISION) {
             return None;
         }
-        ahead.storing.store(node.id, SeqCst);
+        self.storing.store(node.id, SeqCst);
         // A direct write is either counted by now, or going to wait.
         fence(SeqCst);
-        let stored =
-            (Arc::strong_count(&ahead.direct_writes) == 1).then(|| self.fill_and_send(node));
-        let cancelled_at = ahead.cancelled_at.lock();
-        ahead.storing.store(NO_NODE, SeqCst);
+        let stored = (self.direct_writes.get() == 0).then(|| self.fill_and_send(tree, node));
+        let cancelled_at = self.cancelled_at.lock();
+        self.storing.store(NO_NODE, SeqCst);
         if *cancelled_at != cancelled_before {
-            ahead.buffer.restore().or_log("read ahead");
+            self.buffer.restore().or_log("read ahead");
         }
         // The file's own READ will report an error.
         stored?.unwrap_or(Some(0))
     }
 
-    fn fill_and_send(&self, node: &Node) -> Result<Option<usize>> {
-        let (ahead, tree) = (&self.read_ahead, &self.overlay.tree);
+    fn fill_and_send(&self, tree: &Tree, node: &Node) -> Result<Option<usize>> {
         if node.state().pages() != Pages::None {
             return Ok(Some(0));
         }
@@ -165,17 +149,18 @@ impl Shared {
         let (file, size) = tree.data_for_one_read(node)?;
         let is_small = (1..=LARGEST_FILE as u64).contains(&size);
         let Some(whole) = file.whole_file().filter(|_| is_small) else { return Ok(Some(0)) };
-        let length = ahead.buffer.fill(whole.as_fd(), size as usize)?;
+        let length = self.buffer.fill(whole.as_fd(), size as usize)?;
         tree.confirm_data(node, &*file)?;
         drop(entered);
         // A short store would leave its last page unusable.
         if length as u64 != size {
             return Ok(Some(0));
         }
-        if ahead.has_requests_waiting() {
+        if self.has_requests_waiting() {
             return Ok(None);
         }
         node.state().pages_cached(Pages::Read);
-        ahead.send(node.id, length).map(|()| Some(length))
+        workarounds::store(self.device.as_fd(), node.id, &self.buffer, length)
+            .map(|()| Some(length))
     }
 }

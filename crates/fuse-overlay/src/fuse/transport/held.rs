@@ -1,15 +1,13 @@
 //! Replies that are held back because the mount has too much unwritten.
 //!
-//! The caller of a request that we have read cannot even die until the reply. Its work is done by
-//! now, so a signal to it only has to cut the wait short.
+//! The caller of a request that we have read cannot even die until the reply. The work is done
+//! by now, so a signal only has to cut the wait short.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use fuser::{Request, RequestId};
+use fuser::RequestId;
 use parking_lot::{Condvar, Mutex, MutexGuard};
-
-use super::Shared;
 
 /// What is left of a wait after a signal. With less, a steady stream of signals would lift the limit.
 const AFTER_SIGNAL: Duration = Duration::from_millis(100);
@@ -18,7 +16,7 @@ const UNINTERRUPTIBLE: Duration = Duration::from_millis(200);
 
 /// The request whose reply may be held, if we would hear of its interrupt.
 #[derive(Clone, Copy)]
-pub struct Waiter(Option<RequestId>);
+pub struct Waiter(pub(super) Option<RequestId>);
 
 struct Held {
     request: Option<RequestId>,
@@ -76,45 +74,32 @@ impl HeldReplies {
         }
         state.has_timer = false;
     }
-}
 
-impl Shared {
-    /// To be called on the thread that has read `request`.
-    pub fn waiter(&self, request: &Request) -> Waiter {
-        Waiter((!self.readers.is_extra_thread()).then(|| request.request_id()))
-    }
-
-    /// Sends the reply to a request that has dirtied `bytes`, as late as the throttle asks.
-    pub fn hold_back(
+    /// Sends `reply` after `pause`, or soon after a signal to the caller.
+    pub fn hold(
         self: &Arc<Self>,
         Waiter(request): Waiter,
-        bytes: u64,
+        pause: Duration,
         reply: impl FnOnce() + Send + 'static,
     ) {
-        let pause = self.overlay.durability.writeback().throttle(bytes);
-        let Some(mut state) =
-            (!pause.is_zero()).then(|| self.held.state.lock()).filter(|it| !it.has_ended)
-        else {
-            return reply();
-        };
+        let state = (!pause.is_zero()).then(|| self.state.lock());
+        let Some(mut state) = state.filter(|state| !state.has_ended) else { return reply() };
         let due =
             Instant::now() + if request.is_some() { pause } else { pause.min(UNINTERRUPTIBLE) };
         state.replies.push(Held { request, due, reply: Box::new(reply) });
-        self.held.changed.notify_one();
+        self.changed.notify_one();
         if !std::mem::replace(&mut state.has_timer, true) {
             drop(state);
             // Not on a pool, whose threads may all be waiting for the writes that are held.
-            let shared = self.clone();
-            let timer = std::thread::Builder::new().name("throttle".into());
-            if timer.spawn(move || shared.held.send_when_due()).is_err() {
-                self.held.send_when_due();
+            let (held, timer) = (self.clone(), std::thread::Builder::new().name("throttle".into()));
+            if timer.spawn(move || held.send_when_due()).is_err() {
+                self.send_when_due();
             }
         }
     }
 
-    /// Slows those who dirty more and more files, so that the tracker's size stays bounded.
-    pub fn wait_for_tracker(&self) {
-        let pause = self.overlay.durability.writeback().throttle(0);
+    /// Holds up the calling thread instead, which no signal can cut short.
+    pub fn hold_here(&self, pause: Duration) {
         if !pause.is_zero() {
             std::thread::sleep(pause.min(UNINTERRUPTIBLE));
         }

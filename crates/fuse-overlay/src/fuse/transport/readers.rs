@@ -71,7 +71,7 @@ impl Readers {
         self.taken_up.fetch_add(1, SeqCst);
         if self.watchdog_sleeps.load(SeqCst) && self.watchdog_sleeps.swap(false, SeqCst) {
             // This fails only if the counter is full, which wakes the watchdog as well.
-            rustix::io::write(&self.wake_watchdog, &1_u64.to_ne_bytes()).unwrap_or_default();
+            rustix::io::write(&self.wake_watchdog, &1_u64.to_ne_bytes()).ok();
         }
     }
 
@@ -179,8 +179,8 @@ impl Readers {
                 PollFd::new(&self.wake_watchdog, PollFlags::IN),
             ];
             // After an error, or with nothing to read, the next tick looks again.
-            poll(&mut watched, None).unwrap_or_default();
-            rustix::io::read(&self.wake_watchdog, &mut [0; 8]).unwrap_or_default();
+            poll(&mut watched, None).ok();
+            rustix::io::read(&self.wake_watchdog, &mut [0; 8]).ok();
         }
         self.watchdog_sleeps.store(false, SeqCst);
     }

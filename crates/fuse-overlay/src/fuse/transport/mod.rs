@@ -1,0 +1,59 @@
+//! The threads that requests are served on, and the moment at which a reply goes out.
+
+mod busy_poll;
+mod gate;
+mod held;
+mod pool;
+mod readers;
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+pub use held::Waiter;
+pub use pool::Pool;
+
+use super::workarounds::threads_that_fit;
+use crate::options::Options;
+
+/// More are started when these are stuck.
+const FEWEST_THREADS: usize = 2;
+const MOST_THREADS: usize = 8;
+
+pub struct Transport {
+    /// How many threads read requests at first.
+    pub threads: usize,
+    pub readers: readers::Readers,
+    /// For requests that may wait for the disk.
+    pub pool: Pool,
+    pub held: std::sync::Arc<held::HeldReplies>,
+    busy_poll: busy_poll::BusyPoll,
+    gate: gate::Gate,
+}
+
+impl Transport {
+    pub fn new(device: &OwnedFd, options: &Options) -> io::Result<Self> {
+        let processors = rustix::thread::sched_getaffinity(None).map_or(1, |cpus| cpus.count());
+        let threads = (processors as usize).clamp(FEWEST_THREADS, MOST_THREADS);
+        let threads = threads_that_fit(options.threads.unwrap_or(threads))?;
+        let busy_poll = busy_poll::BusyPoll::new(device, options.busy_poll, processors);
+        let (pool, held, gate) = Default::default();
+        Ok(Self { threads, readers: readers::Readers::new(threads)?, pool, held, busy_poll, gate })
+    }
+
+    /// Runs `handler` for a request that this thread has read. Returns when it should read again.
+    pub fn serve(&self, request: &str, handler: impl FnOnce()) {
+        self.readers.take_up_request();
+        // fuser answers EIO for a reply that is dropped, and the thread must live to read again.
+        if std::panic::catch_unwind(std::panic::AssertUnwindSafe(handler)).is_err() {
+            log::error!("{request} failed through a fault in tricklefs");
+        }
+        self.readers.finish_request(self.busy_poll.all_needed());
+        self.gate.pass();
+        self.busy_poll.before_reading(&self.readers);
+    }
+
+    /// To be called on the thread that has read `request`.
+    pub fn waiter(&self, request: &fuser::Request) -> Waiter {
+        Waiter((!self.readers.is_extra_thread()).then(|| request.request_id()))
+    }
+}
