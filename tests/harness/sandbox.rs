@@ -88,9 +88,7 @@ impl Sandbox {
                     Ok(Skip::Lacks(ability)) if lacks.contains(ability) => {
                         unused.retain(|it| it != ability)
                     }
-                    Ok(Skip::Lacks(ability)) => {
-                        drop(lacking.get_or_insert(format!("it needs {ability:?}")))
-                    }
+                    Ok(Skip::Lacks(ability)) => lacking = Some(format!("it needs {ability:?}")),
                     Ok(Skip::Machine(reason)) => lacking = Some(reason.clone()),
                     Err(_) => failed.push(name),
                 }

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use anyhow::Result;
+use host::{Result, bail};
 use image_layers::{CachedLayer, Prune, Use};
 
 use crate::images;
@@ -41,7 +41,7 @@ enum Action {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let layers = match (args.action, args.all) {
-        (Action::List, true) => return Err(crate::exit::usage("--all goes with `cache prune`")),
+        (Action::List, true) => bail!(Usage, "--all goes with `cache prune`"),
         (Action::List, false) => images::cache()?.list()?,
         (Action::Prune, false) => images::cache()?.prune(Prune::Unused)?,
         (Action::Prune, true) => images::cache()?.prune(Prune::Unmounted)?,

@@ -4,9 +4,9 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
 use clap::CommandFactory;
 use clap_complete::Shell;
+use host::{Context, Result};
 
 use crate::{Cli, output};
 

@@ -1,14 +1,13 @@
 //! Images for `run`, `mount` and the layer tools: the user's cache, and the options that go with it.
 
-use std::env;
 use std::ffi::OsStr;
-use std::fs;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
+use std::{env, fs};
 
-use anyhow::{Context, Result, ensure};
 use fuse_overlay::Options;
+use host::{Context, Result, ensure};
 use image_layers::{Cache, Image, Owners, Progress, Pull, Unpacked};
 use indicatif::{ProgressBar, ProgressStyle};
 
@@ -50,10 +49,8 @@ pub fn cache() -> Result<Cache> {
     let home = absolute("XDG_CACHE_HOME").or_else(|| Some(absolute("HOME")?.join(".cache")));
     let home =
         home.context("images need a cache; set HOME or XDG_CACHE_HOME to an absolute path")?;
-    Cache::open(&home.join("tricklefs"), owners()).map_err(|error| {
-        let problem = crate::exit::describe(&error);
-        anyhow::anyhow!("{problem}; set XDG_CACHE_HOME to a directory of this user's own")
-    })
+    let cache = Cache::open(&home.join("tricklefs"), owners());
+    cache.map_err(|error| error.remedy("set XDG_CACHE_HOME to a directory of this user's own"))
 }
 
 /// Keeps the layers of a keep directory's image from being pruned, wherever the directory is now.
@@ -70,7 +67,8 @@ pub fn reload(image: &Image) -> Result<Unpacked> {
 }
 
 fn showing_progress(unpack: impl FnOnce(Progress) -> Result<Unpacked>) -> Result<Unpacked> {
-    let style = ProgressStyle::with_template("unpacking [{wide_bar}] {bytes} of {total_bytes}")?;
+    let style = ProgressStyle::with_template("unpacking [{wide_bar}] {bytes} of {total_bytes}")
+        .context("cannot show the progress")?;
     let (style, bar) = (style.progress_chars("=> "), OnceLock::new());
     let unpacked = unpack(&|done, total| {
         bar.get_or_init(|| ProgressBar::new(total).with_style(style.clone())).set_position(done);
@@ -86,6 +84,7 @@ fn await_single_thread() -> Result<()> {
     while fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() > 1) {
         ensure!(
             start.elapsed() < Duration::from_secs(30),
+            Other,
             "a thread of the unpacker has not ended"
         );
         std::thread::sleep(Duration::from_micros(100));

@@ -11,11 +11,11 @@ use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 use std::time::SystemTime;
 
-use anyhow::{Context, Result};
 use fuse_overlay::Options;
+use host::{Context, Result};
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
-use crate::{exit, output};
+use crate::output;
 
 pub enum Sink {
     Stderr,
@@ -88,7 +88,7 @@ pub fn log_mount(options: &Options, fallback: Sink) {
     log_to(sink, options.is_debug());
     mount_warnings().iter().for_each(|warning| copy_to_log(warning));
     if let Some(error) = failure {
-        warn_of_mount(format!("{}; logging to {place} instead", exit::describe(&error)));
+        warn_of_mount(format!("{}; logging to {place} instead", error.to_string()));
     }
 }
 

@@ -35,8 +35,8 @@ mod upgrade;
 
 use std::process::ExitCode;
 
-use anyhow::Result;
 use clap::{CommandFactory, Parser};
+use host::Result;
 
 /// An overlay filesystem in userspace that unmounts at once and still makes your data durable
 #[derive(Parser)]
@@ -116,7 +116,7 @@ impl Command {
 
 fn main() -> ExitCode {
     logging::log_to(logging::Sink::Stderr, false);
-    dispatch().unwrap_or_else(|error| exit::report(&error))
+    dispatch().unwrap_or_else(|error| exit::report(error).into())
 }
 
 fn dispatch() -> Result<ExitCode> {

@@ -6,12 +6,12 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use host::{Context, Result, failure};
 use image_layers::Owners;
 
 use crate::images::{self, ImageArgs};
 use crate::mount_options::{self, MountOptions};
-use crate::{daemon, exit, sys};
+use crate::{daemon, sys};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -79,7 +79,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
 /// `UPPER.work`
 pub fn beside(upper: &Path) -> Result<PathBuf> {
     let name = upper.file_name().ok_or_else(|| {
-        exit::usage(format!("cannot name a work directory after {}; give --work", upper.display()))
+        failure!(Usage, "cannot name a work directory after {}; give --work", upper.display())
     })?;
     let mut name = name.to_owned();
     name.push(".work");

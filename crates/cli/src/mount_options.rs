@@ -3,12 +3,12 @@
 use std::cell::OnceCell;
 use std::ffi::OsString;
 
-use anyhow::Result;
 use fuse_overlay::Options;
+use host::{ErrorKind, Result};
 
 use crate::config::{Config, Section};
+use crate::logging;
 use crate::output::HEADING;
-use crate::{exit, logging};
 
 /// `-o` and the budget flags, to be flattened into a command's arguments.
 #[derive(clap::Args, Debug)]
@@ -113,7 +113,11 @@ pub fn parse(lists: &[OsString]) -> Result<Options> {
 fn parse_onto(mut options: Options, lists: &[OsString]) -> Result<Options> {
     options.read_environment();
     for list in lists {
-        options.parse(list).map_err(exit::usage)?.into_iter().for_each(logging::warn_of_mount);
+        options
+            .parse(list)
+            .map_err(|error| error.with_kind(ErrorKind::Usage))?
+            .into_iter()
+            .for_each(logging::warn_of_mount);
     }
     Ok(options)
 }

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
-use anyhow::{Context, Result, anyhow, bail};
+use host::{Context, Error, Result, bail};
 use nix::errno::Errno;
 use nix::sched::{CloneFlags, unshare};
 use rustix::mount::{MountPropagationFlags, mount_change};
@@ -43,6 +43,7 @@ pub fn enter() -> Result<Ids> {
     match mount_change("/", MountPropagationFlags::REC | MountPropagationFlags::PRIVATE) {
         Ok(()) => Ok(ids),
         Err(rustix::io::Errno::INVAL) => bail!(
+            Unsupported,
             "cannot make mounts private, because / is not a mount point; \
              bind-mount the directory onto itself before the chroot"
         ),
@@ -67,7 +68,7 @@ fn enter_user_namespace() -> Result<Ids> {
     Ok(ids)
 }
 
-fn refused(cause: impl Into<std::io::Error>) -> anyhow::Error {
+fn refused(cause: impl Into<std::io::Error>) -> Error {
     let setting_is = |name: &str, value: &str| {
         fs::read_to_string(format!("/proc/sys/{name}")).is_ok_and(|text| text.trim() == value)
     };
@@ -80,8 +81,7 @@ fn refused(cause: impl Into<std::io::Error>) -> anyhow::Error {
     } else {
         "run as root, or start the container with `--cap-add SYS_ADMIN --security-opt apparmor=unconfined`"
     };
-    let errno = Errno::from_raw(cause.into().raw_os_error().unwrap_or(libc::EPERM));
-    anyhow!("cannot use a user namespace: {}; {remedy}", errno.desc())
+    Error::io("cannot use a user namespace", cause).remedy(remedy)
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

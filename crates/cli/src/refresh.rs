@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::Result;
 use fuse_overlay::Mountpoint;
+use host::Result;
 
 use crate::control::{self, Request};
 

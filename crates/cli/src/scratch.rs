@@ -3,8 +3,8 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
 use host::fs::remove_tree;
+use host::{Context, Result};
 
 use crate::output;
 

@@ -5,11 +5,10 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
 use fuse_overlay::State;
+use host::Result;
 
 use crate::control::{self, Backlog, Daemon, Request};
-use crate::exit::TimedOut;
 use crate::output;
 
 /// Wait until a mount's changes are durable
@@ -82,7 +81,7 @@ pub fn until_durable(daemon: &Daemon, deadline: Deadline, progress: Progress) ->
     daemon.follow(&Request::Sync, deadline.silence(), |left| {
         if deadline.remaining() == Some(Duration::ZERO) {
             let left = describe(left);
-            return Err(TimedOut(format!("timed out with {left}; the flushing goes on")).into());
+            host::bail!(TimedOut, "timed out with {left}; the flushing goes on");
         }
         if let Some(bar) = &mut bar {
             bar.show(left);

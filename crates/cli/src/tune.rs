@@ -4,13 +4,13 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Result, bail};
 use fuse_overlay::Cap;
+use host::{ErrorKind, Result, bail};
 use writeback::Budget;
 
 use crate::control::{self, Daemon, Request, Tuned};
 use crate::mount_options::BudgetFlags;
-use crate::{exit, output};
+use crate::output;
 
 /// Change the writeback budget or the disk cap of a mount, and print them
 ///
@@ -44,7 +44,8 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
     let request = Request::Tune(settings(&args)?);
     let mounts = control::select(args.mountpoint.as_deref(), control::PATIENCE)?;
     let ask = |daemon: &Daemon| {
-        daemon.follow(&request, Some(control::PATIENCE), |_| bail!("the daemon made no sense"))
+        daemon
+            .follow(&request, Some(control::PATIENCE), |_| bail!(Other, "the daemon made no sense"))
     };
     mounts.ask_each(ask, |mountpoint, Tuned { budget, cap, warnings }| {
         warnings.iter().for_each(|warning| output::warn(output::printable(warning)));
@@ -63,9 +64,9 @@ fn settings(args: &Args) -> Result<Vec<(String, String)>> {
         if !Budget::OPTIONS.contains(&name) && !Cap::OPTIONS.contains(&name) {
             let [budget, cap] = [Budget::OPTIONS, Cap::OPTIONS].map(|names| names.join(", "));
             let known = format!("the budget options are {budget}, and those of the cap {cap}");
-            return Err(exit::usage(format!("cannot tune {name}; {known}")));
+            bail!(Usage, "cannot tune {name}; {known}");
         }
-        Tuned::default().set(name, value).map_err(exit::usage)?;
+        Tuned::default().set(name, value).map_err(|error| error.with_kind(ErrorKind::Usage))?;
         settings.push((name.to_owned(), value.to_owned()));
     }
     Ok(settings)

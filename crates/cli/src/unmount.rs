@@ -4,13 +4,12 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
 use fuse_overlay::{Mountpoint, State};
+use host::{Context, Result, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use crate::control::{self, Daemon, Found, Request, Silence};
-use crate::exit::{self, TimedOut};
 use crate::output;
 use crate::sync::{self, Deadline, Progress};
 
@@ -54,7 +53,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
             return unmount(&daemon).and_then(|()| wait_for(daemon, deadline));
         }
         unmount(&daemon)?;
-        flushed.unwrap_or_else(|error| output::warn(exit::describe(&error)));
+        flushed.unwrap_or_else(|error| output::warn(error.to_string()));
         Ok(())
     };
     match control::find(&args.mountpoint, patience)? {
@@ -65,7 +64,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
         }
         Found::Draining(census) | Found::Elsewhere(census) => {
             let shown = args.mountpoint.display();
-            ensure!(args.wait, "{shown} is unmounted already; --wait waits for its changes");
+            ensure!(
+                args.wait,
+                NotFound,
+                "{shown} is unmounted already; --wait waits for its changes"
+            );
             if let Some(silent) = census.silent.first() {
                 return Err(silent.explain());
             }
@@ -74,12 +77,13 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Found::Silent(mountpoint, mount) => {
             let silent = args.wait.then(|| mount.diagnose());
             if let Some(alive) = silent.filter(|silent| silent.state != Silence::Dead) {
-                return Err(alive.explain().context("not unmounted"));
+                return Err(alive.explain()).context("not unmounted");
             }
             unmount_here(&mountpoint)?;
             control::remove_dead_sockets();
             ensure!(
                 !args.wait,
+                NotDurable,
                 "unmounted, but the daemon was dead and its changes may not be durable yet; \
                  mount again and run `tricklefs sync`"
             );
@@ -94,7 +98,8 @@ fn flush_cache(daemon: &Daemon, silence: Duration, deadline: Deadline) -> Result
     let flushed = daemon.flush_cache(silence, || {
         // A short timeout limits the wait for the disk, and still lets the unmount happen.
         let is_late = deadline.remaining() == Some(Duration::ZERO) && start.elapsed() > SILENCE;
-        if is_late { Err(TimedOut("timed out".into()).into()) } else { Ok(()) }
+        ensure!(!is_late, TimedOut, "timed out");
+        Ok(())
     });
     flushed.context("cannot fetch the pages of shared mappings")
 }
@@ -107,7 +112,8 @@ fn wait_for(daemon: Daemon, deadline: Deadline) -> Result<()> {
     drop(daemon);
     if let (State::Draining, Some(process)) = (state, process) {
         let limit =
-            Timespec::try_from(deadline.remaining().unwrap_or(EXIT_PATIENCE).min(EXIT_PATIENCE))?;
+            Timespec::try_from(deadline.remaining().unwrap_or(EXIT_PATIENCE).min(EXIT_PATIENCE))
+                .context("the timeout is too long")?;
         rustix::io::retry_on_intr(|| {
             poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&limit))
         })?;

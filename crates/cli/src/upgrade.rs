@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use host::Result;
 
 use crate::control::{self, Daemon, Report};
 use crate::output;

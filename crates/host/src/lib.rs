@@ -11,7 +11,7 @@ pub mod process;
 mod programs;
 mod sys;
 
-pub use error::{Error, Result};
+pub use error::{Context, Error, ErrorKind, Result};
 pub use ids::{maps_every_uid, maps_id, outer_uid};
 pub use kernel::{Version, kernel_release, kernel_version, parse_version};
 pub use mount_table::{MountEntry, mount_table};

@@ -6,7 +6,7 @@
 
 use std::io::{self, ErrorKind, Read};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use host::{Context, Error, Result, bail, ensure, failure};
 use rustix::fs::Timespec;
 use tar::{EntryType, GnuExtSparseHeader, GnuSparseHeader, Header};
 
@@ -97,15 +97,15 @@ fn pax_time(text: &[u8]) -> Option<Timespec> {
     })
 }
 
-fn explain(error: io::Error) -> anyhow::Error {
+fn explain(error: io::Error) -> Error {
     match error.kind() {
         ErrorKind::UnexpectedEof => cut_short(),
         _ => error.into(),
     }
 }
 
-pub fn cut_short() -> anyhow::Error {
-    anyhow!("it is cut short; save or fetch the image again")
+pub fn cut_short() -> Error {
+    failure!(InvalidInput, "it is cut short; save or fetch the image again")
 }
 
 fn has_valid_checksum(header: &Header) -> bool {
@@ -136,7 +136,11 @@ impl<R: Read> Reader<R> {
     pub fn finish(&mut self) -> Result<()> {
         let mut rest = self.input.by_ref().take(limits::TRAILING_BYTES + 1);
         let length = io::copy(&mut rest, &mut io::sink()).map_err(explain)?;
-        ensure!(length <= limits::TRAILING_BYTES, "more than 16 MiB follow the end of the archive");
+        ensure!(
+            length <= limits::TRAILING_BYTES,
+            InvalidInput,
+            "more than 16 MiB follow the end of the archive"
+        );
         Ok(())
     }
 
@@ -188,21 +192,32 @@ impl<R: Read> Reader<R> {
         let header = (block.len() == BLOCK as usize).then(|| Header::from_byte_slice(block));
         match header {
             Some(header) if has_valid_checksum(header) => Ok(Some(header.clone())),
-            _ if at == 0 => bail!("it is not a tar archive"),
-            Some(_) => bail!("it is damaged: the tar header at byte {at} has a wrong checksum"),
+            _ if at == 0 => bail!(InvalidInput, "it is not a tar archive"),
+            Some(_) => bail!(
+                InvalidInput,
+                "it is damaged: the tar header at byte {at} has a wrong checksum"
+            ),
             None => Err(cut_short()),
         }
     }
 
     fn expect_header_bytes(&self, start: u64, more: u64) -> Result<()> {
         let total = (self.position - start).saturating_add(more);
-        ensure!(total <= limits::HEADER_BYTES, "an entry's headers pass the limit of 1 MiB");
+        ensure!(
+            total <= limits::HEADER_BYTES,
+            InvalidInput,
+            "an entry's headers pass the limit of 1 MiB"
+        );
         Ok(())
     }
 
     fn expect_data(&mut self, size: u64) -> Result<()> {
         let end = self.position.saturating_add(size);
-        ensure!(end <= limits::ARCHIVE_BYTES, "the archive passes the limit of 64 GiB");
+        ensure!(
+            end <= limits::ARCHIVE_BYTES,
+            InvalidInput,
+            "the archive passes the limit of 64 GiB"
+        );
         self.next_header = end.next_multiple_of(BLOCK);
         Ok(())
     }
@@ -220,7 +235,7 @@ impl<R: Read> Reader<R> {
             Regular if path.ends_with(b"/") => Directory,
             Regular | Continuous | GNUSparse => Regular,
             kind @ (Directory | Link | Symlink | Char | Block | Fifo) => kind,
-            other => bail!("its type, {:?}, is unknown", char::from(other.as_byte())),
+            other => bail!(InvalidInput, "its type, {:?}, is unknown", char::from(other.as_byte())),
         };
         let id = |key, field, parsed| {
             let id = u32::try_from(pax.number(key, field, parsed)?).ok();
@@ -248,6 +263,7 @@ impl<R: Read> Reader<R> {
         let link = link.or_else(|| header.link_name_bytes().map(Into::into)).unwrap_or_default();
         ensure!(
             path.len().max(link.len()) <= limits::PATH_BYTES,
+            InvalidInput,
             "a name passes the limit of 4,095 bytes"
         );
         let xattr = |(key, value): &(Vec<u8>, Vec<u8>)| {
@@ -276,7 +292,7 @@ impl<R: Read> Reader<R> {
         stored: u64,
         start: u64,
     ) -> Result<(u64, Vec<(u64, u64)>)> {
-        let malformed = || anyhow!("the map of its holes is malformed");
+        let malformed = || failure!(InvalidInput, "the map of its holes is malformed");
         let (size, extents, data) = if header.entry_type() == EntryType::GNUSparse {
             let gnu = header.as_gnu().ok_or_else(malformed)?;
             let extents = self.gnu_extents(gnu, start)?;
@@ -292,6 +308,7 @@ impl<R: Read> Reader<R> {
             let is_sparse = pax.0.iter().any(|(key, _)| key.starts_with(b"GNU.sparse."));
             ensure!(
                 !is_sparse,
+                InvalidInput,
                 "its holes are in a format from before 2006; pack it without --sparse"
             );
             self.expect_data(stored)?;

@@ -2,7 +2,7 @@
 
 use std::io::{self, Read};
 
-use anyhow::{Result, bail, ensure};
+use host::{Context, Result, bail, ensure};
 use oci_spec::image::{Digest, DigestAlgorithm};
 use sha2::{Digest as _, Sha256, Sha512};
 
@@ -23,7 +23,9 @@ impl<R> Digesting<R> {
         let hasher = match model.map(Digest::algorithm) {
             None | Some(DigestAlgorithm::Sha256) => Hasher::Sha256(Sha256::new()),
             Some(DigestAlgorithm::Sha512) => Hasher::Sha512(Box::default()),
-            Some(other) => bail!("only sha256 and sha512 digests can be verified, not {other}"),
+            Some(other) => {
+                bail!(Unsupported, "only sha256 and sha512 digests can be verified, not {other}")
+            }
         };
         Ok(Self { input, hasher })
     }
@@ -33,10 +35,12 @@ impl<R> Digesting<R> {
         let found = Digest::try_from(match self.hasher {
             Hasher::Sha256(hasher) => format!("sha256:{}", hex(&hasher.finalize())),
             Hasher::Sha512(hasher) => format!("sha512:{}", hex(&hasher.finalize())),
-        })?;
+        })
+        .context("cannot form a digest")?;
         if let Some(expected) = expected {
             ensure!(
                 found == *expected,
+                InvalidInput,
                 "it is damaged: its content has the digest {found}, not {expected}; \
                  save or fetch the image again"
             );

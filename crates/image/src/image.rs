@@ -1,6 +1,6 @@
 //! What is remembered of an image once its layers are unpacked.
 
-use anyhow::{Result, ensure};
+use host::{Result, ensure};
 use oci_spec::image::{Config, Digest};
 use serde::{Deserialize, Serialize};
 
@@ -41,8 +41,8 @@ impl Image {
     /// Reads what [`Self::to_json`] wrote.
     pub fn from_json(text: &[u8]) -> Result<Self> {
         let image: Self = serde_json::from_slice(text)?;
-        ensure!(image.version == VERSION, "a newer version of this program wrote it");
-        ensure!(!image.layers.is_empty(), "it names no layer");
+        ensure!(image.version == VERSION, Unsupported, "a newer version of this program wrote it");
+        ensure!(!image.layers.is_empty(), InvalidInput, "it names no layer");
         Ok(image)
     }
 

@@ -6,10 +6,10 @@
 //! let cache = Cache::open("/var/cache/images".as_ref(), Owners::Recorded)?;
 //! let unpacked = cache.load("debian.tar".as_ref(), Pull::IfMissing, &|_done, _total| ())?;
 //! println!("{:?}, topmost first", unpacked.lowers);
-//! # Ok::<(), anyhow::Error>(())
+//! # Ok::<(), image_layers::Error>(())
 //! ```
 //!
-//! Errors are for people: each names its cause, and the blob or file that has it.
+//! An [`Error`] names its cause, and the blob or file that has it.
 
 mod archive;
 mod cache;
@@ -21,6 +21,7 @@ mod source;
 mod stream;
 
 pub use cache::{Cache, CachedLayer, Prune, Pull, Unpacked, Use, is_cached_layer};
+pub use host::{Error, ErrorKind};
 pub use image::{Image, Process};
 pub use layer::{Owners, recorded_owner};
 

@@ -3,8 +3,8 @@
 use std::io::{self, BufRead, BufReader, Cursor, Read};
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 
-use anyhow::{Result, bail};
 use flate2::bufread::MultiGzDecoder;
+use host::{Result, bail};
 use ruzstd::decoding::errors::{FrameDecoderError, ReadFrameHeaderError};
 use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
 
@@ -25,10 +25,10 @@ pub fn decompress<'a>(mut input: impl Read + 'a) -> Result<(Compression, Box<dyn
         [0x1f, 0x8b, 8, ..] => Compression::Gzip,
         [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Compression::Zstd,
         [0xfd, b'7', b'z', b'X', b'Z', 0] => {
-            bail!("it is compressed with xz; run unxz on it first")
+            bail!(Unsupported, "it is compressed with xz; run unxz on it first")
         }
         [b'B', b'Z', b'h', _, b'1', b'A'] => {
-            bail!("it is compressed with bzip2; run bunzip2 on it first")
+            bail!(Unsupported, "it is compressed with bzip2; run bunzip2 on it first")
         }
         _ => Compression::None,
     };

@@ -72,9 +72,10 @@ impl Outside {
         control.push(SendAncillaryMessage::ScmRights(&files));
         let head = [request, u8::from(name == DEFAULT_ACL)];
         let message = [IoSlice::new(&head), IoSlice::new(value)];
-        sendmsg(&self.0, &message, &mut control, SendFlags::NOSIGNAL)?;
+        // EPIPE would pass for a closed stdout, of which a command says nothing.
+        sendmsg(&self.0, &message, &mut control, SendFlags::NOSIGNAL).or(Err(Errno::CONNRESET))?;
         let reply = self.receive()?.0;
-        let (errno, value) = reply.split_first_chunk().ok_or(Errno::PIPE)?;
+        let (errno, value) = reply.split_first_chunk().ok_or(Errno::CONNRESET)?;
         match i32::from_le_bytes(*errno) {
             0 => Ok(value.into()),
             errno => Err(Errno::from_raw_os_error(errno)),

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::Result;
+use host::Result;
 
 use super::contender::{Contender, Family, SAMPLE};
 use super::results::{median, number};

@@ -2,14 +2,13 @@
 
 use std::collections::HashMap;
 use std::ffi::OsString;
-use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
+use std::{fs, io};
 
-use anyhow::{Context, Result, ensure};
+use host::{Context, Result, ensure, find_program};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 use rustix::process::WaitOptions;
@@ -18,7 +17,6 @@ use super::Args;
 use super::results::Results;
 use super::workload::timed;
 use crate::namespace::Ids;
-use host::find_program;
 
 /// Holds everything that one sample makes. Like all paths here, it is relative to the scratch directory.
 pub const SAMPLE: &str = "sample";
@@ -132,6 +130,7 @@ impl Contender {
         let status = command.stderr(fs::File::create(&complaints)?).status()?;
         ensure!(
             status.success(),
+            Other,
             "{}",
             fs::read_to_string(complaints)?.lines().last().unwrap_or(&status.to_string())
         );
@@ -205,6 +204,6 @@ pub fn daemon_memory() -> Result<u64> {
         total += field(&process, "smaps_rollup", "Pss:").unwrap_or(0);
         uncounted.extend(children_of(&process));
     }
-    ensure!(total > 0, "/proc does not show the daemons' memory");
+    ensure!(total > 0, Other, "/proc does not show the daemons' memory");
     Ok(total)
 }

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io;
 
-use anyhow::Result;
+use host::Result;
 
 use super::contender::{Contender, Family, Mounted, daemon_memory};
 use super::results::{Sample, Unit, Value};

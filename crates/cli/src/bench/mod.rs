@@ -18,7 +18,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
+use host::{Context, Result, ensure};
 use nix::mount::{MsFlags, mount};
 use nix::sched::CloneFlags;
 use nix::sys::prctl;
@@ -121,7 +121,7 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
 }
 
 fn status_of(work: impl FnOnce() -> Result<u8>) -> u8 {
-    work().unwrap_or_else(|error| exit::report_status(&error))
+    work().unwrap_or_else(exit::report)
 }
 
 /// Fails now rather than after the run, and leaves the file as it is.
@@ -145,7 +145,11 @@ fn measure(args: &Args, scratch: &Path, ids: Ids) -> Result<()> {
     // Relative layer paths need no escaping, whatever --dir is called.
     std::env::set_current_dir(scratch)?;
     rounds::run(args, candidates, &mut results)?;
-    ensure!(!results.is_empty(), "nothing could be measured; `tricklefs doctor` may say why");
+    ensure!(
+        !results.is_empty(),
+        Other,
+        "nothing could be measured; `tricklefs doctor` may say why"
+    );
 
     if let Some(file) = &args.svg {
         std::fs::write(file, chart::draw(&results))

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::Result;
+use host::Result;
 use serde_json::json;
 
 use super::causes::{Cause, Disk};

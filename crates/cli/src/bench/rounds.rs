@@ -5,9 +5,9 @@ use std::io::{self, IsTerminal};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use host::fs::remove_tree;
+use host::{Context, Result, ensure};
 
 use super::Args;
 use super::causes::Disk;
@@ -15,7 +15,7 @@ use super::contender::{Contender, SAMPLE, await_daemons};
 use super::results::Results;
 use super::scenarios::Scenario;
 use super::workload::{self, EMPTY, MIB, Scale};
-use crate::{exit, output};
+use crate::output;
 
 const DEFAULT_ROUNDS: u32 = 5;
 /// Without `--rounds`, no round starts that would probably end later than this.
@@ -36,7 +36,7 @@ pub fn run(args: &Args, candidates: Vec<Contender>, results: &mut Results) -> Re
     let contenders = usable(candidates, results)?;
     match in_isolation(|| Disk::examine(&contenders))? {
         Ok(disk) => results.explain_by(&disk),
-        Err(error) => results.skip("the examination of the disk", &exit::describe(&error)),
+        Err(error) => results.skip("the examination of the disk", &error.to_string()),
     }
 
     let rounds = args.rounds.unwrap_or(DEFAULT_ROUNDS);
@@ -63,7 +63,7 @@ pub fn run(args: &Args, candidates: Vec<Contender>, results: &mut Results) -> Re
                     Err(error) => {
                         failed.push((scenario, index));
                         let what = format!("{} on {}", scenario.name(), contender.name);
-                        results.skip(&what, &exit::describe(&error));
+                        results.skip(&what, &error.to_string());
                     }
                 }
             }
@@ -88,6 +88,7 @@ fn check_space(scale: Scale) -> Result<()> {
     let (free, needed) = (volume.f_bavail * volume.f_frsize, scale.of(400 * MIB) as u64);
     ensure!(
         free >= needed,
+        NoSpace,
         "the run needs {} and the filesystem has {} free; choose another --dir or a smaller --scale",
         output::size(needed),
         output::size(free)
@@ -109,7 +110,7 @@ fn usable(candidates: Vec<Contender>, results: &mut Results) -> Result<Vec<Conte
                 results.contenders.push((contender.name.clone(), contender.family));
                 usable.push(contender);
             }
-            Err(error) => results.skip(&contender.name, &exit::describe(&error)),
+            Err(error) => results.skip(&contender.name, &error.to_string()),
         }
     }
     Ok(usable)

@@ -4,8 +4,8 @@ use std::fs::{self, FileTimes, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Result, ensure};
 use clap::ValueEnum;
+use host::{Result, ensure};
 
 use super::contender::{Contender, Family};
 use super::results::Sample;
@@ -106,7 +106,7 @@ fn walk(contender: &Contender, scale: Scale) -> Result<Vec<Sample>> {
     let files = Tree::lower(scale).files;
     let list = || {
         let found = survey(&mounted.inputs)?;
-        ensure!(found == files, "the mount shows {found} of {files} files");
+        ensure!(found == files, Other, "the mount shows {found} of {files} files");
         Ok(())
     };
     let mut buffer = vec![0; MIB];

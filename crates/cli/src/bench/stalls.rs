@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use host::Result;
 use rustix::fs::{Advice, fadvise};
 
 use super::contender::{Contender, Family, Mounted, SAMPLE, await_daemons, daemon_memory};

@@ -8,7 +8,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Result, anyhow, ensure};
+use host::{Error, Result, ensure, failure};
 use rustix::process::geteuid;
 
 const MACHINES_FILE: &str = "/etc/tricklefs/config.toml";
@@ -49,12 +49,8 @@ fn home_of(uid: u32) -> Option<PathBuf> {
 /// `None` if there is no file, or one that root must not believe.
 pub fn read(path: &Path, warnings: &mut Vec<String>) -> Result<Option<String>> {
     let shown = path.display();
-    let failure = |error: io::Error| {
-        anyhow!(
-            "cannot read {shown}: {}; mend it or remove it",
-            crate::exit::describe(&error.into())
-        )
-    };
+    let failure =
+        |error| Error::io(format!("cannot read {shown}"), error).remedy("mend it or remove it");
     match path.metadata().map_err(|error| (error.kind(), error)) {
         Err((ErrorKind::NotFound | ErrorKind::NotADirectory, _)) => return Ok(None),
         // The variable is a leftover of whoever changed to this user.
@@ -78,13 +74,18 @@ pub fn read(path: &Path, warnings: &mut Vec<String>) -> Result<Option<String>> {
     let file = File::options().read(true).custom_flags(flags).open(path).map_err(failure)?;
     let mut bytes = Vec::new();
     file.take(LARGEST_FILE + 1).read_to_end(&mut bytes).map_err(failure)?;
-    ensure!(bytes.len() as u64 <= LARGEST_FILE, "{shown} is larger than 64 KiB; shorten it");
+    ensure!(
+        bytes.len() as u64 <= LARGEST_FILE,
+        InvalidInput,
+        "{shown} is larger than 64 KiB; shorten it"
+    );
     let text = String::from_utf8(bytes).map_err(|error| {
         let before = &error.as_bytes()[..error.utf8_error().valid_up_to()];
         before.split(|&byte| byte == b'\n').count()
     });
-    let not_text =
-        |line| anyhow!("{shown}:{line}: this is not UTF-8; save the file in that encoding");
+    let not_text = |line| {
+        failure!(InvalidInput, "{shown}:{line}: this is not UTF-8; save the file in that encoding")
+    };
     text.map(Some).map_err(not_text)
 }
 

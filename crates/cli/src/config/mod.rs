@@ -8,10 +8,8 @@ mod parse;
 
 use std::path::PathBuf;
 
-use anyhow::Result;
 use fuse_overlay::Options;
-
-use crate::exit;
+use host::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Section {
@@ -54,6 +52,7 @@ impl Config {
     /// Fails for a file that is there and cannot be understood, since it may hold a limit.
     pub fn load() -> Result<Self> {
         let mut config = Self { files: files::locations(), ..Self::default() };
+        let usage = |error: Error| error.with_kind(host::ErrorKind::Usage);
         for path in &config.files {
             if let Some(text) = files::read(path, &mut config.warnings).map_err(usage)? {
                 let settings = parse::settings(path, &text, &mut config.warnings);
@@ -79,8 +78,4 @@ impl Config {
         };
         self.settings.iter().enumerate().filter(is_last).map(|(_, setting)| setting)
     }
-}
-
-fn usage(error: anyhow::Error) -> anyhow::Error {
-    exit::usage(exit::describe(&error))
 }

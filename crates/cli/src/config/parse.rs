@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
 use fuse_overlay::{OptionSpec, Options};
+use host::{Context, Result, bail, ensure, failure};
 use toml::Spanned;
 use toml::de::{DeString, DeTable, DeValue};
 
@@ -23,12 +23,17 @@ pub fn settings(path: &Path, text: &str, warnings: &mut Vec<String>) -> Result<V
         let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
         let mut line = text.lines().nth(before.matches('\n').count()).unwrap_or_default().chars();
         if let Some(space) = line.find(|it| it.is_whitespace() && !it.is_ascii()) {
-            return anyhow!(
+            return failure!(
+                InvalidInput,
                 "{origin}: U+{:04X} is no plain space; type one in its place",
                 space as u32
             );
         }
-        anyhow!("{origin}: {}; write lines such as flush_rate = \"32M\"", error.message())
+        failure!(
+            InvalidInput,
+            "{origin}: {}; write lines such as flush_rate = \"32M\"",
+            error.message()
+        )
     })?;
     let mut settings = Vec::new();
     for (name, content) in in_order(document.get_ref()) {
@@ -43,7 +48,10 @@ pub fn settings(path: &Path, text: &str, warnings: &mut Vec<String>) -> Result<V
             continue;
         };
         let DeValue::Table(table) = content.get_ref() else {
-            bail!("{origin}: {name} must be a table; write [{name}] on a line of its own");
+            bail!(
+                InvalidInput,
+                "{origin}: {name} must be a table; write [{name}] on a line of its own"
+            );
         };
         for (key, value) in in_order(table) {
             let (origin, key) = (at(key.span().start), key.get_ref().to_string());
@@ -88,7 +96,11 @@ fn suggestion(typed: &str, names: impl Iterator<Item = &'static str>) -> Option<
 
 /// The option for `-o`, which is known to be valid.
 fn option(key: &str, spec: &OptionSpec, value: &DeValue) -> Result<Option<String>> {
-    ensure!(!LAYERS.contains(&key), "{key} would apply to every mount; give it with -o instead");
+    ensure!(
+        !LAYERS.contains(&key),
+        InvalidInput,
+        "{key} would apply to every mount; give it with -o instead"
+    );
     let option = match value {
         DeValue::Boolean(true) if spec.value == "0|1" => format!("{key}=1"),
         DeValue::Boolean(true) if spec.value.starts_with("on|") => format!("{key}=on"),
@@ -99,7 +111,11 @@ fn option(key: &str, spec: &OptionSpec, value: &DeValue) -> Result<Option<String
         _ => format!("{key}={}", plain(value).with_context(|| format!("{key} cannot be that"))?),
     };
     if let Err(error) = Options::new().parse(&option) {
-        ensure!(!spec.value.is_empty(), "{key} is a flag; write {key} = true or {key} = false");
+        ensure!(
+            !spec.value.is_empty(),
+            InvalidInput,
+            "{key} is a flag; write {key} = true or {key} = false"
+        );
         return Err(error.into());
     }
     Ok(Some(option))
@@ -119,14 +135,14 @@ fn opposite(flag: &str, spec: &OptionSpec) -> Option<String> {
 fn plain(value: &DeValue) -> Result<String> {
     Ok(match value {
         DeValue::String(text) => text.replace('\\', r"\\").replace(',', r"\,").replace('"', "\\\""),
-        DeValue::Integer(number) => {
-            i128::from_str_radix(number.as_str(), number.radix())?.to_string()
-        }
+        DeValue::Integer(number) => i128::from_str_radix(number.as_str(), number.radix())
+            .context("the number is too large")?
+            .to_string(),
         DeValue::Float(number) => number.as_str().to_owned(),
         DeValue::Array(items) => {
             items.iter().map(|item| plain(item.get_ref())).collect::<Result<Vec<_>>>()?.join(":")
         }
-        _ => bail!("give a string, a number, true or false"),
+        _ => bail!(InvalidInput, "give a string, a number, true or false"),
     })
 }
 
@@ -178,7 +194,7 @@ mod tests {
             ("index = false", "duplicate key"),
         ] {
             let error = options_of(&format!("index = true\n\n{line}")).unwrap_err();
-            let text = crate::exit::describe(&error);
+            let text = error.to_string();
             assert!(text.starts_with("file:4: ") && text.contains(reason), "{line}: {text}");
         }
     }

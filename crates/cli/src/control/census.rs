@@ -7,15 +7,14 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
 use fuse_overlay::Mountpoint;
+use host::{Context, Error, ErrorKind, Result, failure};
 use rustix::io::Errno;
 
 use super::address::{self, Socket};
 use super::client::Daemon;
 use super::survey::{Silence, Survey, survey, time_until};
 use super::{protocol, trust};
-use crate::exit::{self, TimedOut};
 use crate::mount_table::{self, Entry};
 use crate::output;
 
@@ -36,7 +35,7 @@ pub struct SilentMount {
 }
 
 impl SilentMount {
-    pub fn explain(&self) -> anyhow::Error {
+    pub fn explain(&self) -> Error {
         self.state.explain(&self.mountpoint)
     }
 }
@@ -210,7 +209,7 @@ impl Census {
             for (daemon, thread) in self.daemons.iter().zip(threads) {
                 let answer = match thread {
                     Ok(thread) => {
-                        thread.join().unwrap_or_else(|_| Err(anyhow!("a thread panicked")))
+                        thread.join().unwrap_or_else(|_| Err(failure!(Other, "a thread panicked")))
                     }
                     Err(_) => ask(daemon),
                 };
@@ -219,11 +218,11 @@ impl Census {
                     Err(error) => failures.push(error),
                 }
             }
-            anyhow::Ok(())
+            Ok::<_, Error>(())
         })?;
-        failures.sort_by_key(|error| !error.is::<TimedOut>());
+        failures.sort_by_key(|error| error.kind() != ErrorKind::TimedOut);
         let last = failures.pop();
-        failures.iter().for_each(|error| output::error(exit::describe(error)));
+        failures.iter().for_each(|error| output::error(error.to_string()));
         last.map_or(Ok(()), Err)
     }
 }

@@ -5,13 +5,12 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, bail};
 use fuse_overlay::State;
+use host::{Error, Result, bail, failure};
 use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::address::Socket;
 use super::protocol::{self, Backlog, Reply, Report, Request};
-use crate::exit::TimedOut;
 
 /// A connection to a daemon, which stays alive for as long as this does.
 pub struct Daemon {
@@ -60,7 +59,7 @@ impl Daemon {
         let may_repeat = matches!(request, Request::Sync | Request::Tune(_) | Request::Refresh(_));
         while may_repeat
             && self.report.restartable
-            && outcome.as_ref().is_err_and(|error| error.is::<Exited>())
+            && outcome.as_ref().is_err_and(|error| error.kind() == host::ErrorKind::Disconnected)
             && let Ok(socket) = self.reconnect()
         {
             std::thread::sleep(Duration::from_millis(10));
@@ -94,10 +93,6 @@ impl Daemon {
     }
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error("the daemon exited before it had finished")]
-struct Exited;
-
 pub(super) fn exchange<T: DeserializeOwned>(
     socket: &UnixStream,
     request: &Request,
@@ -118,7 +113,7 @@ pub(super) fn await_answer<T: DeserializeOwned>(
             Reply::Progress(backlog) => on_progress(backlog)?,
             Reply::Warning(warning) => log::warn!("{}", shortened(warning)),
             Reply::Done(answer) => return Ok(answer),
-            Reply::Failed(reason) => bail!(shortened(reason)),
+            Reply::Failed(reason) => bail!(Other, "{}", shortened(reason)),
         }
     }
 }
@@ -156,12 +151,12 @@ pub(super) fn shortened(mut reason: String) -> String {
 }
 
 /// The cause is left out on purpose: a broken socket must not pass for a closed stdout.
-pub(super) fn explain(error: io::Error) -> anyhow::Error {
+pub(super) fn explain(error: io::Error) -> Error {
     match error.kind() {
-        ErrorKind::WouldBlock => TimedOut("timed out waiting for the daemon".into()).into(),
+        ErrorKind::WouldBlock => failure!(TimedOut, "timed out waiting for the daemon"),
         ErrorKind::InvalidData => {
-            anyhow!(shortened(format!("{}: {error}", protocol::UNKNOWN_REQUEST)))
+            failure!(Other, "{}", shortened(format!("{}: {error}", protocol::UNKNOWN_REQUEST)))
         }
-        _ => Exited.into(),
+        _ => failure!(Disconnected, "the daemon exited before it had finished"),
     }
 }

@@ -10,6 +10,7 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 
 use fuse_overlay::{Cap, Status};
+use host::Result;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use writeback::Budget;
@@ -70,10 +71,13 @@ pub struct Tuned {
 }
 
 impl Tuned {
-    pub fn set(&mut self, name: &str, value: &str) -> anyhow::Result<()> {
+    pub fn set(&mut self, name: &str, value: &str) -> Result<()> {
         match Cap::OPTIONS.contains(&name) {
-            true => Ok(self.cap.set(name, value)?),
-            false => Ok(self.budget.set(name, value)?),
+            true => self.cap.set(name, value),
+            false => self
+                .budget
+                .set(name, value)
+                .map_err(|error| host::failure!(InvalidInput, "{error}")),
         }
     }
 }

@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, bail, ensure};
 use fuse_overlay::Mountpoint;
+use host::{Error, Result, bail, ensure, failure};
 
 use super::address::{self, Socket};
 use super::census::{Census, SilentMount, census, census_of, diagnose};
@@ -50,7 +50,8 @@ pub fn find(path: &Path, patience: Duration) -> Result<Found> {
         Ok(mountpoint) => mountpoint,
         Err(error) => {
             return by_name()?.ok_or_else(|| {
-                anyhow!(
+                failure!(
+                    NotFound,
                     "{error}, and no daemon is draining for it; `tricklefs status` lists both kinds"
                 )
             });
@@ -60,7 +61,7 @@ pub fn find(path: &Path, patience: Duration) -> Result<Found> {
     let mut serving = |candidates| {
         let survey = survey(candidates, start + patience, Daemon::is_mounted)?;
         sockets.extend(survey.silent);
-        anyhow::Ok(survey.daemons.into_iter().find(Daemon::is_mounted))
+        Ok::<_, Error>(survey.daemons.into_iter().find(Daemon::is_mounted))
     };
     if let Some(daemon) = serving(address::own_of_device(device).collect())? {
         return Ok(Found::Live(mountpoint, Box::new(daemon)));
@@ -79,7 +80,11 @@ pub fn find(path: &Path, patience: Duration) -> Result<Found> {
         }
     }
     by_name()?.ok_or_else(|| {
-        anyhow!("{} is not a tricklefs mount; `tricklefs status` lists them", path.display())
+        failure!(
+            NotFound,
+            "{} is not a tricklefs mount; `tricklefs status` lists them",
+            path.display()
+        )
     })
 }
 
@@ -121,7 +126,7 @@ fn reached(found: Found, path: &Path) -> Result<Daemon> {
     match found {
         Found::Live(_, daemon) => Ok(*daemon),
         Found::Silent(_, mount) => Err(mount.diagnose().explain()),
-        Found::Draining(_) => bail!("{} is no longer mounted", path.display()),
+        Found::Draining(_) => bail!(NotFound, "{} is no longer mounted", path.display()),
         Found::Elsewhere(census) => the_one_elsewhere(census, path),
     }
 }
@@ -134,18 +139,26 @@ pub fn the_one_elsewhere(mut census: Census, path: &Path) -> Result<Daemon> {
     let shown = path.display();
     census.daemons.retain(Daemon::is_mounted);
     let count = census.daemons.len() + census.silent.len();
-    ensure!(count < 2, "{count} mounts in other namespaces are named {shown}; {REMEDY}");
+    ensure!(
+        count < 2,
+        InvalidInput,
+        "{count} mounts in other namespaces are named {shown}; {REMEDY}"
+    );
     if let Some(silent) = census.silent.first() {
         return Err(silent.explain());
     }
-    let Some(daemon) = census.daemons.pop() else { bail!("{shown} is no longer mounted") };
+    let Some(daemon) = census.daemons.pop() else {
+        bail!(NotFound, "{shown} is no longer mounted")
+    };
     // Jobs in namespaces of their own often use one path, and must not hit their neighbour's.
     ensure!(
         mount_table::is_that_of_init(),
+        NotFound,
         "{shown} is not mounted here, only in another namespace; {REMEDY}"
     );
     ensure!(
         trust::owns_path(daemon.uid(), daemon.mountpoint()),
+        PermissionDenied,
         "{shown} is not mounted here, only in a namespace of user {}; {REMEDY}",
         daemon.uid()
     );

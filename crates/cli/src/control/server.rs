@@ -9,8 +9,8 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
 use fuse_overlay::{Mount, Mountpoint, State};
+use host::{Context, Result};
 use serde::Serialize;
 use tokio::net::UnixListener;
 use tokio::task::JoinSet;
@@ -19,7 +19,7 @@ use super::address::{self, Address};
 use super::protocol::{self, Backlog, Reply, Report, Request, Tuned};
 use super::trust;
 use crate::container::Container;
-use crate::{exit, logging, restart};
+use crate::{logging, restart};
 
 /// A client that has stopped must not keep a drained daemon alive.
 const IDLE_LIMIT: Duration = Duration::from_secs(60);
@@ -129,7 +129,7 @@ fn answer(mount: &Mount, client: &UnixStream, request: Request) -> io::Result<()
 }
 
 pub(super) fn reply<T: Serialize>(client: &UnixStream, outcome: Result<T>) -> io::Result<()> {
-    let reply = outcome.map_or_else(|error| Reply::Failed(exit::describe(&error)), Reply::Done);
+    let reply = outcome.map_or_else(|error| Reply::Failed(error.to_string()), Reply::Done);
     protocol::send(client, &reply)
 }
 
@@ -162,7 +162,7 @@ fn flush_cache(mount: &Mount, client: &UnixStream) -> Result<()> {
                 Err(RecvTimeoutError::Timeout) => {
                     protocol::send(client, &Reply::<()>::Progress(Backlog::default()))?;
                 }
-                flushed => return Ok(flushed??),
+                flushed => return flushed.context("the flush has panicked")?,
             }
         }
     })

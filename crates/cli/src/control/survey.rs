@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
+use host::{Context, Error, Result, failure};
 use rustix::io::Errno;
 use serde::Serialize;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -17,7 +17,6 @@ use super::address::{Connection, Socket};
 use super::client::Daemon;
 use super::protocol::{self, Reply, Report, Request};
 use super::trust;
-use crate::exit::TimedOut;
 use crate::restart::History;
 use crate::sys;
 
@@ -38,14 +37,17 @@ pub enum Silence {
 }
 
 impl Silence {
-    pub fn explain(self, mountpoint: &std::path::Path) -> anyhow::Error {
+    pub fn explain(self, mountpoint: &std::path::Path) -> Error {
         let path = mountpoint.display();
         match self {
-            Self::Dead => anyhow!("the daemon of {path} is dead; unmount it and mount again"),
-            Self::Unresponsive => {
-                TimedOut(format!("the daemon of {path} does not answer; is it stopped?")).into()
+            Self::Dead => {
+                failure!(Other, "the daemon of {path} is dead; unmount it and mount again")
             }
-            Self::Unreachable => anyhow!(
+            Self::Unresponsive => {
+                failure!(TimedOut, "the daemon of {path} does not answer; is it stopped?")
+            }
+            Self::Unreachable => failure!(
+                PermissionDenied,
                 "cannot reach the daemon of {path}; only its owner and root can, \
                  and only where they share its /run or /tmp"
             ),
@@ -125,7 +127,7 @@ pub fn survey(
                 break;
             }
         }
-        anyhow::Ok(())
+        Ok::<_, Error>(())
     })?;
     survey.daemons.sort_by(|a, b| b.address.name().cmp(a.address.name()));
     survey.silent.sort_by(|(a, _), (b, _)| b.name().cmp(a.name()));

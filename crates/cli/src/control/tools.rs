@@ -9,8 +9,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
-use anyhow::{Result, bail};
 use fuse_overlay::{Applied, Change, ChangeKind, Mount, SharedLower};
+use host::{Result, bail};
 use serde::{Deserialize, Serialize};
 
 use super::client::{Daemon, await_answer, explain};
@@ -184,7 +184,7 @@ impl Daemon {
             let mut length = [0; 4];
             socket.read_exact(&mut length).map_err(explain)?;
             match buffer.get_mut(..u32::from_be_bytes(length) as usize) {
-                None => bail!("the daemon is another version of tricklefs"),
+                None => bail!(Unsupported, "the daemon is another version of tricklefs"),
                 Some([]) => break,
                 Some(piece) => {
                     socket.read_exact(piece).map_err(explain)?;

@@ -14,10 +14,12 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Mutex, TryLockError};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
 use fuse_overlay::{Mount, State};
-use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use host::{Context, Result, bail, ensure, failure};
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+};
 
 use super::Daemon;
 use super::client::{exchange, explain, receive};
@@ -32,8 +34,10 @@ pub(super) fn answer(mount: &Mount, client: &UnixStream) -> io::Result<()> {
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     let turn = ONE_AT_A_TIME.try_lock();
     let state = match Upgrade::check(mount) {
-        _ if matches!(turn, Err(TryLockError::WouldBlock)) => Err(anyhow!("it is being upgraded")),
-        _ if mount.state() == State::Draining => Err(anyhow!("it is no longer mounted")),
+        _ if matches!(turn, Err(TryLockError::WouldBlock)) => {
+            Err(failure!(InUse, "it is being upgraded"))
+        }
+        _ if mount.state() == State::Draining => Err(failure!(NotFound, "it is no longer mounted")),
         checked => checked,
     };
     let Ok(&state) = state.as_ref() else { return reply(client, state) };
@@ -59,6 +63,7 @@ fn verify(proof: &OwnedFd, state: RawFd) -> Result<()> {
         (rustix::fs::fstat(proof)?, rustix::fs::fstat(crate::sys::duplicate(state)?)?);
     ensure!(
         (theirs.st_dev, theirs.st_ino) == (ours.st_dev, ours.st_ino),
+        PermissionDenied,
         "the request comes from a process with less privilege than the daemon"
     );
     Ok(())
@@ -102,7 +107,8 @@ fn open_state(server: i32, state: RawFd, owner: u32) -> io::Result<File> {
 impl Daemon {
     /// Hands the mount to the binary of this process, and returns the new daemon's report.
     pub fn upgrade(&self) -> Result<Report> {
-        let remount = || anyhow!("its daemon is too old to hand over; it needs a remount");
+        let remount =
+            || failure!(Unsupported, "its daemon is too old to hand over; it needs a remount");
         let state: RawFd = match self.follow(&Request::Upgrade, Some(PATIENCE), |_| Ok(())) {
             Err(error) if error.to_string().starts_with(protocol::UNKNOWN_REQUEST) => {
                 Err(remount())
@@ -116,7 +122,7 @@ impl Daemon {
         let binary = File::open("/proc/self/exe").context("cannot open this binary")?;
         send_descriptors(&self.socket, [&proof, &binary]).map_err(explain)?;
         if let Reply::Failed(reason) = receive::<()>(&self.socket, Some(PATIENCE))? {
-            bail!("{}; the old daemon goes on serving", super::client::shortened(reason));
+            bail!(Other, "{}; the old daemon goes on serving", super::client::shortened(reason));
         }
         // The successor closes the connection, with all else that it does not need.
         self.socket.set_read_timeout(Some(PATIENCE))?;
@@ -126,6 +132,7 @@ impl Daemon {
         let report: Report = exchange(&socket, &Request::Status, Some(PATIENCE), |_| Ok(()))?;
         ensure!(
             report.history.upgrades > self.report.history.upgrades,
+            Other,
             "the new binary could not be started, and the old one goes on serving; see the mount's log"
         );
         Ok(report)

@@ -8,9 +8,9 @@ use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail};
 use fuse_overlay::restart::{Restart, Target};
 use fuse_overlay::{Mount, Options};
+use host::{Context, Error, ErrorKind, Result, bail};
 use nix::sys::signal::Signal;
 use nix::sys::stat::{Mode, umask};
 use nix::sys::wait::{WaitStatus, waitpid};
@@ -26,7 +26,7 @@ const MOUNTED: u8 = 0;
 
 /// Mounts, calls `mounted`, and serves in the foreground until the overlay is unmounted.
 pub fn serve(options: &Options, mountpoint: &Path, mounted: impl FnOnce()) -> Result<ExitCode> {
-    options.check().map_err(exit::usage)?;
+    options.check().map_err(|error| error.with_kind(ErrorKind::Usage))?;
     let ready = || {
         mounted();
         Ok(())
@@ -65,7 +65,7 @@ impl Attendant {
 }
 
 fn start(options: &Options, mountpoint: &Path, stop: Stop) -> Result<Pid> {
-    options.check().map_err(exit::usage)?;
+    options.check().map_err(|error| error.with_kind(ErrorKind::Usage))?;
     let settings = Settings { options: options.clone(), patience: Patience::UntilDurable, stop };
     let (waiting, outcome) = io::pipe().context("cannot start the daemon")?;
     let keep: Vec<_> = stop.descriptor().into_iter().chain([outcome.as_raw_fd()]).collect();
@@ -74,7 +74,7 @@ fn start(options: &Options, mountpoint: &Path, stop: Stop) -> Result<Pid> {
         let Err(error) = detached(&settings, mountpoint, &mut caller) else { return 0 };
         match caller {
             // A caller that has gone needs no reason.
-            Some(mut caller) => drop(caller.outcome.write_all(exit::describe(&error).as_bytes())),
+            Some(mut caller) => drop(caller.outcome.write_all(error.to_string().as_bytes())),
             None => report(&error),
         }
         exit::FAILURE
@@ -88,16 +88,16 @@ fn start(options: &Options, mountpoint: &Path, stop: Stop) -> Result<Pid> {
         return Ok(daemon);
     }
     match waitpid(daemon, None) {
-        _ if !said.is_empty() => bail!("{}", String::from_utf8_lossy(&said)),
-        Ok(WaitStatus::Signaled(_, signal, _)) => bail!("the daemon was killed by {signal}"),
-        _ => bail!("the daemon exited before it had mounted"),
+        _ if !said.is_empty() => bail!(Other, "{}", String::from_utf8_lossy(&said)),
+        Ok(WaitStatus::Signaled(_, signal, _)) => bail!(Other, "the daemon was killed by {signal}"),
+        _ => bail!(Other, "the daemon exited before it had mounted"),
     }
 }
 
 /// For an error of [`Service::run`], which has written it to any log but stderr.
-fn report(error: &anyhow::Error) {
+fn report(error: &Error) {
     if logging::is_to_stderr() {
-        output::error(exit::describe(error));
+        output::error(error.to_string());
     }
 }
 
@@ -156,9 +156,9 @@ pub fn take_over(settings: &Settings, estate: Restart) -> Result<()> {
         log_panics();
     }
     sys::use_one_heap();
-    let resume = || anyhow::Ok((Service::new()?, Mount::restore(&settings.options, estate)?));
+    let resume = || Ok::<_, Error>((Service::new()?, Mount::restore(&settings.options, estate)?));
     let (service, (mount, socket)) = resume().inspect_err(|error| {
-        log::error!("cannot take the mount over, and that ends it: {}", exit::describe(error));
+        log::error!("cannot take the mount over, and that ends it: {}", error.to_string());
     })?;
     service.run(mount, socket, settings, || Ok(())).inspect_err(report)
 }

@@ -9,8 +9,8 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
 use fuse_overlay::Mount;
+use host::{Context, Result};
 use nix::sys::signal::{SigSet, Signal};
 use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{self, SignalKind};
@@ -20,7 +20,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 use crate::control::Server;
 use crate::mount_table::{self, Entry};
 use crate::restart::{self, Patience, Settings, Stop};
-use crate::{exit, logging, sys};
+use crate::{logging, sys};
 
 /// How long a daemon that must exit soon goes on flushing.
 const GRACE: Duration = Duration::from_secs(1);
@@ -81,7 +81,7 @@ impl Service {
             Ok(false) => log::info!("leaving the rest of {name} to the kernel's own writeback"),
             // In the foreground the error itself goes to stderr.
             Err(_) if logging::is_to_stderr() => {}
-            Err(error) => log::error!("{name}: {}", exit::describe(error)),
+            Err(error) => log::error!("{name}: {}", error.to_string()),
         }
         restart::finished();
         outcome.map(drop)

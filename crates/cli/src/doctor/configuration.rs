@@ -1,6 +1,6 @@
 //! The settings that the configuration files give to this user's mounts.
 
-use anyhow::anyhow;
+use host::failure;
 
 use super::Finding;
 use super::Verdict::{Limit, Problem};
@@ -15,8 +15,10 @@ pub fn examine() -> Vec<Finding> {
         let presence = if path.exists() { "present" } else { "absent" };
         Finding::new("file", Limit, Ok(format!("{} is {presence}", path.display())))
     });
-    let warnings =
-        config.warnings.iter().map(|it| Finding::new("file", Limit, Err(anyhow!("{it}"))));
+    let warnings = config
+        .warnings
+        .iter()
+        .map(|it| Finding::new("file", Limit, Err(failure!(InvalidInput, "{it}"))));
     let settings = config.in_force().map(|Setting { section, key, value, origin, .. }| {
         Finding::new(key, Limit, Ok(format!("{value}, from [{}] at {origin}", section.name())))
     });

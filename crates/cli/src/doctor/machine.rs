@@ -3,13 +3,12 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use anyhow::{Context, Result, bail, ensure};
 use fuse_overlay::{Mount, Options};
-use host::Version;
+use host::{Context, Result, Version, ensure};
 use rustix::process::geteuid;
 
 use super::Verdict::{self, Limit, Problem};
-use super::{Finding, in_child};
+use super::{Finding, in_child, require};
 use crate::namespace::{self, Ids, Kind};
 use crate::scratch::{self, Scratch};
 
@@ -20,11 +19,11 @@ const FIRST_WITH_RESEND: Version = [6, 9, 0];
 pub fn examine() -> Result<Vec<Finding>> {
     let mut findings = vec![Finding::new("kernel", Problem, kernel())];
     let faults = Mount::check_kernel().map(|()| "none known that needs a slower mode".to_owned());
-    findings.push(Finding::new("kernel faults", Limit, faults.map_err(Into::into)));
+    findings.push(Finding::new("kernel faults", Limit, faults));
     findings.push(Finding::new("restart", Limit, restart()));
     let device = Mount::check_device().map(|()| "can be opened".to_owned());
     let has_device = device.is_ok();
-    findings.push(Finding::new("/dev/fuse", Problem, device.map_err(Into::into)));
+    findings.push(Finding::new("/dev/fuse", Problem, device));
     findings.push(Finding::new("fusermount3", Limit, fusermount()));
     findings.extend(in_child(|| inside_namespace(has_device))?);
     if has_device {
@@ -48,7 +47,7 @@ fn inside_namespace(has_device: bool) -> Vec<Finding> {
         Ids::All => ("not needed as root", Ok("not needed as root".to_owned())),
         Ids::Inherited => ("already inside one", Ok("those of this namespace".to_owned())),
         Ids::Subordinate => ("allowed", subordinate),
-        Ids::Single => ("allowed", subordinate.and_then(|_| bail!("{MAPPER_FAILED}"))),
+        Ids::Single => ("allowed", subordinate.and_then(|_| Err(mapper_failed()))),
     };
     let mut findings = vec![
         Finding::new("user namespaces", Limit, Ok(namespaces.to_owned())),
@@ -62,55 +61,63 @@ fn inside_namespace(has_device: bool) -> Vec<Finding> {
     findings
 }
 
-const MAPPER_FAILED: &str = "newuidmap or newgidmap failed, so chown fails inside `run`; \
-    they must be setuid root, which no_new_privs and nosuid mounts undo";
+fn mapper_failed() -> host::Error {
+    host::failure!(Other, "newuidmap or newgidmap failed, so chown fails inside `run`")
+        .remedy("they must be setuid root, which no_new_privs and nosuid mounts undo")
+}
 
 fn kernel() -> Result<String> {
     let (release, [major, minor, _]) = (host::kernel_release(), OLDEST_KERNEL);
-    ensure!(
+    require(
         host::kernel_version() >= OLDEST_KERNEL,
-        "Linux {release} is too old; upgrade to {major}.{minor} or later"
-    );
+        format!("Linux {release} is too old"),
+        format!("upgrade to {major}.{minor} or later"),
+    )?;
     Ok(format!("Linux {release}"))
 }
 
 fn restart() -> Result<String> {
     let [major, minor, _] = FIRST_WITH_RESEND;
-    ensure!(
+    require(
         host::kernel_version() >= FIRST_WITH_RESEND,
-        "a daemon's crash ends its mount, though `upgrade` works; use Linux {major}.{minor} or later"
-    );
+        "a daemon's crash ends its mount, though `upgrade` works",
+        format!("use Linux {major}.{minor} or later"),
+    )?;
     Ok("a mount outlives a crash of its daemon".to_owned())
 }
 
 fn fusermount() -> Result<String> {
     let Some(program) = host::find_program("fusermount3") else {
-        ensure!(
+        require(
             geteuid().is_root(),
-            "missing, so mounts need a user namespace; install the fuse3 package"
-        );
+            "missing, so mounts need a user namespace",
+            "install the fuse3 package",
+        )?;
         return Ok("not needed as root".to_owned());
     };
     let (found, shown) = (fs::metadata(&program)?, program.display());
     // Seen from a user namespace, root's programs belong to nobody, so the owner says nothing.
-    ensure!(
+    require(
         geteuid().is_root() || found.mode() & libc::S_ISUID != 0,
-        "{shown} is not setuid, so mounts need a user namespace; as root, run `chmod u+s {shown}`"
-    );
+        format!("{shown} is not setuid, so mounts need a user namespace"),
+        format!("as root, run `chmod u+s {shown}`"),
+    )?;
     Ok(shown.to_string())
 }
 
 fn subordinate_ids() -> Result<String> {
     let [uids, gids] = [Kind::User, Kind::Group]
         .map(|kind| kind.ranges().iter().map(|range| u64::from(range.count)).sum::<u64>());
-    ensure!(
+    require(
         uids > 0 && gids > 0,
-        "you have none, so chown fails inside `run`; as root, run `usermod --add-subuids RANGE \
-         --add-subgids RANGE USER` with a free range such as 100000-165535"
-    );
-    Kind::User.mapper().and(Kind::Group.mapper()).context(
-        "newuidmap or newgidmap is missing, so chown fails inside `run`; \
-         install the uidmap or shadow-utils package",
+        "you have none, so chown fails inside `run`",
+        "as root, run `usermod --add-subuids RANGE \
+         --add-subgids RANGE USER` with a free range such as 100000-165535",
+    )?;
+    require(
+        Kind::User.mapper().and(Kind::Group.mapper()).is_some(),
+        "newuidmap or newgidmap is missing, so chown fails inside `run`",
+        "install the uidmap or shadow-utils package",
     )?;
     Ok(format!("{uids} uids and {gids} gids"))
 }
@@ -125,10 +132,11 @@ fn passthrough(ids: Ids) -> Result<String> {
         "use a kernel with CONFIG_FUSE_PASSTHROUGH, and an upper that is not itself stacked"
             .to_owned()
     };
-    ensure!(
+    require(
         trial_mount("io=passthrough").is_ok_and(|mode| mode == "passthrough"),
-        "io=passthrough falls back to the default; {remedy}"
-    );
+        "io=passthrough falls back to the default",
+        remedy,
+    )?;
     Ok("io=passthrough works".to_owned())
 }
 
@@ -147,6 +155,6 @@ fn trial_mount(settings: &str) -> Result<String> {
     let mode = mount.status().io;
     mount.detach()?;
     mount.drain(None)?;
-    ensure!(fs::read(upper.join("trial"))? == b"trial", "a trial mount lost a write");
+    ensure!(fs::read(upper.join("trial"))? == b"trial", Other, "a trial mount lost a write");
     Ok(mode)
 }

@@ -4,11 +4,12 @@ mod configuration;
 mod machine;
 mod storage;
 
+use std::fmt::Display;
 use std::io::{self, Read, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
+use host::{Error, ErrorKind, Result, ensure};
 use nix::sched::CloneFlags;
 use serde::{Deserialize, Serialize};
 
@@ -48,14 +49,10 @@ struct Finding {
 }
 
 impl Finding {
-    /// As everywhere, a failure is worded "cause; remedy".
     fn new(check: &str, if_failed: Verdict, outcome: Result<String>) -> Self {
-        let (verdict, detail, remedy) = match outcome.map_err(|error| exit::describe(&error)) {
-            Ok(detail) => (Verdict::Ok, detail, None),
-            Err(text) => match text.rsplit_once("; ") {
-                Some((cause, remedy)) => (if_failed, cause.to_owned(), Some(remedy.to_owned())),
-                None => (if_failed, text, None),
-            },
+        let (verdict, (detail, remedy)) = match outcome {
+            Ok(detail) => (Verdict::Ok, (detail, None)),
+            Err(error) => (if_failed, error.into_parts()),
         };
         Self { check: check.to_owned(), verdict, detail, remedy }
     }
@@ -63,7 +60,12 @@ impl Finding {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let dir = args.dir.unwrap_or_else(scratch::default_parent);
-    ensure!(dir.is_dir(), "{} is not a directory; name one that exists", dir.display());
+    ensure!(
+        dir.is_dir(),
+        InvalidInput,
+        "{} is not a directory; name one that exists",
+        dir.display()
+    );
     let (machine, storage) = (machine::examine()?, storage::examine(&dir));
     let configuration = configuration::examine();
 
@@ -113,6 +115,11 @@ fn in_child(checks: impl FnOnce() -> Vec<Finding>) -> Result<Vec<Finding>> {
     let mut json = Vec::new();
     reader.read_to_end(&mut json)?;
     let status = child::wait(examiner)?;
-    ensure!(status == 0, "a check ended with status {status}");
+    ensure!(status == 0, Other, "a check ended with status {status}");
     Ok(serde_json::from_slice(&json)?)
+}
+
+/// A finding's failure, unless the machine `has` what is needed.
+fn require(has: bool, lack: impl Display, remedy: impl Into<String>) -> Result<()> {
+    if has { Ok(()) } else { Err(Error::new(ErrorKind::Unsupported, lack).remedy(remedy)) }
 }

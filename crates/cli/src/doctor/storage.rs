@@ -4,13 +4,13 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow};
+use host::{Context, Error, Result, failure};
 use rustix::fs::{CWD, FileType, Mode, RenameFlags, XattrFlags};
 
 use super::Finding;
 use super::Verdict::{Limit, Problem};
 use crate::scratch::Scratch;
-use crate::{exit, mount_table, output};
+use crate::{mount_table, output};
 
 struct Ability {
     name: &'static str,
@@ -81,26 +81,24 @@ pub fn examine(dir: &Path) -> Vec<Finding> {
     let scratch = match Scratch::new(dir, "tricklefs-doctor") {
         Ok(scratch) => scratch,
         Err(error) => {
-            let problem =
-                anyhow!("{}; choose a directory that you can write to", exit::describe(&error));
+            let problem = error.remedy("choose a directory that you can write to");
             return vec![Finding::new("filesystem", Problem, Err(problem))];
         }
     };
     let abilities = ABILITIES.iter().map(|Ability { name, attempt, without, remedy }| {
         let place = scratch.path().join(name);
-        let outcome = fs::create_dir(&place)
-            .and_then(|()| attempt(&place))
-            .map_err(|error| anyhow!("{}, so {without}; {remedy}", exit::describe(&error.into())));
+        let outcome = fs::create_dir(&place).and_then(|()| attempt(&place)).map_err(|error| {
+            failure!(Unsupported, "{}, so {without}", Error::from(error)).remedy(*remedy)
+        });
         Finding::new(name, Limit, outcome.map(|()| "supported".to_owned()))
     });
     std::iter::once(Finding::new("filesystem", Limit, describe(dir))).chain(abilities).collect()
 }
 
 fn describe(dir: &Path) -> Result<String> {
-    let kind = mount_table::kind_at(dir).context("cannot read the mount table; mount /proc")?;
+    let kind = mount_table::kind_at(dir).context("cannot read the mount table in /proc")?;
     let volume = rustix::fs::statvfs(dir)?;
-    if matches!(kind.as_str(), "tmpfs" | "ramfs") {
-        return Err(anyhow!("{kind}, so nothing survives a restart; {LOCAL_DISK}"));
-    }
+    let is_on_disk = !matches!(kind.as_str(), "tmpfs" | "ramfs");
+    super::require(is_on_disk, format!("{kind}, so nothing survives a restart"), LOCAL_DISK)?;
     Ok(format!("{kind}, {} free", output::size(volume.f_bavail * volume.f_frsize)))
 }

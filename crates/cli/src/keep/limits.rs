@@ -1,6 +1,6 @@
 //! The file `limits` of a keep directory: what its runs were denied, and later ones are too.
 
-use anyhow::{Result, bail};
+use host::{Result, bail};
 
 const USER: &str = "user";
 const NO_NET: &str = "no-net";
@@ -21,6 +21,7 @@ impl Limits {
                 USER => limits.user = true,
                 NO_NET => limits.no_net = true,
                 _ => bail!(
+                    InvalidInput,
                     "it has {word:?}; it takes `{USER}` and `{NO_NET}`, one to a line, in UTF-8"
                 ),
             }

@@ -14,7 +14,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use host::{Context, Result, bail, ensure};
 use image_layers::Image;
 use rustix::process::{getegid, geteuid};
 
@@ -52,12 +52,12 @@ impl Keep {
         let real = name.canonicalize().with_context(cannot_open)?;
         let dir = match File::options().read(true).custom_flags(libc::O_DIRECTORY).open(&real) {
             Err(error) if error.kind() == ErrorKind::NotADirectory => {
-                bail!("{} is not a directory", name.display())
+                bail!(InvalidInput, "{} is not a directory", name.display())
             }
             Err(error) => {
                 // Its owner is the more useful thing to hear of.
                 let owner = real.metadata().with_context(cannot_open)?.uid();
-                ensure!(owner == geteuid().as_raw(), anothers(name, owner));
+                ensure!(owner == geteuid().as_raw(), PermissionDenied, "{}", anothers(name, owner));
                 return Err(error).with_context(cannot_open);
             }
             Ok(dir) => dir,
@@ -85,22 +85,33 @@ impl Keep {
         let found = self.dir.metadata()?;
         // Such as the root of a tmpfs, where nobody can replace another's entries.
         let is_public = found.mode() & libc::S_ISVTX != 0 && is_us_or_root(found.uid());
-        ensure!(found.uid() == ours || is_public, anothers(&self.name, found.uid()));
+        ensure!(
+            found.uid() == ours || is_public,
+            PermissionDenied,
+            "{}",
+            anothers(&self.name, found.uid())
+        );
         ensure!(
             is_public || !others_may_write(&self.path, &found),
+            PermissionDenied,
             "other users can write to {name}; if you trust what it holds, run `chmod go-w` on it"
         );
         for part in [UPPER, WORK] {
             let found = match self.path.join(part).symlink_metadata() {
                 Err(error) if error.kind() == ErrorKind::NotFound => {
                     let could_be_planted = is_public && has_record(&self.path);
-                    ensure!(!could_be_planted, "{name}/{part} is missing; make that directory");
+                    ensure!(
+                        !could_be_planted,
+                        NotFound,
+                        "{name}/{part} is missing; make that directory"
+                    );
                     continue;
                 }
                 found => found.with_context(|| format!("cannot examine {name}/{part}"))?,
             };
             ensure!(
                 found.is_dir(),
+                InvalidInput,
                 "{name}/{part} is not a directory, and a symlink is not followed; \
                  move the directory itself there"
             );
@@ -109,7 +120,12 @@ impl Keep {
                 let ranges = Kind::User.ranges();
                 ours != 0 && part == UPPER && ranges.iter().any(|it| it.contains(found.uid()))
             };
-            ensure!(found.uid() == ours || is_subordinate(), anothers(&self.name, found.uid()));
+            ensure!(
+                found.uid() == ours || is_subordinate(),
+                PermissionDenied,
+                "{}",
+                anothers(&self.name, found.uid())
+            );
         }
         Ok(())
     }
@@ -130,7 +146,7 @@ impl Keep {
         match self.dir.try_lock() {
             Err(TryLockError::WouldBlock) => {
                 let name = self.name.display();
-                bail!("{name} is in use by another tricklefs; wait for that one to end")
+                bail!(InUse, "{name} is in use by another tricklefs; wait for that one to end")
             }
             // NFS cannot lock a directory. The mount itself warns of a second daemon.
             Ok(()) | Err(TryLockError::Error(_)) => Ok(()),
@@ -169,18 +185,27 @@ impl Keep {
             let file = match File::options().read(true).custom_flags(flags).open(&path) {
                 Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
                 Err(error) if error.raw_os_error() == Some(libc::ELOOP) => {
-                    bail!("it is a symlink, which is not followed; put the file itself there")
+                    bail!(
+                        InvalidInput,
+                        "it is a symlink, which is not followed; put the file itself there"
+                    )
                 }
                 file => file?,
             };
             let found = file.metadata()?;
-            ensure!(found.is_file(), "it is not a regular file");
-            ensure!(found.uid() == geteuid().as_raw(), anothers(&self.name, found.uid()));
+            ensure!(found.is_file(), InvalidInput, "it is not a regular file");
+            ensure!(
+                found.uid() == geteuid().as_raw(),
+                PermissionDenied,
+                "{}",
+                anothers(&self.name, found.uid())
+            );
             ensure!(
                 !others_may_write(&path, &found),
+                PermissionDenied,
                 "other users can write to it; if you trust what it says, run `chmod go-w` on it"
             );
-            ensure!(found.len() <= LONGEST_FILE, "it is longer than 1 MiB");
+            ensure!(found.len() <= LONGEST_FILE, InvalidInput, "it is longer than 1 MiB");
             let mut content = Vec::new();
             file.take(LONGEST_FILE).read_to_end(&mut content)?;
             Ok(Some(content))
@@ -216,7 +241,11 @@ impl Keep {
             let ours = [UPPER, STAGED, "lost+found"].iter().any(|known| entry == *known)
                 || ([WORK, IMAGE, OVERLAID, LIMITS].iter().any(|part| entry == *part)
                     && self.path.join(UPPER).is_dir());
-            ensure!(ours, "{name} holds other files; give --keep a new or empty directory");
+            ensure!(
+                ours,
+                InvalidInput,
+                "{name} holds other files; give --keep a new or empty directory"
+            );
         }
         Ok(())
     }

@@ -4,8 +4,8 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
 use fuse_overlay::Options;
+use host::{Result, ensure};
 
 use crate::output;
 
@@ -22,7 +22,11 @@ pub struct Recorded {
 
 impl Recorded {
     pub(super) fn parse(text: &[u8]) -> Result<Self> {
-        ensure!(!text.contains(&0), "it has NUL bytes, as UTF-16 does; save it as UTF-8");
+        ensure!(
+            !text.contains(&0),
+            InvalidInput,
+            "it has NUL bytes, as UTF-16 does; save it as UTF-8"
+        );
         let (mut layers, mut others) = (Options::new(), Vec::new());
         let mut comments = Vec::new();
         for item in items(super::without_bom(text)) {
@@ -37,10 +41,15 @@ impl Recorded {
         }
         ensure!(
             layers.upper_dir().or(layers.work_dir()).is_none(),
+            InvalidInput,
             "a keep directory has its own upper and work directory; remove upperdir= and workdir="
         );
         let lowers = layers.lower_dirs().to_vec();
-        ensure!(lowers.iter().all(|it| it.is_absolute()), "lowerdir= needs absolute paths here");
+        ensure!(
+            lowers.iter().all(|it| it.is_absolute()),
+            InvalidInput,
+            "lowerdir= needs absolute paths here"
+        );
         Ok(Self { lowers, others, comments })
     }
 

@@ -11,9 +11,9 @@ use std::process::{Command, ExitCode, Stdio};
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
 use fuse_overlay::Mount;
 use fuse_overlay::restart::{FORMAT, Recipe, RestartCause};
+use host::{Context, Result, bail, ensure};
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 
@@ -80,7 +80,7 @@ impl Upgrade {
     /// The descriptor of the saved state, or why this mount cannot be upgraded.
     pub fn check(mount: &Mount) -> Result<RawFd> {
         let link = LINK.get().context("it has no supervisor, as with restart=off; remount it")?;
-        ensure!(link.is_supervised(), "its supervisor has died; remount it");
+        ensure!(link.is_supervised(), Unsupported, "its supervisor has died; remount it");
         mount.state_descriptor().context("its state could not be saved; remount it")
     }
 
@@ -135,7 +135,7 @@ fn trial(binary: &OwnedFd, manifest: &File) -> Result<()> {
             Some(status) => break status,
             None if Instant::now() > deadline => {
                 child.kill().and_then(|()| child.wait())?;
-                bail!("the new binary did not answer within {TRIAL_LIMIT:?}");
+                bail!(Other, "the new binary did not answer within {TRIAL_LIMIT:?}");
             }
             None => std::thread::sleep(Duration::from_millis(1)),
         }
@@ -147,6 +147,7 @@ fn trial(binary: &OwnedFd, manifest: &File) -> Result<()> {
     let reason = text.lines().next().map_or_else(|| status.to_string(), Into::into);
     ensure!(
         status.success() && text.contains(TRIAL_PASSED),
+        Unsupported,
         "the new binary cannot take over: {reason}"
     );
     Ok(())
@@ -168,6 +169,7 @@ fn read_manifest(mut from: impl Read) -> Result<(Manifest, Settings)> {
         serde_json::from_slice(&text).context("cannot read the manifest")?;
     ensure!(
         format == FORMAT,
+        Unsupported,
         "version {version} saves its state in format {format}, and this one reads {FORMAT}; remount"
     );
     let manifest: Manifest = serde_json::from_slice(&text).context("cannot read the manifest")?;

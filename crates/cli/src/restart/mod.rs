@@ -12,9 +12,9 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicI32, AtomicU32, AtomicU64};
 
-use anyhow::Result;
 use fuse_overlay::{Mount, Options};
 pub use handover::{COMMAND, Upgrade, resume};
+use host::Result;
 use nix::unistd::{Pid, getppid};
 use serde::{Deserialize, Serialize};
 pub use supervisor::start;

@@ -4,11 +4,9 @@ use std::collections::HashSet;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
 use fuse_overlay::{Change, Selection};
+use host::{Result, failure};
 use serde::{Deserialize, Serialize};
-
-use crate::exit;
 
 /// Its paths start at the root of the tree.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -27,7 +25,7 @@ struct Globs(Vec<String>);
 
 impl Globs {
     fn new(patterns: &[String]) -> Result<Self> {
-        let malformed = |error| exit::usage(format!("an --exclude is malformed: {error}"));
+        let malformed = |error| failure!(Usage, "an --exclude is malformed: {error}");
         patterns.iter().try_for_each(fast_glob::validate).map_err(malformed)?;
         Ok(Self(patterns.iter().map(|it| without_needless_escapes(it)).collect()))
     }

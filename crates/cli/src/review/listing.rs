@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
 use fuse_overlay::{Change, Selected};
+use host::Result;
 
 #[derive(Default)]
 pub struct Listing {

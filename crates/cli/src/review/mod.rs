@@ -11,8 +11,8 @@ use std::ffi::OsString;
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
-use anyhow::Result;
 use fuse_overlay::{FileVersion, Selected};
+use host::Result;
 use imara_diff::{Algorithm, Diff, InternedInput};
 use serde::{Deserialize, Serialize};
 
@@ -86,7 +86,7 @@ impl Review {
             }
             visit(path, name.as_os_str().as_encoded_bytes(), old, new)
         });
-        visited.map_err(crate::exit::keeping_closed_pipe)
+        visited
     }
 }
 

@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use host::{Context, Result, ensure};
 use nix::sched::{CloneFlags, unshare};
 use nix::unistd::{Gid, Uid, setgid, setgroups, setuid};
 use rustix::process::{getegid, geteuid};
@@ -113,6 +113,7 @@ impl Account {
             _ => {
                 ensure!(
                     fs::exists("/proc/self/uid_map")?,
+                    Unsupported,
                     "cannot run as user {uid} while /proc is empty inside"
                 );
                 sys::before_exec(command, move || -> io::Result<()> {

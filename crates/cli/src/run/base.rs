@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use host::{Context, Result, ensure};
 use image_layers::{Cache, Owners, Unpacked};
 
 use super::Args;
@@ -77,6 +77,7 @@ impl Base {
             ensure!(
                 kept.recorded.is_some() && knows_base
                     || kept.recorded.is_none() && !kept.keep.has_changes(),
+                InvalidInput,
                 "{dir}/options is missing or has no lowerdir=, so nothing says what the changes \
                  in {dir} were made on; name that with --image, or with --lower, which may be /"
             );
@@ -103,12 +104,13 @@ impl Base {
         if self.recorded.lowers != [Path::new("/")] {
             ensure!(
                 dir.is_absolute(),
+                InvalidInput,
                 "with --image or --lower, --overlay takes an absolute path inside, not {shown}"
             );
             return Ok(dir.into());
         }
         let path = dir.canonicalize().with_context(|| format!("cannot overlay {shown}"))?;
-        ensure!(path.is_dir(), "cannot overlay {shown}: it is not a directory");
+        ensure!(path.is_dir(), InvalidInput, "cannot overlay {shown}: it is not a directory");
         Ok(path)
     }
 
@@ -132,6 +134,7 @@ fn resolve(lowers: &[PathBuf]) -> Result<Vec<PathBuf>> {
         let path = lower.canonicalize().with_context(|| format!("cannot use the lower {shown}"))?;
         ensure!(
             path.is_dir(),
+            InvalidInput,
             "the lower {shown} is not a directory; an archive goes with --image"
         );
         Ok(path)

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use host::{Context, Error, Result};
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::signalfd::SignalFd;
@@ -20,7 +20,7 @@ use super::program::Program;
 use super::root::{self, Network};
 use super::{FAILED, status_of};
 use crate::namespace::Ids;
-use crate::{child, exit, output, sys};
+use crate::{child, output, sys};
 
 /// Sent four times: the overlay is mounted, it is init's root, the command may start, and it has.
 pub const GO: u8 = 0;
@@ -144,7 +144,7 @@ fn close_descriptors_to_outside(channel: RawFd) {
 fn report_not_started(program: &OsStr, error: io::Error) -> u8 {
     let name = program.display();
     if error.kind() != ErrorKind::NotFound {
-        output::error(format!("cannot run {name}: {}", exit::describe(&error.into())));
+        output::error(format!("cannot run {name}: {}", Error::from(error)));
         return NOT_EXECUTABLE;
     }
     if program.as_encoded_bytes().contains(&b'/') && Path::new(program).exists() {

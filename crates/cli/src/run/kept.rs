@@ -5,8 +5,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
 use host::fs::remove_tree;
+use host::{Context, Result};
 use image_layers::Image;
 
 use crate::keep::{self, Keep, Limits, Recorded};

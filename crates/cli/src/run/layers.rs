@@ -5,8 +5,8 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
 use fuse_overlay::{Change, Options};
+use host::{Context, Result};
 
 use super::base::Base;
 use super::kept::Kept;

@@ -18,8 +18,8 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail, ensure};
 use fuse_overlay::{Change, ChangeKind, Mountpoint, Options};
+use host::{Context, ErrorKind, Result, bail, ensure};
 
 use self::base::Base;
 use self::init::Init;
@@ -32,7 +32,7 @@ use self::supervisor::Supervisor;
 use crate::daemon::Attendant;
 use crate::images::ImageArgs;
 use crate::mount_options::MountOptions;
-use crate::{exit, mount_table, namespace, output};
+use crate::{mount_table, namespace, output};
 
 /// A failure of our own, as env(1) and docker report it. Lower statuses are the command's.
 const FAILED: u8 = 125;
@@ -88,10 +88,10 @@ pub struct Args {
 pub fn run(args: Args) -> Result<ExitCode> {
     let options = args.options.to_options()?;
     if !options.lower_dirs().is_empty() || options.upper_dir().or(options.work_dir()).is_some() {
-        return Err(exit::usage("run takes its layers from --lower and --keep, not from -o"));
+        bail!(Usage, "run takes its layers from --lower and --keep, not from -o");
     }
     let status = match run_in_overlay(&args, options) {
-        Err(error) if error.is::<exit::Usage>() => return Err(error),
+        Err(error) if error.kind() == ErrorKind::Usage => return Err(error),
         outcome => status_of(outcome),
     };
     supervisor::pass_on_interrupt(status)?;
@@ -100,7 +100,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
 fn status_of(outcome: Result<u8>) -> u8 {
     outcome.unwrap_or_else(|error| {
-        output::error(exit::describe(&error));
+        output::error(error.to_string());
         FAILED
     })
 }
@@ -155,7 +155,7 @@ fn run_in_overlay(args: &Args, options: Options) -> Result<u8> {
         if let Ok(left) = Mountpoint::find(&root) {
             left.detach()?;
         }
-        bail!("the daemon has failed, so the changes may be incomplete");
+        bail!(NotDurable, "the daemon has failed, so the changes may be incomplete");
     }
     let status = status?;
     if started {
@@ -186,6 +186,7 @@ fn refuse_nesting() -> Result<()> {
     ensure!(
         Path::new("/dev/fuse").exists()
             || !mount_table::read().unwrap_or_default().iter().any(is_overlay),
+        Unsupported,
         "this is already inside `tricklefs run` or a container on tricklefs, and has no /dev/fuse; \
          start the command directly, or start this run from outside"
     );

@@ -1,17 +1,15 @@
 //! The command that a run starts: its arguments, environment, working directory and user.
 
-use std::env;
 use std::ffi::OsString;
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{env, fs};
 
-use anyhow::{Context, Result};
+use host::{Context, Result, bail};
 use image_layers::Process;
 
 use super::Args;
 use super::account::Account;
-use crate::exit;
 
 const ROOTS_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// What an image gets of the caller's environment: how to reach the terminal and the network.
@@ -44,7 +42,7 @@ impl Program {
         if words.is_empty() {
             let lack =
                 if image.is_some() { "the image has no command" } else { "there is no command" };
-            return Err(exit::usage(format!("{lack}; give one after --")));
+            bail!(Usage, "{lack}; give one after --");
         }
         let caller = stays_user.then(Account::current);
         Ok(Self { words, image: image.cloned(), caller, directory: env::current_dir().ok() })

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use host::{Context, Result, bail};
 use nix::sched::{CloneFlags, unshare};
 use nix::unistd::ttyname;
 use rustix::fs::{
@@ -106,6 +106,7 @@ fn make_mount_point(root: &Path, name: &str) -> Result<()> {
     match fs::symlink_metadata(&path) {
         Ok(found) if found.is_dir() => Ok(()),
         Ok(_) => bail!(
+            InvalidInput,
             "/{name} is not a directory in the layers; put a lower with an empty `{name}` directory first"
         ),
         // Only a whiteout gets here: the bottom layer supplies what the others lack.

@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
 use fuse_overlay::{Mountpoint, State};
+use host::{Result, ensure};
 use serde::Serialize;
 
 use crate::container::Container;
@@ -168,6 +168,7 @@ fn run_in(dir: &Path) -> Result<Census> {
     daemons.retain(|it| it.report.status.layout.upper.as_deref() == Some(&upper.to_string_lossy()));
     ensure!(
         !daemons.is_empty(),
+        NotFound,
         "{0} is a keep directory, and no run is using it; `tricklefs diff {0}` lists its changes",
         dir.display()
     );

@@ -4,8 +4,8 @@ use std::io::Write;
 use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
 use fuse_overlay::{Applied, ChangeKind, SharedLower};
+use host::{Result, ensure};
 
 use super::{Intent, Target, TargetArgs, diff, escape};
 use crate::output::{self, count};
@@ -44,6 +44,7 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
     let target = args.target.open(Intent::Change)?;
     ensure!(
         !target.lowers().first().is_some_and(|lower| image_layers::is_cached_layer(lower)),
+        InvalidInput,
         "the topmost lower is an image's layer, which must keep its digest; \
          `tricklefs export` makes a new layer of the changes"
     );

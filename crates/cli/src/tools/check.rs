@@ -3,8 +3,8 @@
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use anyhow::Result;
 use fuse_overlay::Problem;
+use host::Result;
 use serde_json::{Value, json};
 
 use super::{TargetArgs, escape};

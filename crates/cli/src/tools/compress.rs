@@ -3,8 +3,8 @@
 use std::io::{self, Write};
 use std::path::Path;
 
-use anyhow::Result;
 use flate2::write::GzEncoder;
+use host::Result;
 use ruzstd::encoding::{CompressionLevel, compress_to_vec};
 
 /// The encoder takes its input whole, so it gets this much at a time, as one frame each.

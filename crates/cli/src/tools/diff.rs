@@ -5,8 +5,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Result;
 use fuse_overlay::{Change, ChangeKind};
+use host::Result;
 use serde_json::{Value, json};
 
 use super::colour::Colouring;

@@ -6,14 +6,13 @@ use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
 use fuse_overlay::Options;
+use host::{Context, Result, bail, failure};
 use rustix::fs::Access;
 
 use super::compress::Compression;
 use super::partial::Partial;
 use super::{Intent, Target, TargetArgs};
-use crate::exit;
 
 /// Write the changes as an OCI layer
 ///
@@ -51,7 +50,7 @@ impl Args {
         let short = || lists.iter().rposition(is_file).map(|at| lists.remove(at).into());
         let output = self.output.take().or_else(short);
         output.ok_or_else(|| {
-            exit::usage("name the archive with --output FILE, or --output - for stdout")
+            failure!(Usage, "name the archive with --output FILE, or --output - for stdout")
         })
     }
 }
@@ -60,23 +59,22 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
     let (output, latest_mtime) = (args.take_output()?, source_date_epoch()?);
     let to_stdout = ["-", "/dev/stdout"].map(Path::new).contains(&&*output);
     if to_stdout && io::stdout().is_terminal() {
-        return Err(exit::usage("an archive is no use on a terminal; redirect it, or name a file"));
+        bail!(Usage, "an archive is no use on a terminal; redirect it, or name a file");
     }
     let suffix = output.extension().unwrap_or_default();
     let other_format = OTHER_FORMATS.into_iter().find(|it| suffix.eq_ignore_ascii_case(it));
     if let (None, Some(format)) = (args.compression, other_format) {
-        return Err(exit::usage(format!(
+        bail!(
+            Usage,
             "cannot write {format}; a layer is a tar archive, so use .tar, .gz or .zst, or pipe `--output -` onward"
-        )));
+        );
     }
     let target = args.target.open(Intent::Read)?;
     let compression = args.compression.unwrap_or_else(|| Compression::for_name(&output));
     let export = |out: &mut dyn Write| {
         compression.run(out, |out| match &target {
             Target::Live(daemon) => daemon.export(out, latest_mtime),
-            Target::Unmounted(unmounted) => {
-                unmounted.layers.export(out, latest_mtime).map_err(exit::keeping_closed_pipe)
-            }
+            Target::Unmounted(unmounted) => unmounted.layers.export(out, latest_mtime),
         })
     };
     if to_stdout { export(&mut io::stdout().lock()) } else { write_file(&output, export) }?;
@@ -89,27 +87,25 @@ fn source_date_epoch() -> Result<Option<i64>> {
     };
     let seconds = text.to_str().and_then(|text| text.parse().ok());
     let malformed = || format!("SOURCE_DATE_EPOCH is {text:?}, not a number of seconds since 1970");
-    seconds.map(Some).ok_or_else(|| exit::usage(malformed()))
+    seconds.map(Some).ok_or_else(|| failure!(Usage, "{}", malformed()))
 }
 
 /// A failure leaves what was at `path` as it was.
 fn write_file(path: &Path, produce: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
     let cannot_write = || format!("cannot write {}", path.display());
-    let explain = |error: anyhow::Error| {
-        if error.is::<io::Error>() { error.context(cannot_write()) } else { error }
-    };
     let names_descriptor =
         path.starts_with("/dev") && path.is_symlink() || path.starts_with("/proc");
     let target = path.canonicalize().ok().filter(|_| !names_descriptor);
     let path = target.as_deref().unwrap_or(path);
     // Such as a pipe.
     if fs::symlink_metadata(path).is_ok_and(|found| !found.is_file()) {
-        return produce(&mut File::create(path).with_context(cannot_write)?).map_err(explain);
+        return produce(&mut File::create(path).with_context(cannot_write)?)
+            .with_context(cannot_write);
     }
     let dir = path.with_file_name(".");
     rustix::fs::access(&dir, Access::WRITE_OK)
         .map_err(io::Error::from)
         .with_context(cannot_write)?;
     let mut out = Partial::beside(path);
-    produce(&mut out).and_then(|()| Ok(out.replace(path)?)).map_err(explain)
+    produce(&mut out).and_then(|()| Ok(out.replace(path)?)).with_context(cannot_write)
 }

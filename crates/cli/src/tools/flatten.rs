@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use host::Result;
 
 use super::TargetArgs;
 use crate::output::{self, count};

@@ -15,14 +15,13 @@ use std::ffi::OsString;
 use std::os::fd::{AsFd, AsRawFd};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail, ensure};
 use fuse_overlay::{Mountpoint, Options, Outside};
+use host::{ErrorKind, Result, bail, ensure};
 use image_layers::{Pull, Unpacked};
 
 use self::target::{Target, Unmounted};
-use crate::control;
 use crate::keep::{self, Keep};
-use crate::{exit, images, logging, mount, mount_options, namespace, output, sys};
+use crate::{control, images, logging, mount, mount_options, namespace, output, sys};
 
 const LAYERS: &str = "Layers, in place of TARGET";
 const UNMOUNTED_TARGET: &str = "The directory of `tricklefs run --keep`";
@@ -82,15 +81,15 @@ impl TargetArgs {
             return Target::unmounted(self.named_layers(intent)?, None, None);
         };
         if self.names_layers() {
-            return Err(exit::usage("give either TARGET, or the layers in place of it"));
+            bail!(Usage, "give either TARGET, or the layers in place of it");
         }
         // A mount's files may look like a keep directory, and a keep directory may be a mount.
         let not_live = match Mountpoint::find(path).is_ok().then(|| control::reach(path)) {
             Some(Ok(_)) if !self.options.is_empty() => {
-                return Err(exit::usage(OPTIONS_ON_LIVE_MOUNT));
+                bail!(Usage, "{OPTIONS_ON_LIVE_MOUNT}");
             }
             Some(Ok(daemon)) => return Ok(Target::Live(Box::new(daemon))),
-            Some(Err(error)) if error.is::<exit::TimedOut>() => return Err(error),
+            Some(Err(error)) if error.kind() == ErrorKind::TimedOut => return Err(error),
             other => other.and_then(Result::err),
         };
         let kept = keep::has_record(path).then(|| self.read_kept(path));
@@ -114,10 +113,11 @@ impl TargetArgs {
                     Keep::open(path)?;
                 }
                 if let Some(daemon) = control::reach_elsewhere(path)? {
-                    ensure!(self.options.is_empty(), exit::usage(OPTIONS_ON_LIVE_MOUNT));
+                    ensure!(self.options.is_empty(), Usage, "{OPTIONS_ON_LIVE_MOUNT}");
                     return Ok(Target::Live(Box::new(daemon)));
                 }
                 bail!(
+                    NotFound,
                     "{} is neither a tricklefs mount nor a directory of `tricklefs run --keep`; \
                      name other layers with --lower and --upper",
                     path.display()
@@ -135,6 +135,7 @@ impl TargetArgs {
         }
         ensure!(
             image.is_some() || !recorded.lowers.is_empty(),
+            InvalidInput,
             "{} names no layers: its file `image` is missing, and `options` has no lowerdir=",
             dir.display()
         );
@@ -144,7 +145,11 @@ impl TargetArgs {
         options = options.upper(keep.path().join(keep::UPPER)).work(keep.path().join(keep::WORK));
         options = options.hide(keep.path());
         for list in &self.options {
-            options.parse(list).map_err(exit::usage)?.into_iter().for_each(output::warn);
+            options
+                .parse(list)
+                .map_err(|error| error.with_kind(ErrorKind::Usage))?
+                .into_iter()
+                .for_each(output::warn);
         }
         Ok((keep, options))
     }
@@ -158,9 +163,7 @@ impl TargetArgs {
         options = self.upper.iter().fold(options, Options::upper);
         options = self.work.iter().fold(options, Options::work);
         let Some(upper) = options.upper_dir().filter(|_| !options.lower_dirs().is_empty()) else {
-            return Err(exit::usage(
-                "name the layers with both --lower and --upper, or --image and --upper",
-            ));
+            bail!(Usage, "name the layers with both --lower and --upper, or --image and --upper");
         };
         if options.work_dir().is_none() {
             let named =
@@ -173,6 +176,7 @@ impl TargetArgs {
                 && !work.exists()
             {
                 bail!(
+                    InvalidInput,
                     "only {} has a workdir, so --lower and --upper seem to be swapped; \
                      if they are not, name a workdir with --work",
                     lower.display()
@@ -187,6 +191,7 @@ impl TargetArgs {
         match self.open(Intent::Change)? {
             Target::Unmounted(unmounted) => Ok(unmounted),
             Target::Live(_) => bail!(
+                Unsupported,
                 "this works only on unmounted layers; unmount, and name them with --lower and --upper"
             ),
         }

@@ -2,11 +2,11 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use anyhow::{Context, Result};
 use fuse_overlay::Change;
+use host::{Context, Result, bail, failure};
 
+use crate::output;
 use crate::review::Choice;
-use crate::{exit, output};
 
 /// The directories that stand for the root of one tree: its mountpoint and its layers.
 pub struct Roots {
@@ -37,7 +37,7 @@ impl Roots {
     fn locate(&self, typed: &Path) -> Result<PathBuf> {
         let shown = typed.display();
         let outside = match &self.cwd {
-            _ if typed.as_os_str().is_empty() => return Err(exit::usage("a PATH is empty")),
+            _ if typed.as_os_str().is_empty() => bail!(Usage, "a PATH is empty"),
             Some((cwd, _)) => cwd.join(typed),
             None => Some(typed.into())
                 .filter(|_| typed.is_absolute())
@@ -54,14 +54,14 @@ impl Roots {
                 .filter(|_| typed.is_absolute() || self.here().is_none())
         };
         let found = resolved.and_then(|path| self.inside(&without_dots(&path)?)).or_else(from_root);
-        found.ok_or_else(|| exit::usage(format!("{shown} lies outside the layers")))
+        found.ok_or_else(|| failure!(Usage, "{shown} lies outside the layers"))
     }
 
     /// As in .gitignore, a pattern with a slash in it starts here, and any other fits at any depth.
     fn anchor(&self, pattern: &str) -> Result<String> {
         let pattern = pattern.trim_end_matches('/');
         if pattern.is_empty() {
-            return Err(exit::usage("an --exclude is empty"));
+            bail!(Usage, "an --exclude is empty");
         }
         if !pattern.contains('/') || pattern.starts_with("**/") {
             return Ok(format!("**/{pattern}"));

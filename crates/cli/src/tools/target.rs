@@ -3,8 +3,8 @@
 use std::io::Write;
 use std::path::PathBuf;
 
-use anyhow::Result;
 use fuse_overlay::{Applied, Change, Layers, Options, Outside, Selected, SharedLower};
+use host::Result;
 
 use super::paths::Roots;
 use crate::control::Daemon;

@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
-use host::{Error, Result};
+use host::{Error, Result, failure};
 use nix::errno::Errno;
 use nix::mount::{MsFlags, mount};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -30,7 +30,7 @@ impl Device {
             Error::io(format!("cannot open {DEVICE}"), cause).remedy(remedy)
         })?;
         Self::checked(file.into()).ok_or_else(|| {
-            Error::new(format!("{DEVICE} is not the FUSE device"))
+            failure!(InvalidInput, "{DEVICE} is not the FUSE device")
                 .remedy(device_remedy(&Errno::ENOENT.into(), in_container()))
         })
     }
@@ -38,7 +38,7 @@ impl Device {
     /// Takes over a device that is already mounted.
     pub fn adopt(fd: OwnedFd) -> Result<Self> {
         let refusal = |problem: &str| {
-            Error::new(format!("the descriptor to serve is {problem}"))
+            failure!(InvalidInput, "the descriptor to serve is {problem}")
                 .remedy(format!("pass one of {DEVICE} that has been given to mount(2)"))
         };
         let device = Self::checked(fd).ok_or_else(|| refusal("not the FUSE device"))?;

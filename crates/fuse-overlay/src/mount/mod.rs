@@ -17,7 +17,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 pub(crate) use attach::Device;
-use host::{Error, Result};
+use host::{Error, ErrorKind, Result, failure};
 pub use mountpoint::Mountpoint;
 use parking_lot::{RwLock, RwLockReadGuard};
 pub use selected::Selected;
@@ -106,10 +106,11 @@ impl Mount {
     /// Checks that the kernel has no known fault for which mounts take a slower, safe mode.
     pub fn check_kernel() -> Result<()> {
         match crate::fuse::kernel::no_open_can_deadlock() {
-            true => {
-                Err(Error::new("it has CVE-2025-68821, so each open of a file costs a request")
-                    .remedy("upgrade it, or mount with no_open=on if its maker has fixed that"))
-            }
+            true => Err(failure!(
+                Unsupported,
+                "it has CVE-2025-68821, so each open of a file costs a request"
+            )
+            .remedy("upgrade it, or mount with no_open=on if its maker has fixed that")),
             false => Ok(()),
         }
     }
@@ -275,7 +276,8 @@ impl Mount {
         if self.state() == State::Draining {
             return Ok(None);
         }
-        let unknown = || Error::new("only the program that mounted the device can unmount it");
+        let unknown =
+            || failure!(Unsupported, "only the program that mounted the device can unmount it");
         self.mountpoint().ok_or_else(unknown).map(Some)
     }
 
@@ -301,7 +303,7 @@ impl Mount {
     fn open_lowers(&self) -> Result<RwLockReadGuard<'_, bool>> {
         let closed = self.lowers_are_closed.read_recursive();
         if *closed {
-            return Err(Error::new("the overlay is no longer mounted")
+            return Err(failure!(NotFound, "the overlay is no longer mounted")
                 .remedy("name its layers with --lower and --upper"));
         }
         Ok(closed)
@@ -349,12 +351,12 @@ fn serve(overlay: &Arc<Overlay>, device: &Device, at: Option<&Mountpoint>) -> Re
 }
 
 fn lost(error: writeback::WriteError) -> Error {
-    Error::new(format!("some changes are not durable: {error}"))
+    Error::io("some changes are not durable", error).with_kind(ErrorKind::NotDurable)
 }
 
 fn below_root(path: &Path) -> Result<PathBuf> {
     if path.components().any(|part| part == Component::ParentDir) {
-        return Err(Error::new(format!("the path {} contains ..", path.display()))
+        return Err(failure!(InvalidInput, "the path {} contains ..", path.display())
             .remedy("give it from the mount's root"));
     }
     Ok(path.components().filter(|part| matches!(part, Component::Normal(_))).collect())

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use host::{Error, MountEntry, Result};
+use host::{Error, MountEntry, Result, failure};
 use nix::errno::Errno;
 use nix::mount::{MntFlags, umount2};
 use rustix::fs::{AtFlags, CWD, Statx, StatxAttributes, StatxFlags, makedev, statx};
@@ -25,7 +25,7 @@ impl Mountpoint {
         let path = resolve(given).map_err(|error| unreachable(given, error))?;
         let found = glance(&path)?;
         if !found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT) {
-            return Err(Error::new(format!("nothing is mounted on {}", given.display())));
+            return Err(failure!(NotFound, "nothing is mounted on {}", given.display()));
         }
         Ok(Self { path, device_number: device_number(&found) })
     }
@@ -70,7 +70,7 @@ impl Mountpoint {
             return Ok(());
         }
         let path = self.path.display();
-        Err(Error::new(format!("the mount at {path} has been detached, moved or covered")))
+        Err(failure!(NotFound, "the mount at {path} has been detached, moved or covered"))
     }
 }
 
@@ -103,10 +103,11 @@ fn unmount(path: &Path, flags: MntFlags) -> Result<()> {
         Ok(()) => Ok(()),
         Err(Errno::EPERM) => fusermount::unmount(path, flags.contains(MntFlags::MNT_DETACH)),
         Err(Errno::EBUSY) => Err(failure(Errno::EBUSY).remedy(BUSY_REMEDY)),
-        Err(Errno::EINVAL) => Err(Error::new(format!(
+        Err(Errno::EINVAL) => Err(failure!(
+            InvalidInput,
             "cannot unmount {}: it is not a mountpoint, or belongs to an outer namespace",
             path.display()
-        ))),
+        )),
         Err(errno) => Err(failure(errno)),
     }
 }

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use host::{Error, Result};
+use host::{Error, Result, failure};
 
 use super::Mount;
 use crate::tools::{self, Applied, Change, Request, Review, Selection, SharedLower, Usage};
@@ -46,7 +46,7 @@ impl Mount {
         if let Err(error) = self.barrier()?.finish()
             && self.overlay.durability.has_damaged_files()
         {
-            return Err(Error::new(format!("a damaged file could replace a sound one: {error}"))
+            return Err(failure!(NotDurable, "a damaged file could replace a sound one: {error}")
                 .remedy("delete or replace the files that the log names, and apply again"));
         }
         let (applied, stale) = tools::apply(&self.overlay, request, || self.server.backed_nodes());

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use host::{Error, Result};
+use host::{Result, failure};
 use serde::{Deserialize, Serialize};
 use writeback::{format_size, parse_size};
 
@@ -32,7 +32,7 @@ impl Cap {
             "max_inodes" => self.set_inodes(value),
             _ => Err("it is neither max_size nor max_inodes".into()),
         };
-        set.map_err(|why| Error::new(format!("{option} cannot be {value:?}")).remedy(why))
+        set.map_err(|why| failure!(InvalidInput, "{option} cannot be {value:?}").remedy(why))
     }
 
     pub(super) fn set_size(&mut self, value: &str) -> Parsed<()> {

@@ -15,7 +15,7 @@ use std::time::Duration;
 
 pub use cap::Cap;
 pub(crate) use flags::{Access, MountFlags};
-use host::{Error, Result};
+use host::{Result, failure};
 use layer::format::OwnerOverride;
 pub use table::{OptionGroup, OptionSpec};
 
@@ -215,15 +215,19 @@ impl Options {
     /// Checks that the options fit together, without looking at any directory.
     pub fn check(&self) -> Result<()> {
         if self.lowers.is_empty() {
-            return Err(Error::new("no lower layer is given").remedy("name one with lowerdir=DIR"));
+            return Err(failure!(InvalidInput, "no lower layer is given")
+                .remedy("name one with lowerdir=DIR"));
         }
         if self.upper.is_some() && self.work.is_none() {
-            return Err(Error::new("upperdir needs a workdir")
+            return Err(failure!(InvalidInput, "upperdir needs a workdir")
                 .remedy("add workdir=DIR, an empty directory on the same filesystem"));
         }
         if self.io == IoMode::Passthrough && self.writeback_cache {
-            return Err(Error::new("io=passthrough cannot be combined with writeback=1")
-                .remedy("drop one of them"));
+            return Err(failure!(
+                InvalidInput,
+                "io=passthrough cannot be combined with writeback=1"
+            )
+            .remedy("drop one of them"));
         }
         Ok(())
     }

@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
-use host::{Error, Result};
+use host::{Result, failure};
 use writeback::BudgetError;
 
 use super::Options;
@@ -24,8 +24,11 @@ impl Options {
         let mut warnings = Vec::new();
         for item in syntax::split(text.as_ref().as_bytes())? {
             match find(item.name) {
-                Some((name, spec)) => apply(&mut changed, name, spec, item.value)
-                    .map_err(|reason| Error::new(format!("option {}: {reason}", quote(&item))))?,
+                Some((name, spec)) => {
+                    apply(&mut changed, name, spec, item.value).map_err(|reason| {
+                        failure!(InvalidInput, "option {}: {reason}", quote(&item))
+                    })?
+                }
                 None => warnings.push(unknown(&item)),
             }
         }

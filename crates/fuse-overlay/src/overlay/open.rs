@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::path::Path;
 use std::sync::Arc;
 
-use host::{Error, Result};
+use host::{Error, Result, failure};
 use layer::format::Override;
 use layer::format::names::Namespace;
 use layer::{
@@ -154,8 +154,11 @@ fn open_index(work: Option<&Root>, abilities: Option<Abilities>) -> Result<Optio
         None => work.handle.open_dir(name).found(),
         Some(Abilities { markers: Some(_), .. }) => work.handle.ensure_dir(name).map(Some),
         Some(_) => {
-            return Err(Error::new("index=on needs xattrs, which the upper filesystem lacks")
-                .remedy("mount with index=off, or move the upper"));
+            return Err(failure!(
+                Unsupported,
+                "index=on needs xattrs, which the upper filesystem lacks"
+            )
+            .remedy("mount with index=off, or move the upper"));
         }
     };
     Ok(dir.map_err(|errno| cannot_write(&work.path, errno))?.map(|dir| Index { dir }))
@@ -257,7 +260,7 @@ impl Overlay {
         let open_upper = |root: Root| {
             let role = if workdir.is_some() { Role::Upper } else { Role::FrozenUpper };
             let layer = root.layer(&*root.handle, role, &reading)?.standing_in(upper_stand_in);
-            Result::Ok(DirLayer { layer: Arc::new(layer), root: root.handle })
+            Ok::<_, Error>(DirLayer { layer: Arc::new(layer), root: root.handle })
         };
         let (mut upper_layer, mut warnings) = (upper.map(open_upper).transpose()?, Vec::new());
         if let Some((layer, workdir)) = upper_layer.as_mut().zip(workdir) {

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use host::{Error, Result};
+use host::{Result, failure};
 use serde::{Deserialize, Serialize};
 
 use crate::options::Options;
@@ -38,7 +38,8 @@ impl Recipe {
         };
         let (again, warnings) = recipe.follow()?;
         if format!("{again:?}") != format!("{options:?}") {
-            return Err(Error::new("the mount's options cannot be passed on").remedy("remount it"));
+            return Err(failure!(Unsupported, "the mount's options cannot be passed on")
+                .remedy("remount it"));
         }
         recipe.unknown = warnings.len();
         Ok(recipe)
@@ -48,7 +49,7 @@ impl Recipe {
     pub fn options(&self) -> Result<Options> {
         let (options, warnings) = self.follow()?;
         if warnings.len() > self.unknown {
-            return Err(Error::new(format!("it would be {}", warnings.join(", and "))));
+            return Err(failure!(Unsupported, "it would be {}", warnings.join(", and ")));
         }
         Ok(options)
     }

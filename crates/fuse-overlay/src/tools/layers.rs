@@ -2,11 +2,11 @@
 
 use std::ffi::OsStr;
 use std::fs;
-use std::io::{ErrorKind, Write};
+use std::io::{self, Write};
 use std::path::Path;
 use std::sync::Arc;
 
-use host::{Error, Result};
+use host::{Error, ErrorKind, Result, failure};
 use layer::format::index::is_entry_name;
 use layer::has_temporary_modes;
 
@@ -179,7 +179,7 @@ impl Layers {
 
     fn in_use(&self) -> Error {
         let upper = self.options.upper.as_deref().unwrap_or(Path::new(""));
-        Error::new(format!("the upper layer {upper:?} is mounted")).remedy("unmount it first")
+        failure!(InUse, "the upper layer {upper:?} is mounted").remedy("unmount it first")
     }
 
     fn refuse_if_served(&self) -> Result<()> {
@@ -208,7 +208,9 @@ impl Layers {
             overlay.abandon();
         }
         let outcome = outcome?;
-        drained.map_err(|error| Error::new(format!("some changes are not durable: {error}")))?;
+        drained.map_err(|error| {
+            Error::io("some changes are not durable", error).with_kind(ErrorKind::NotDurable)
+        })?;
         Ok(outcome)
     }
 }
@@ -225,7 +227,7 @@ impl<'a> TemporaryDir<'a> {
     fn ensure(path: &'a Path) -> Result<Self> {
         match fs::create_dir(path) {
             Ok(()) => Ok(Self(Some(path))),
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(Self(None)),
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(Self(None)),
             Err(error) => Err(Error::io(format!("cannot create the workdir {path:?}"), error)
                 .remedy("name one on the upper's filesystem")),
         }

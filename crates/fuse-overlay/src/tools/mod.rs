@@ -27,7 +27,7 @@ pub use changes::{Change, ChangeKind, changes};
 pub use check::{Problem, ProblemKind};
 pub use export::export;
 pub use flatten::Flattened;
-use host::{Error, Result};
+use host::{Error, Result, failure};
 use layer::DirLayer;
 pub use layer::Outside;
 pub use layers::Layers;
@@ -62,7 +62,8 @@ impl<T> Context<T> for sys::Result<T> {
 }
 
 fn no_upper() -> Error {
-    Error::new("there is no upper layer, and so no change").remedy("name one with upperdir=DIR")
+    failure!(InvalidInput, "there is no upper layer, and so no change")
+        .remedy("name one with upperdir=DIR")
 }
 
 fn names_in(listing: &Listing) -> impl Iterator<Item = OsString> {

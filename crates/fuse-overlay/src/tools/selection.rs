@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::path::{Component, Path, PathBuf};
 
-use host::{Error, Result};
+use host::{Result, failure};
 
 use super::changes::{Changed, changed_nodes};
 use super::{Change, ChangeKind, Context, names_in};
@@ -79,7 +79,7 @@ impl Selection {
         let mut unknown = Vec::new();
         for path in self.paths() {
             if path.components().any(|it| it == Component::ParentDir) {
-                return Err(Error::new(format!("{path:?} has `..` in it")));
+                return Err(failure!(InvalidInput, "{path:?} has `..` in it"));
             }
             let names: Vec<_> = path.iter().skip(1).map(Into::into).collect();
             let mut merged = Some(tree.root.clone());
@@ -98,7 +98,7 @@ impl Selection {
         unknown.sort();
         match unknown.first() {
             Some(path) if unknown.len() == self.paths.len() => {
-                Err(Error::new(format!("neither the upper nor a lower layer has {path:?}"))
+                Err(failure!(NotFound, "neither the upper nor a lower layer has {path:?}")
                     .remedy("`tricklefs diff` lists the changes"))
             }
             _ => {

@@ -7,7 +7,7 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-use anyhow::{Context, Result, ensure};
+use host::{Context, Result, ensure};
 use oci_spec::image::Digest;
 use parking_lot::Mutex;
 
@@ -86,6 +86,7 @@ impl Cache {
         let found = self.load(image.source.as_ref(), Pull::IfMissing, progress).context(gone)?;
         ensure!(
             found.image.has_layers_of(image),
+            InvalidInput,
             "{gone}, and {} is another image by now",
             image.source
         );
@@ -200,7 +201,7 @@ impl Cache {
                 match (&mut *outcome, slot) {
                     (Ok(slots), Ok(slot)) => slots.push((position, slot)),
                     (Ok(_), Err(error)) => {
-                        *outcome = Err(error.context(format!("cannot unpack {label}")));
+                        *outcome = Err(error).context(format!("cannot unpack {label}"));
                         has_failed.store(true, Relaxed);
                     }
                     (Err(_), _) => {}

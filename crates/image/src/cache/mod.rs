@@ -12,7 +12,7 @@ use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use host::{Context, Result, ensure};
 use oci_spec::image::Digest;
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
@@ -80,6 +80,7 @@ impl Cache {
                 if let Ok(found) = parent.metadata() {
                     ensure!(
                         found.uid() == us,
+                        PermissionDenied,
                         "{} belongs to user {}",
                         parent.display(),
                         found.uid()
@@ -89,13 +90,14 @@ impl Cache {
             DirBuilder::new().recursive(true).mode(0o700).create(root)?;
             let root = root.canonicalize()?;
             let found = root.metadata()?;
-            ensure!(found.uid() == us, "it belongs to user {}", found.uid());
-            ensure!(found.mode() & 0o002 == 0, "other users can write to it");
+            ensure!(found.uid() == us, PermissionDenied, "it belongs to user {}", found.uid());
+            ensure!(found.mode() & 0o002 == 0, PermissionDenied, "other users can write to it");
             for part in [LAYERS, SOURCES, KEEPERS, STAGING] {
                 let found = private_directory(&root.join(part))?;
                 // The layers hold setuid programs, devices, and directories that anyone may write to.
                 ensure!(
                     found.is_dir() && found.uid() == us && found.mode() & 0o077 == 0,
+                    PermissionDenied,
                     "its {part} is not this user's alone"
                 );
             }
@@ -131,6 +133,7 @@ impl Cache {
         };
         ensure!(
             held.is_none() || path.join(FILES).is_dir() && path.join(FACTS).is_file(),
+            InvalidInput,
             "{} has been partly removed; remove the rest of it",
             path.display()
         );

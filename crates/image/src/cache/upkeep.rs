@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use host::{Context, Result};
 use serde::Serialize;
 
 use super::{Cache, FACTS, FILES, Facts, KEEPERS, LAYERS, Memo, SOURCES, read_json};

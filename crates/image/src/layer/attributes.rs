@@ -7,7 +7,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use host::{Context, Result, bail};
 use rustix::fs::{self, AtFlags, Gid, Mode, OFlags, Stat, Timespec, Timestamps, Uid, XattrFlags};
 use rustix::io::Errno;
 use tar::EntryType;
@@ -55,7 +55,8 @@ pub fn describe_default(dir: &File, owners: Owners) -> Result<()> {
 
 fn record(file: &File, value: &str) -> Result<()> {
     match fs::fsetxattr(file, RECORD, value.as_bytes(), XattrFlags::empty()) {
-        Err(Errno::NOTSUP) => anyhow::bail!(
+        Err(Errno::NOTSUP) => bail!(
+            Unsupported,
             "the cache's filesystem has no user xattrs, in which owners are recorded; \
              move the cache to one that has, such as ext4, XFS or btrfs"
         ),

@@ -10,7 +10,7 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use host::{Context, Error, Result};
 use rustix::fs::{
     AtFlags, FileType, Mode, OFlags, Timespec, fstat, linkat, lstat, mknodat, openat, symlinkat,
 };
@@ -98,7 +98,7 @@ pub fn links(tree: &mut Tree, links: &[(Vec<u8>, Vec<u8>)], below: &[PathBuf]) -
         }
         let earlier = copies.get(&target_path).and_then(|copy| copy.split_last());
         let earlier = earlier.map(|(&name, parent)| {
-            anyhow::Ok(tree.find(parent, name)?.map(|(dir, _)| (dir, name)))
+            Ok::<_, Error>(tree.find(parent, name)?.map(|(dir, _)| (dir, name)))
         });
         if let Some((old_dir, old_name)) = earlier.transpose()?.flatten() {
             linkat(&old_dir, old_name, tree.enter(parent)?, name, AtFlags::empty())?;

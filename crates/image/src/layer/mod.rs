@@ -12,10 +12,9 @@ use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use host::{Context, Error, Result, bail, ensure};
 use oci_spec::image::Digest;
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, linkat, makedev, mknodat, openat, symlinkat};
-use rustix::io::Errno;
 use tar::EntryType;
 
 pub use self::attributes::{Owners, recorded_owner};
@@ -149,14 +148,12 @@ impl Unpacker {
     fn unpack(&mut self, archive: &mut Reader<impl Read>) -> Result<()> {
         while let Some(entry) = archive.next_entry()? {
             self.add(&entry, archive).map_err(|error| {
-                let error = match error.downcast_ref::<Errno>() {
-                    Some(&Errno::NOSPC | &Errno::DQUOT) => {
-                        anyhow!("the cache's disk is full; prune the cache, or move it")
-                    }
-                    Some(&errno) => io::Error::from(errno).into(),
-                    None => error,
+                let error = match error.kind() {
+                    host::ErrorKind::NoSpace => error.remedy("prune the cache, or move it"),
+                    _ => error,
                 };
-                error.context(format!("at the entry {:?}", String::from_utf8_lossy(&entry.path)))
+                let entry = String::from_utf8_lossy(&entry.path);
+                Error::caused_by(format!("at the entry {entry:?}"), error)
             })?;
         }
         archive.finish()
@@ -166,14 +163,22 @@ impl Unpacker {
         self.tree.count_entry()?;
         let path = split(&entry.path)?;
         let Some((&name, parent)) = path.split_last() else {
-            ensure!(entry.kind == EntryType::Directory, "the root must be a directory");
+            ensure!(
+                entry.kind == EntryType::Directory,
+                InvalidInput,
+                "the root must be a directory"
+            );
             self.tree.leave()?;
             return self.describe_directory(&File::open(self.tree.path())?, entry);
         };
         if let Some(hidden) =
             name.strip_prefix(WHITEOUT).filter(|_| entry.kind != EntryType::Directory)
         {
-            ensure!(!matches!(hidden, b"" | b"." | b".."), "it is a whiteout for no name");
+            ensure!(
+                !matches!(hidden, b"" | b"." | b".."),
+                InvalidInput,
+                "it is a whiteout for no name"
+            );
             return self.create_file(parent, name).map(drop);
         }
         let owners = self.tree.owners;
@@ -189,7 +194,7 @@ impl Unpacker {
                 attributes::describe(&file, entry, owners)
             }
             EntryType::Symlink if entry.link.is_empty() || entry.link.contains(&0) => {
-                bail!("it is a symlink without a valid target")
+                bail!(InvalidInput, "it is a symlink without a valid target")
             }
             // This is what a whiteout is to every overlay.
             EntryType::Char if entry.device == (0, 0) => {
@@ -236,6 +241,7 @@ impl Unpacker {
         self.deferred_bytes += bytes + 100;
         ensure!(
             self.deferred_bytes <= limits::DEFERRED_BYTES,
+            InvalidInput,
             "its default ACLs and hard links into other layers pass the limit of 16 MiB"
         );
         Ok(())
@@ -252,6 +258,7 @@ impl Unpacker {
         };
         ensure!(
             !FileType::from_raw_mode(found.st_mode).is_dir(),
+            InvalidInput,
             "it is a hard link to a directory"
         );
         // GNU tar writes a file that it was given twice as a link to itself.

@@ -8,7 +8,7 @@ use std::fs::{self, File};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use host::{Context, Result, ensure};
 use rustix::fs::{
     AtFlags, CWD, FileType, Mode, OFlags, Stat, Timespec, fstat, mkdirat, openat, statat, unlinkat,
 };
@@ -26,11 +26,13 @@ pub fn split(path: &[u8]) -> Result<Vec<&[u8]>> {
         path.split(|&byte| byte == b'/').filter(|name| !matches!(*name, b"" | b".")).collect();
     ensure!(
         !names.contains(&&b".."[..]),
+        InvalidInput,
         "{:?} has `..` in it, which could lead out of the layer",
         String::from_utf8_lossy(path)
     );
     ensure!(
         names.len() <= limits::PATH_DEPTH,
+        InvalidInput,
         "it is nested past the limit of {}",
         limits::PATH_DEPTH
     );
@@ -89,7 +91,11 @@ impl Tree {
 
     pub fn count_entry(&mut self) -> Result<()> {
         self.entries += 1;
-        ensure!(self.entries <= limits::ENTRIES, "the layer passes the limit of 4,000,000 entries");
+        ensure!(
+            self.entries <= limits::ENTRIES,
+            InvalidInput,
+            "the layer passes the limit of 4,000,000 entries"
+        );
         Ok(())
     }
 
@@ -178,6 +184,7 @@ impl Tree {
                 }
                 _ => ensure!(
                     depth < limits::PATH_DEPTH,
+                    InvalidInput,
                     "it is nested past the limit of {}",
                     limits::PATH_DEPTH
                 ),
@@ -192,6 +199,7 @@ impl Tree {
                     symlinks += 1;
                     ensure!(
                         symlinks <= limits::SYMLINKS_IN_PATH,
+                        InvalidInput,
                         "the symlinks on its path form a loop"
                     );
                     if target.starts_with(b"/") {

@@ -1,6 +1,6 @@
 //! The output of `docker save` and `podman save`.
 
-use anyhow::Result;
+use host::Result;
 use oci_spec::image::Digest;
 use serde::Deserialize;
 

@@ -13,7 +13,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result, bail, ensure};
+use host::{Context, Result, bail, ensure};
 use oci_spec::image::{Arch, Digest, ImageConfiguration, Os};
 use serde::de::DeserializeOwned;
 
@@ -54,7 +54,7 @@ pub struct Contents {
 impl Source {
     pub fn parse(reference: &OsStr) -> Result<Self> {
         if let Some(name) = reference.to_str().filter(|it| it.starts_with(REGISTRY)) {
-            ensure!(name != REGISTRY, "a name must follow {REGISTRY}");
+            ensure!(name != REGISTRY, InvalidInput, "a name must follow {REGISTRY}");
             return Ok(Self::Registry(name.into()));
         }
         let whole = reference.as_bytes();
@@ -76,6 +76,7 @@ impl Source {
         match fs::metadata(reference) {
             Err(error) if error.kind() != std::io::ErrorKind::NotFound => Err(error.into()),
             _ => bail!(
+                InvalidInput,
                 "there is no such file or directory; for an image in a registry, put {REGISTRY} first"
             ),
         }
@@ -111,7 +112,10 @@ impl Source {
         };
         match Store::open(File::open(path)?, path, scratch)? {
             Opened::RootFilesystem(_) if name.is_some() => {
-                bail!("it is a tar of a root filesystem, which has no name; give the path alone")
+                bail!(
+                    InvalidInput,
+                    "it is a tar of a root filesystem, which has no name; give the path alone"
+                )
             }
             Opened::RootFilesystem(content) => {
                 let label = "it as a root filesystem".into();
@@ -122,6 +126,7 @@ impl Source {
             Opened::Image(store) if store.has(docker::MANIFEST) => docker::read(&store, name),
             Opened::Image(store) if store.has(oci::INDEX) => oci::read(&store, name),
             Opened::Image(_) => bail!(
+                InvalidInput,
                 "it has neither {} nor {}, so it is no image, or one that is cut short; \
                  a root filesystem in a directory is a layer as it is, for --lower",
                 oci::INDEX,
@@ -143,7 +148,11 @@ impl Blob {
     fn parse<T: DeserializeOwned>(self) -> Result<T> {
         let parse = || {
             let content = self.content?;
-            ensure!(content.len() <= limits::DOCUMENT_BYTES, "it passes the limit of 8 MiB");
+            ensure!(
+                content.len() <= limits::DOCUMENT_BYTES,
+                InvalidInput,
+                "it passes the limit of 8 MiB"
+            );
             let (mut input, mut text) =
                 (Digesting::like(self.digest.as_ref(), content)?, Vec::new());
             input.read_to_end(&mut text)?;
@@ -157,11 +166,16 @@ impl Blob {
 impl Contents {
     fn new(config: Blob, layers: impl ExactSizeIterator<Item = Blob>) -> Result<Self> {
         let count = layers.len();
-        ensure!(count > 0, "it has no layer");
-        ensure!(count <= limits::LAYERS, "its {count} layers pass the limit of {}", limits::LAYERS);
+        ensure!(count > 0, InvalidInput, "it has no layer");
+        ensure!(
+            count <= limits::LAYERS,
+            InvalidInput,
+            "its {count} layers pass the limit of {}",
+            limits::LAYERS
+        );
         let label = config.label.clone();
         let config: ImageConfiguration = config.parse()?;
-        ensure!(*config.os() == Os::Linux, "it is for {}, not for Linux", config.os());
+        ensure!(*config.os() == Os::Linux, Unsupported, "it is for {}, not for Linux", config.os());
         if *config.architecture() != Arch::default() {
             log::warn!(
                 "the image is for {:?}, and this machine is {}",
@@ -172,6 +186,7 @@ impl Contents {
         let digests = config.rootfs().diff_ids();
         ensure!(
             digests.len() == count,
+            InvalidInput,
             "{label} lists {} layers, and its manifest {count}",
             digests.len()
         );
@@ -203,10 +218,11 @@ fn choose<T>(mut images: Vec<(Vec<String>, T)>, wanted: Option<&str>) -> Result<
         images.retain(|(names, _)| {
             names.iter().any(|it| if has_exact { is_exact(it) } else { is_short_for(it) })
         });
-        ensure!(!images.is_empty(), "it has no image named {wanted}, only: {names}");
+        ensure!(!images.is_empty(), NotFound, "it has no image named {wanted}, only: {names}");
     }
     ensure!(
         images.len() <= 1,
+        InvalidInput,
         "it holds several images; put a colon and one of these names after the path: {names}"
     );
     images.pop().map(|(_, image)| image).context("it holds no image")

@@ -1,6 +1,6 @@
 //! The OCI image layout, in a directory or an archive.
 
-use anyhow::{Result, bail, ensure};
+use host::{Result, bail, ensure};
 use oci_spec::image::{
     ANNOTATION_REF_NAME, Arch, Descriptor, ImageIndex, ImageManifest, MediaType, Os, Platform,
 };
@@ -24,7 +24,7 @@ pub fn read(store: &Store, mut name: Option<&str>) -> Result<Contents> {
         }
         index = blob(store, chosen).parse()?;
     }
-    bail!("its indexes are nested past the limit of {}", limits::NESTED_INDEXES)
+    bail!(InvalidInput, "its indexes are nested past the limit of {}", limits::NESTED_INDEXES)
 }
 
 fn blob(store: &Store, descriptor: &Descriptor) -> Blob {
@@ -35,6 +35,7 @@ fn blob(store: &Store, descriptor: &Descriptor) -> Blob {
         let (found, stated) = (content.len(), descriptor.size());
         ensure!(
             found == stated,
+            InvalidInput,
             "it is damaged: it has {found} bytes, not {stated}; save or fetch the image again"
         );
         Ok(content)
@@ -49,7 +50,11 @@ fn names(descriptor: &Descriptor) -> Vec<String> {
 
 /// Each image that can run here, once, with its names.
 fn for_this_machine(listed: &[Descriptor]) -> Result<Vec<(Vec<String>, &Descriptor)>> {
-    ensure!(listed.len() <= limits::INDEX_ENTRIES, "an index passes the limit of 2,000 entries");
+    ensure!(
+        listed.len() <= limits::INDEX_ENTRIES,
+        InvalidInput,
+        "an index passes the limit of 2,000 entries"
+    );
     let is_native = |it: &Platform| *it.os() == Os::Linux && *it.architecture() == Arch::default();
     let mut usable: Vec<_> =
         listed.iter().filter(|it| it.platform().as_ref().is_none_or(is_native)).collect();
@@ -57,7 +62,12 @@ fn for_this_machine(listed: &[Descriptor]) -> Result<Vec<(Vec<String>, &Descript
         let platforms = listed.iter().flat_map(Descriptor::platform).take(20);
         let others: Vec<_> =
             platforms.map(|it| format!("{}/{}", it.os(), it.architecture())).collect();
-        bail!("it has no image for linux/{}, only for {}", Arch::default(), others.join(", "));
+        bail!(
+            NotFound,
+            "it has no image for linux/{}, only for {}",
+            Arch::default(),
+            others.join(", ")
+        );
     }
     // The oldest variant of an architecture runs on all of its processors.
     let variant = |it: &Descriptor| it.platform().as_ref().map(|it| it.variant().clone());

@@ -5,7 +5,7 @@ use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, ensure};
+use host::{Context, Result, ensure};
 
 const LAYOUT: &str = "layout";
 
@@ -31,6 +31,12 @@ pub fn pull(reference: &str, scratch: &Path) -> Result<PathBuf> {
     let output =
         skopeo.stdin(Stdio::null()).stdout(progress).output().context("cannot run skopeo")?;
     let complaint = String::from_utf8_lossy(&output.stderr);
-    ensure!(output.status.success(), "skopeo failed ({}): {}", output.status, complaint.trim());
+    ensure!(
+        output.status.success(),
+        Other,
+        "skopeo failed ({}): {}",
+        output.status,
+        complaint.trim()
+    );
     Ok(layout)
 }

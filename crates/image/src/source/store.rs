@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use host::{Context, Result, bail, ensure};
 use rustix::fs::{Mode, OFlags};
 use tar::EntryType;
 
@@ -85,7 +85,7 @@ impl Store {
             file = copy;
         }
         let whole = Slice::whole(file)?;
-        ensure!(whole.len() > 0, "it is empty");
+        ensure!(whole.len() > 0, InvalidInput, "it is empty");
         let (compression, input) = stream::decompress(whole.clone())?;
         let found = if compression == Compression::None {
             members(&mut Reader::new(whole.clone(), Slice::skip))?.map(|it| (whole.clone(), it))
@@ -118,10 +118,12 @@ impl Store {
             Self::Directory(dir) => {
                 let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
                 let file = match rustix::fs::open(dir.join(name), flags, Mode::empty()) {
-                    Err(errno) if errno.kind() == ErrorKind::NotFound => bail!(missing),
+                    Err(errno) if errno.kind() == ErrorKind::NotFound => {
+                        bail!(NotFound, "{missing}")
+                    }
                     file => File::from(file.map_err(io::Error::from)?),
                 };
-                ensure!(file.metadata()?.is_file(), "it is not a regular file");
+                ensure!(file.metadata()?.is_file(), InvalidInput, "it is not a regular file");
                 Ok(Slice::whole(file)?)
             }
             Self::Archive(archive, members) => {
@@ -134,7 +136,7 @@ impl Store {
                         Member::Data { .. } => return Err(cut_short()),
                     }
                 }
-                bail!("its links form a loop")
+                bail!(InvalidInput, "its links form a loop")
             }
         }
     }
@@ -186,6 +188,7 @@ fn members(archive: &mut Reader<impl Read>) -> Result<Option<HashMap<String, Mem
     }
     ensure!(
         archive.has_end_marker,
+        InvalidInput,
         "it is cut short, in or after {last:?}; save or fetch the image again"
     );
     archive.finish()?;

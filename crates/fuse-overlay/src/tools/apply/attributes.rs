@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
-use host::{Error, Result};
+use host::{Result, failure};
 use layer::Layer;
 use layer::format::{Override, acl, names};
 
@@ -42,7 +42,7 @@ impl Lost {
         {
             let problem =
                 format!("the lower layer cannot take the owner, mode or xattrs of {path:?}");
-            return Err(Error::new(problem)
+            return Err(failure!(Unsupported, "{problem}")
                 .remedy("run as root, or keep the lower on a filesystem like the upper's"));
         }
         Ok(self)

@@ -3,7 +3,7 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use host::{Error, Result};
+use host::{Result, failure};
 use layer::Layer;
 use serde::{Deserialize, Serialize};
 
@@ -51,12 +51,14 @@ pub fn check(lowers: &Lowers, shared: SharedLower, selection: &Selection) -> Res
     if let Some(other) = others.iter().find(|other| overlaps(other.describe())) {
         let problem =
             format!("changing the lower {:?} would also change {:?}", top.path, other.layer().path);
-        return Err(Error::new(problem).remedy("use separate directories, side by side"));
+        return Err(
+            failure!(InvalidInput, "{problem}").remedy("use separate directories, side by side")
+        );
     }
     let problem = match shared {
         SharedLower::Change => return Ok(()),
         _ if is_machine_root(top) && !selection.is_narrow() => {
-            return Err(Error::new("the topmost lower is /, this machine's own root")
+            return Err(failure!(Conflict, "the topmost lower is /, this machine's own root")
                 .remedy("name the paths to keep, such as `.`, or take all with --force"));
         }
         _ if is_in_engine_store(&path) => format!(
@@ -64,5 +66,6 @@ pub fn check(lowers: &Lowers, shared: SharedLower, selection: &Selection) -> Res
         ),
         _ => return Ok(()),
     };
-    Err(Error::new(problem).remedy("export the changes instead, or insist with --force"))
+    Err(failure!(Conflict, "{problem}")
+        .remedy("export the changes instead, or insist with --force"))
 }

@@ -29,7 +29,7 @@ use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 pub use guard::SharedLower;
-use host::{Error, Result};
+use host::{Error, Result, failure};
 use layer::{Cursor, DirLayer};
 use order::Step;
 pub(super) use plan::Plan;
@@ -111,7 +111,7 @@ impl From<Error> for Failure {
 pub fn check_live_apply(overlay: &Overlay) -> Result<()> {
     let upper = overlay.tree.writable().map_err(|_| read_only())?;
     if overlay.shares_upper() {
-        return Err(Error::new("another mount is using the upper layer")
+        return Err(failure!(InUse, "another mount is using the upper layer")
             .remedy("unmount that one, and close its files"));
     }
     let session = upper.session.get().map_err(cannot_write_workdir)?;
@@ -167,7 +167,7 @@ fn apply_paused(
     let mut has_index = plan::has_index_entries(tree).doing("read the index of", root)?;
     while std::mem::take(&mut has_index) || !plan.to_flatten.is_empty() {
         if let Some(path) = plan.to_flatten.iter().find(|&path| !flattened.insert(path.clone())) {
-            return Err(Error::new(format!("{path:?} keeps changing")).remedy("apply again"));
+            return Err(failure!(Conflict, "{path:?} keeps changing").remedy("apply again"));
         }
         let stranded = plan.merge.stranded.iter().map(|it| it.key).collect();
         let flatten = || make_self_contained(overlay, upper, &plan.to_flatten);
@@ -255,10 +255,8 @@ fn lock_top_lower(top: &DirLayer, selection: &Selection) -> Result<Option<Handle
     let lock = top.root.place().open(Access::Read).doing("open", &top.path)?;
     match lock.lock_soon() {
         Ok(true) => Ok(Some(lock)),
-        Ok(false) => {
-            Err(Error::new(format!("another apply or a mount is writing to {:?}", top.path))
-                .remedy("wait for it to end"))
-        }
+        Ok(false) => Err(failure!(InUse, "another apply or a mount is writing to {:?}", top.path)
+            .remedy("wait for it to end")),
         // NFS cannot lock a directory that is open for reading. The lock in the staging directory
         // then fails in the same way, before any real name changes.
         Err(_) => Ok(None),
@@ -310,11 +308,11 @@ fn cannot_write_workdir(errno: Errno) -> Error {
 }
 
 fn read_only() -> Error {
-    Error::new("the mount is read-only").remedy("unmount it, and name its layers")
+    failure!(InvalidInput, "the mount is read-only").remedy("unmount it, and name its layers")
 }
 
 /// A look at our own mount would wait for the apply to end.
 fn mounted_inside() -> Error {
-    Error::new("the overlay is mounted on or inside its own upper or work directory")
+    failure!(InvalidInput, "the overlay is mounted on or inside its own upper or work directory")
         .remedy("unmount it, and name its layers")
 }

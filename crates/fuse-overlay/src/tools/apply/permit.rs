@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use host::{Error, Result};
+use host::{Error, Result, failure};
 
 use crate::lower::{Lower, LowerEntry};
 use crate::node::Node;
@@ -135,7 +135,7 @@ impl Permit<'_> {
             || entry.stat.is_mountpoint
             || entry.stat.is_dir() && is_covered(&entry.stat)
         {
-            return Err(Error::new(format!("cannot remove {path:?} from the lower layer"))
+            return Err(failure!(InvalidInput, "cannot remove {path:?} from the lower layer")
                 .remedy("it holds a mount, the upper or the workdir; move that out first"));
         }
         let is_protected = || Ok(dir.stat.perm & STICKY != 0 && !is_ours(dir)? && !is_ours(entry)?);

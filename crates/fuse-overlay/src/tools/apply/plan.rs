@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use host::{Error, Result};
+use host::{Error, Result, failure};
 
 use super::order::{self, Step};
 use super::{SharedLower, guard, permit};
@@ -119,8 +119,11 @@ fn refuse_part_of_deeper_directory(merge: &Merge) -> Result<()> {
             && item.real_in_top().is_none()
     };
     merge.items.iter().find(is_partly_removed).map_or(Ok(()), |Item { path, .. }| {
-        Err(Error::new(format!("{path:?} was removed as a whole, and is not in the topmost lower"))
-            .remedy("take all of that directory, or none of it"))
+        Err(failure!(
+            InvalidInput,
+            "{path:?} was removed as a whole, and is not in the topmost lower"
+        )
+        .remedy("take all of that directory, or none of it"))
     })
 }
 
@@ -134,8 +137,11 @@ fn refuse_split_links(merge: &Merge) -> Result<()> {
         let first: &Item = first_names.entry(stat.identity()).or_insert(item);
         if first.take != item.take {
             let path = if item.is_taken() { &item.path } else { &first.path };
-            return Err(Error::new(format!("{path:?} has a hard link that would be left behind"))
-                .remedy("take all of its names, or unmount first"));
+            return Err(failure!(
+                InvalidInput,
+                "{path:?} has a hard link that would be left behind"
+            )
+            .remedy("take all of its names, or unmount first"));
         }
     }
     Ok(())
@@ -150,7 +156,7 @@ pub(super) fn refusal(conflicts: &[PathBuf]) -> Error {
     if let Some(path) = conflicts.iter().find(|path| path.ends_with(REPOSITORY)) {
         let problem =
             format!("the repository {path:?} has changed on both sides, so nothing was applied");
-        return Error::new(problem).remedy(
+        return failure!(Conflict, "{problem}").remedy(
             "leave all of it out with --exclude .git, and bring the run's commits over with git itself, \
              such as by `git bundle` inside the overlay",
         );
@@ -161,6 +167,6 @@ pub(super) fn refusal(conflicts: &[PathBuf]) -> Error {
         }
         _ => format!("{:?} has", conflicts.first().map_or(Path::new("/"), PathBuf::as_path)),
     };
-    Error::new(format!("{subject} changed in the lower layer meanwhile, so nothing was applied"))
+    failure!(Conflict, "{subject} changed in the lower layer meanwhile, so nothing was applied")
         .remedy("leave that out with --exclude, or take the run's version with --force, which saves the other")
 }
