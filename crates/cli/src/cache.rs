@@ -5,9 +5,8 @@ use std::process::ExitCode;
 
 use host::{Result, bail};
 use image_layers::{CachedLayer, Prune, Use};
-
-use crate::images;
-use crate::output::{self, HEADING, count, printable, size};
+use sandbox::images;
+use terminal::output::{self, HEADING, count, printable, size};
 
 /// List or prune the cache of unpacked image layers
 ///
@@ -77,8 +76,9 @@ fn print(layers: &[CachedLayer], total: &str) -> io::Result<()> {
 }
 
 fn print_json(layers: &[CachedLayer]) -> io::Result<()> {
-    let object =
-        |layer: &CachedLayer| Ok(output::json_with_path(serde_json::to_value(layer)?, &layer.path));
+    let object = |layer: &CachedLayer| {
+        Ok(crate::json::json_with_path(serde_json::to_value(layer)?, &layer.path))
+    };
     writeln!(
         io::stdout(),
         "{}",

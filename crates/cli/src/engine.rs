@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, FromArgMatches, Parser};
 use host::Result;
 
-use crate::{daemon, mount_options, remount};
+use crate::{mount_options, remount};
 
 /// Mount an overlay, with the command line of fuse-overlayfs
 #[derive(Parser)]
@@ -64,15 +64,15 @@ pub fn run(args: Args) -> Result<ExitCode> {
     }
     lists.extend(debug.then(|| "debug".into()));
     lists.extend(single_threaded.then(|| "threaded=0".into()));
-    let options = mount_options::for_mount(&lists)?;
-    let (options, mountpoint) = match second {
-        Some(mountpoint) if !first.as_os_str().is_empty() => (options.source(first), mountpoint),
-        second => (options, second.unwrap_or(first)),
-    };
-    if foreground || debug {
-        return daemon::serve(&options, &mountpoint, || ());
+    let mut setup = mount_options::for_mount(&lists)?;
+    if second.is_some() && !first.as_os_str().is_empty() {
+        setup.options = setup.options.source(&first);
     }
-    daemon::spawn(&options, &mountpoint)?;
+    let mountpoint = second.unwrap_or(first);
+    if foreground || debug {
+        return daemon::serve(setup, &mountpoint, || ());
+    }
+    daemon::spawn(setup, &mountpoint)?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -4,11 +4,9 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::CommandFactory;
 use clap_complete::Shell;
 use host::{Context, Result};
-
-use crate::{Cli, output};
+use terminal::output;
 
 /// Write man pages or shell completions
 #[derive(clap::Args)]
@@ -34,16 +32,16 @@ enum What {
     },
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
+pub fn run(args: Args, mut commands: clap::Command) -> Result<ExitCode> {
     match args.what {
         What::Completions { shell } => {
             // The generator panics on a closed pipe.
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), "tricklefs", &mut script);
+            clap_complete::generate(shell, &mut commands, "tricklefs", &mut script);
             output::stdout().write_all(&script)?;
         }
         What::Man { dir } => std::fs::create_dir_all(&dir)
-            .and_then(|()| clap_mangen::generate_to(Cli::command(), &dir))
+            .and_then(|()| clap_mangen::generate_to(commands, &dir))
             .with_context(|| format!("cannot write to {}", dir.display()))?,
     }
     Ok(ExitCode::SUCCESS)

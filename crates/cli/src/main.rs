@@ -1,42 +1,35 @@
 //! The `tricklefs` command.
 
-mod bench;
 mod cache;
-mod child;
 mod config;
-mod container;
-mod control;
-mod daemon;
 mod doctor;
 mod engine;
-mod exit;
 mod generate;
-mod images;
-mod keep;
-mod logging;
+mod image_args;
+mod json;
 mod mount;
 mod mount_options;
-mod mount_table;
-mod namespace;
-mod output;
 mod refresh;
 mod remount;
-mod restart;
-mod review;
 mod run;
-mod scratch;
 mod status;
 mod sync;
-mod sys;
 mod tools;
 mod tune;
 mod unmount;
 mod upgrade;
 
+use std::collections::HashSet;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
+use daemon::logging;
+use fuse_overlay::restart::Allocator;
 use host::Result;
+use terminal::exit;
+
+#[global_allocator]
+static ALLOCATOR: Allocator = Allocator;
 
 /// An overlay filesystem in userspace that unmounts at once and still makes your data durable
 #[derive(Parser)]
@@ -108,22 +101,22 @@ impl Command {
             Self::Check(args) => tools::check::run(args),
             Self::Cache(args) => cache::run(args),
             Self::Doctor(args) => doctor::run(args),
-            Self::Bench(args) => bench::run(args),
-            Self::Generate(args) => generate::run(args),
+            Self::Bench(args) => mount_options::parse(&args.options).and_then(|_| bench::run(args)),
+            Self::Generate(args) => generate::run(args, Cli::command()),
         }
     }
 }
 
 fn main() -> ExitCode {
-    logging::log_to(logging::Sink::Stderr, false);
+    logging::log_to(logging::Sink::Command(HashSet::new()), false);
     dispatch().unwrap_or_else(|error| exit::report(error).into())
 }
 
 fn dispatch() -> Result<ExitCode> {
-    sys::notice_child_exits()?;
+    host::child::notice_child_exits()?;
     let arguments: Vec<_> = std::env::args_os().collect();
-    if arguments.get(1).is_some_and(|first| first == restart::COMMAND) {
-        return restart::resume(&arguments[2..], daemon::take_over);
+    if arguments.get(1).is_some_and(|first| first == daemon::UPGRADE_ARGUMENT) {
+        return daemon::finish_upgrade(&arguments[2..]);
     }
     let commands = || Cli::command().get_subcommands().map(|it| it.get_name().into()).collect();
     if engine::recognises(&arguments, commands) {

@@ -6,12 +6,14 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+use daemon::Setup;
+use host::scratch::NewDirs;
 use host::{Context, Result, failure};
 use image_layers::Owners;
+use sandbox::images;
 
-use crate::images::{self, ImageArgs};
+use crate::image_args::ImageArgs;
 use crate::mount_options::{self, MountOptions};
-use crate::{daemon, sys};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -45,33 +47,31 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let mut options = args.settings.to_options()?;
-    options = args.lower.into_iter().fold(options, fuse_overlay::Options::lower);
-    if let Some(image) = args.image.load()? {
-        options = image.lowers.into_iter().fold(options, fuse_overlay::Options::lower);
-        if images::owners() == Owners::Recorded {
-            options.parse(images::RECORD_OWNERS)?;
-            images::fit_owners(&mut options)?;
-        }
-        sys::hold_for_life(image.locks);
+    let Setup { options, warnings, .. } = args.settings.to_setup()?;
+    let image = args.image.reference().map(images::load).transpose()?;
+    let mut options = images::stack(options, &args.lower, image.as_ref());
+    if image.is_some() && images::owners() == Owners::Recorded {
+        options.parse(images::RECORD_OWNERS)?;
+        images::fit_owners(&mut options)?;
     }
-    let mut created = Created::default();
+    let mut created = NewDirs::default();
     if let Some(upper) = args.upper.or_else(|| options.upper_dir().map(Into::into)) {
         let work = args.work.or_else(|| options.work_dir().map(Into::into));
         let work = work.map_or_else(|| beside(&upper), Ok)?;
         let is_new = !upper.exists();
-        created.ensure(&upper)?;
-        created.ensure(&work)?;
+        created.make(&upper, 0o777)?;
+        created.make(&work, 0o777)?;
         if let Some(lower) = options.lower_dirs().first().filter(|_| is_new) {
             take_after(lower, &upper)
                 .with_context(|| format!("cannot set up {}", upper.display()))?;
         }
         options = options.upper(upper).work(work);
     }
+    let setup = Setup { options, warnings, locks: image.map_or(Vec::new(), |it| it.locks) };
     if args.foreground {
-        return daemon::serve(&options, &args.mountpoint, || created.keep());
+        return daemon::serve(setup, &args.mountpoint, || created.keep());
     }
-    daemon::spawn(&options, &args.mountpoint)?;
+    daemon::spawn(setup, &args.mountpoint)?;
     created.keep();
     Ok(ExitCode::SUCCESS)
 }
@@ -94,38 +94,4 @@ fn take_after(lower: &Path, upper: &Path) -> io::Result<()> {
         log::debug!("{} stays this user's: {error}", upper.display());
     }
     fs::set_permissions(upper, Permissions::from_mode(model.mode() & 0o7777 | 0o700))
-}
-
-/// Directories that are removed again unless the mount succeeds.
-#[derive(Default)]
-struct Created(Vec<PathBuf>);
-
-impl Created {
-    fn ensure(&mut self, directory: &Path) -> Result<()> {
-        let is_missing = |path: &&Path| *path != Path::new("") && path.symlink_metadata().is_err();
-        let missing: Vec<_> = directory.ancestors().take_while(is_missing).collect();
-        for path in missing.into_iter().rev() {
-            // A path that ends in `..` exists once its parent does.
-            if path.file_name().is_some() && !path.is_dir() {
-                fs::create_dir(path)
-                    .with_context(|| format!("cannot create {}", path.display()))?;
-                self.0.push(path.to_owned());
-            }
-        }
-        Ok(())
-    }
-
-    fn keep(&mut self) {
-        self.0.clear();
-    }
-}
-
-impl Drop for Created {
-    fn drop(&mut self) {
-        for directory in self.0.iter().rev() {
-            if let Err(error) = fs::remove_dir(directory) {
-                log::warn!("cannot remove {}: {error}", directory.display());
-            }
-        }
-    }
 }

@@ -3,12 +3,13 @@
 use std::cell::OnceCell;
 use std::ffi::OsString;
 
+use daemon::Setup;
 use fuse_overlay::Options;
 use host::{ErrorKind, Result};
+use terminal::output;
+use terminal::output::HEADING;
 
 use crate::config::{Config, Section};
-use crate::logging;
-use crate::output::HEADING;
 
 /// `-o` and the budget flags, to be flattened into a command's arguments.
 #[derive(clap::Args, Debug)]
@@ -24,18 +25,15 @@ pub struct MountOptions {
 
 impl MountOptions {
     /// Like [`for_mount`], with the budget flags after `-o`. The caller adds the layers.
-    pub fn to_options(&self) -> Result<Options> {
+    pub fn to_setup(&self) -> Result<Setup> {
         let config = Config::load()?;
         configured(self.config.get_or_init(|| config), &self.lists())
     }
 
-    /// Sets the flags and the files' overrides once more, over options that came from elsewhere.
-    /// It repeats no warning.
-    pub fn reassert(&self, options: &mut Options) -> Result<()> {
-        for list in self.lists() {
-            options.parse(list)?;
-        }
-        self.config.get().map_or(Ok(()), |config| config.apply(Section::Overrides, options))
+    /// The flags and the files' overrides, to be set once more over options from elsewhere.
+    pub fn overrides(&self) -> Vec<OsString> {
+        let of_files = self.config.get().into_iter().flat_map(|it| it.options(Section::Overrides));
+        self.lists().into_iter().chain(of_files).collect()
     }
 
     fn lists(&self) -> Vec<OsString> {
@@ -92,34 +90,34 @@ impl BudgetFlags {
 
 /// The options of a mount: the arguments of each `-o`, between the defaults and the overrides of the
 /// configuration files.
-pub fn for_mount(lists: &[OsString]) -> Result<Options> {
+pub fn for_mount(lists: &[OsString]) -> Result<Setup> {
     configured(&Config::load()?, lists)
 }
 
-fn configured(config: &Config, lists: &[OsString]) -> Result<Options> {
-    let mut options = Options::new();
-    config.warnings.iter().cloned().for_each(logging::warn_of_mount);
-    config.apply(Section::Defaults, &mut options)?;
-    let mut options = parse_onto(options, lists)?;
-    config.apply(Section::Overrides, &mut options)?;
-    Ok(options)
-}
-
-/// Reads the arguments of each `-o` and the environment alone, and prints any warnings.
+/// Reads the arguments of each `-o` and the environment alone.
 pub fn parse(lists: &[OsString]) -> Result<Options> {
-    parse_onto(Options::new(), lists)
+    configured(&Config::default(), lists).map(|setup| setup.options)
 }
 
-fn parse_onto(mut options: Options, lists: &[OsString]) -> Result<Options> {
+/// Also prints the warnings.
+fn configured(config: &Config, lists: &[OsString]) -> Result<Setup> {
+    let (mut options, mut warnings) = (Options::new(), config.warnings.clone());
+    warnings.iter().for_each(output::warn);
+    config.options(Section::Defaults).try_for_each(|it| options.parse(it).map(drop))?;
     options.read_environment();
+    warnings.extend(add(&mut options, lists)?);
+    config.options(Section::Overrides).try_for_each(|it| options.parse(it).map(drop))?;
+    Ok(Setup { options, warnings, locks: Vec::new() })
+}
+
+/// Sets the arguments of each `-o`, and prints and returns the warnings.
+pub fn add(options: &mut Options, lists: &[OsString]) -> Result<Vec<String>> {
+    let mut warnings = Vec::new();
     for list in lists {
-        options
-            .parse(list)
-            .map_err(|error| error.with_kind(ErrorKind::Usage))?
-            .into_iter()
-            .for_each(logging::warn_of_mount);
+        let new = options.parse(list).map_err(|error| error.with_kind(ErrorKind::Usage))?;
+        warnings.extend(new.into_iter().inspect(|warning| output::warn(warning)));
     }
-    Ok(options)
+    Ok(warnings)
 }
 
 /// Every mount option, for `--help`.

@@ -3,10 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+use daemon::client::{self, Request};
 use fuse_overlay::Mountpoint;
 use host::Result;
-
-use crate::control::{self, Request};
 
 /// Show changes that were made directly in a lower layer
 ///
@@ -27,7 +26,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let daemon = control::reach(&args.mountpoint)?;
+    let daemon = client::reach(&args.mountpoint)?;
     let layout = &daemon.report.status.layout;
     let known = layout.mountpoint.iter().chain(&layout.lowers).map(PathBuf::from);
     let known = known.chain(Mountpoint::find(&args.mountpoint).map(|it| it.path().into()));

@@ -4,12 +4,12 @@ use std::ffi::OsString;
 use std::path::Path;
 use std::process::ExitCode;
 
+use daemon::client::{self, Found};
 use host::{Context, Result, bail, ensure};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, mount_remount};
+use terminal::output;
 
-use crate::control::{self, Found};
-use crate::output;
 use crate::sync::{self, Deadline, Progress};
 
 /// The names that set and clear each flag, and its bit in `statvfs`.
@@ -35,7 +35,7 @@ pub fn requested(lists: &[OsString]) -> Option<Vec<String>> {
 
 pub fn run(options: &[String], path: &Path) -> Result<ExitCode> {
     let shown = path.display();
-    let Found::Live(_, daemon) = control::find(path, control::PATIENCE)? else {
+    let Found::Live(_, daemon) = client::find(path, client::PATIENCE)? else {
         bail!(NotFound, "cannot remount {shown}: no daemon serves it here; see `tricklefs status`");
     };
     let now = rustix::fs::statvfs(path).with_context(|| format!("cannot examine {shown}"))?;

@@ -1,15 +1,13 @@
 //! `tricklefs sync`, and the waiting that `unmount --wait` shares with it.
 
-use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
+use daemon::client::{self, Backlog, Daemon, Request};
 use fuse_overlay::State;
 use host::Result;
-
-use crate::control::{self, Backlog, Daemon, Request};
-use crate::output;
+use terminal::output;
 
 /// Wait until a mount's changes are durable
 ///
@@ -35,7 +33,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let deadline = Deadline::after(args.timeout);
-    let mounts = control::select(args.mountpoint.as_deref(), deadline.patience())?;
+    let mounts = client::select(args.mountpoint.as_deref(), deadline.patience())?;
     let bar = if mounts.daemons.len() == 1 { Progress::Shown } else { Progress::Hidden };
     mounts.ask_each(|daemon| until_durable(daemon, deadline, bar), |_, _| Ok(()))?;
     Ok(ExitCode::SUCCESS)
@@ -63,7 +61,7 @@ impl Deadline {
     }
 
     pub fn patience(self) -> Duration {
-        self.silence().map_or(control::PATIENCE, |silence| silence.min(control::PATIENCE))
+        self.silence().map_or(client::PATIENCE, |silence| silence.min(client::PATIENCE))
     }
 }
 
@@ -76,56 +74,25 @@ pub enum Progress {
 
 /// Returns the state that the mount is in by then.
 pub fn until_durable(daemon: &Daemon, deadline: Deadline, progress: Progress) -> Result<State> {
-    let is_shown = progress == Progress::Shown && io::stderr().is_terminal();
-    let mut bar = is_shown.then(ProgressBar::default);
+    /// An fsync of a file takes about as long as writing this many bytes.
+    const WORK_PER_INODE: u64 = 64 << 10;
+    let bar = (progress == Progress::Shown).then(|| output::progress("[{bar:30}] {msg}"));
     daemon.follow(&Request::Sync, deadline.silence(), |left| {
         if deadline.remaining() == Some(Duration::ZERO) {
             let left = describe(left);
             host::bail!(TimedOut, "timed out with {left}; the flushing goes on");
         }
-        if let Some(bar) = &mut bar {
-            bar.show(left);
+        if let Some(bar) = &bar {
+            let work = left.bytes.saturating_add(left.inodes.saturating_mul(WORK_PER_INODE));
+            let most = bar.length().unwrap_or(1).max(work);
+            bar.set_length(most);
+            bar.set_position(most - work);
+            bar.set_message(describe(left));
         }
         Ok(())
     })
 }
 
 fn describe(left: Backlog) -> String {
-    let plural = if left.inodes == 1 { "" } else { "s" };
-    format!("{} in {} file{plural} left", output::size(left.bytes), left.inodes)
-}
-
-/// One line on the terminal, erased on drop.
-#[derive(Default)]
-struct ProgressBar {
-    most_work: u64,
-    columns: usize,
-}
-
-impl ProgressBar {
-    const WIDTH: u64 = 30;
-    /// An fsync of a file takes about as long as writing this many bytes.
-    const WORK_PER_INODE: u64 = 64 << 10;
-
-    fn show(&mut self, left: Backlog) {
-        let work = left.bytes.saturating_add(left.inodes.saturating_mul(Self::WORK_PER_INODE));
-        self.most_work = self.most_work.max(work).max(1);
-        let filled = (self.most_work - work).saturating_mul(Self::WIDTH) / self.most_work;
-        let bar: String = (0..Self::WIDTH).map(|at| if at < filled { '#' } else { '-' }).collect();
-        self.draw(&format!("[{bar}] {}", describe(left)));
-    }
-
-    /// Padding erases the previous line without an escape sequence, so any terminal will do.
-    fn draw(&mut self, line: &str) {
-        self.columns = self.columns.max(line.len());
-        output::to_stderr(&format!("{line:0$}\r", self.columns));
-    }
-}
-
-impl Drop for ProgressBar {
-    fn drop(&mut self) {
-        if self.columns > 0 {
-            self.draw("");
-        }
-    }
+    format!("{} in {} left", output::size(left.bytes), output::count(left.inodes, "file", "files"))
 }

@@ -4,13 +4,13 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use daemon::client::{self, Daemon, Request, Tuned};
 use fuse_overlay::Cap;
 use host::{ErrorKind, Result, bail};
+use terminal::output;
 use writeback::Budget;
 
-use crate::control::{self, Daemon, Request, Tuned};
 use crate::mount_options::BudgetFlags;
-use crate::output;
 
 /// Change the writeback budget or the disk cap of a mount, and print them
 ///
@@ -42,10 +42,10 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         args.options.splice(..0, first.to_string_lossy().split(',').map(Into::into));
     }
     let request = Request::Tune(settings(&args)?);
-    let mounts = control::select(args.mountpoint.as_deref(), control::PATIENCE)?;
+    let mounts = client::select(args.mountpoint.as_deref(), client::PATIENCE)?;
     let ask = |daemon: &Daemon| {
         daemon
-            .follow(&request, Some(control::PATIENCE), |_| bail!(Other, "the daemon made no sense"))
+            .follow(&request, Some(client::PATIENCE), |_| bail!(Other, "the daemon made no sense"))
     };
     mounts.ask_each(ask, |mountpoint, Tuned { budget, cap, warnings }| {
         warnings.iter().for_each(|warning| output::warn(output::printable(warning)));

@@ -4,13 +4,13 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
+use daemon::client::{self, Daemon, Found, Request, Silence};
 use fuse_overlay::{Mountpoint, State};
 use host::{Context, Result, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use terminal::output;
 
-use crate::control::{self, Daemon, Found, Request, Silence};
-use crate::output;
 use crate::sync::{self, Deadline, Progress};
 
 /// How long a silent daemon holds up an unmount that does not wait for the disk.
@@ -44,7 +44,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let deadline = Deadline::after(args.timeout);
     let patience = if args.wait { deadline.patience() } else { SILENCE };
     let unmount_here = |mountpoint: &Mountpoint| {
-        Ok(if args.lazy { mountpoint.detach() } else { mountpoint.unmount() }?)
+        if args.lazy { mountpoint.detach() } else { mountpoint.unmount() }
     };
     let unmount_served = |daemon: Daemon, unmount: &dyn Fn(&Daemon) -> Result<()>| {
         let flushed = flush_cache(&daemon, patience.max(SILENCE), deadline);
@@ -53,13 +53,13 @@ pub fn run(args: Args) -> Result<ExitCode> {
             return unmount(&daemon).and_then(|()| wait_for(daemon, deadline));
         }
         unmount(&daemon)?;
-        flushed.unwrap_or_else(|error| output::warn(error.to_string()));
+        flushed.unwrap_or_else(|error| output::warn(error));
         Ok(())
     };
-    match control::find(&args.mountpoint, patience)? {
+    match client::find(&args.mountpoint, patience)? {
         Found::Live(mountpoint, daemon) => unmount_served(*daemon, &|_| unmount_here(&mountpoint))?,
         Found::Elsewhere(census) if !args.wait || census.daemons.iter().any(Daemon::is_mounted) => {
-            let daemon = control::the_one_elsewhere(census, &args.mountpoint)?;
+            let daemon = client::the_one_elsewhere(census, &args.mountpoint)?;
             unmount_served(daemon, &|daemon| daemon.ask(&Request::Unmount { lazy: args.lazy }))?;
         }
         Found::Draining(census) | Found::Elsewhere(census) => {
@@ -80,7 +80,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
                 return Err(alive.explain()).context("not unmounted");
             }
             unmount_here(&mountpoint)?;
-            control::remove_dead_sockets();
+            client::remove_dead_sockets();
             ensure!(
                 !args.wait,
                 NotDurable,
@@ -95,7 +95,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
 /// Linux 6.1 and 6.12 drop the pages of a closed mapping that are still queued at an unmount.
 fn flush_cache(daemon: &Daemon, silence: Duration, deadline: Deadline) -> Result<()> {
     let start = Instant::now();
-    let flushed = daemon.flush_cache(silence, || {
+    let flushed = daemon.follow(&Request::FlushCache, Some(silence), |_| {
         // A short timeout limits the wait for the disk, and still lets the unmount happen.
         let is_late = deadline.remaining() == Some(Duration::ZERO) && start.elapsed() > SILENCE;
         ensure!(!is_late, TimedOut, "timed out");

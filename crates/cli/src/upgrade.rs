@@ -4,15 +4,14 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use daemon::client::{self, Daemon, Report};
 use host::Result;
-
-use crate::control::{self, Daemon, Report};
-use crate::output;
+use terminal::output;
 
 /// Hand live mounts over to this binary, without their users noticing
 ///
-/// If this binary cannot take a mount over, its old daemon goes on serving. Mounts of version 0.1.0,
-/// and those with restart=off, need a remount.
+/// If this binary cannot take a mount over, its old daemon goes on serving. A mount with
+/// restart=off needs a remount, and so does one whose version saves its state in another format.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -28,7 +27,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let mut mounts = control::select(args.mountpoint.as_deref(), control::PATIENCE)?;
+    let mut mounts = client::select(args.mountpoint.as_deref(), client::PATIENCE)?;
     // A daemon that is draining is about to exit.
     mounts.daemons.retain(|daemon| daemon.is_mounted() || !args.all);
     mounts.ask_each(Daemon::upgrade, |mountpoint, report: Report| {

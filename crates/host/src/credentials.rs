@@ -5,6 +5,7 @@ use std::fs;
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
 use crate::fs::Result;
+use crate::ids::IdKind;
 use crate::process::Owner;
 
 /// Whether process `pid` may keep a file of this owner setgid. `None` if we cannot see it.
@@ -18,29 +19,18 @@ pub fn keeps_setgid(pid: u32, file: Owner) -> Option<bool> {
 
 /// A capability counts only for files whose owner and group exist in its user namespace.
 fn has_power_over(pid: u32, file: Owner) -> bool {
-    let read = |process: &str, map| fs::read_to_string(format!("/proc/{process}/{map}"));
-    [("uid_map", file.uid), ("gid_map", file.gid)].into_iter().all(|(map, id)| {
-        match (read("self", map), read(&pid.to_string(), map)) {
-            // The kernel has no user namespaces.
-            (Err(_), _) => true,
-            (Ok(_), Err(_)) => false,
-            // The map of another namespace has our ids in its second column.
-            (Ok(_), Ok(theirs)) => shares_namespace(pid) || maps_to(&theirs, id),
-        }
-    })
+    let reaches = |kind: IdKind, id| match kind.map_of(pid) {
+        Ok(map) => shares_namespace(pid) || map.iter().any(|range| range.outside.contains(&id)),
+        // Unless the kernel has no user namespaces, the process is gone.
+        Err(_) => kind.map_of("self").is_err(),
+    };
+    reaches(IdKind::User, file.uid) && reaches(IdKind::Group, file.gid)
 }
 
 fn shares_namespace(pid: u32) -> bool {
     let [ours, theirs] = ["self", &pid.to_string()]
         .map(|process| fs::read_link(format!("/proc/{process}/ns/user")).ok());
     ours.is_some() && ours == theirs
-}
-
-fn maps_to(map: &str, id: u32) -> bool {
-    map.lines().any(|line| {
-        let numbers: Vec<u64> = line.split_whitespace().filter_map(|n| n.parse().ok()).collect();
-        matches!(numbers[..], [_, first, count] if (first..first + count).contains(&id.into()))
-    })
 }
 
 /// Makes disk quotas hold for this thread, and for the threads that it starts.

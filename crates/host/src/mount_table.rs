@@ -1,14 +1,17 @@
 //! /proc/PID/mountinfo. Reading it takes time in proportion to the number of mounts.
 
+use std::collections::HashSet;
 use std::ffi::OsString;
 use std::fmt::Display;
-use std::io;
+use std::fs;
+use std::io::{self, BufRead, BufReader};
 use std::os::unix::ffi::OsStringExt;
-use std::path::PathBuf;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
 /// One line of the table.
 #[derive(Debug, PartialEq, Eq, Hash)]
-pub struct MountEntry {
+pub struct Entry {
     /// Where it is mounted.
     pub path: PathBuf,
     /// The directory of the filesystem that shows there.
@@ -21,7 +24,7 @@ pub struct MountEntry {
     pub options: Vec<String>,
 }
 
-impl MountEntry {
+impl Entry {
     /// Whether it is a mount of tricklefs.
     pub fn is_overlay(&self) -> bool {
         self.kind == "fuse.tricklefs"
@@ -34,18 +37,64 @@ impl MountEntry {
 }
 
 /// The mounts that a process sees. `pid` may be `self`.
-pub fn mount_table(pid: impl Display) -> io::Result<Vec<MountEntry>> {
+pub fn of_process(pid: impl Display) -> io::Result<Vec<Entry>> {
     let table = std::fs::read(format!("/proc/{pid}/mountinfo"))?;
     Ok(table.split(|&byte| byte == b'\n').filter_map(parse).collect())
 }
 
-fn parse(line: &[u8]) -> Option<MountEntry> {
+pub fn read() -> io::Result<Vec<Entry>> {
+    of_process("self")
+}
+
+/// Without /proc there is no table, so no mount can be seen.
+pub fn visible() -> Vec<Entry> {
+    read().into_iter().flatten().collect()
+}
+
+pub fn overlays() -> Vec<Entry> {
+    visible().into_iter().filter(Entry::is_overlay).collect()
+}
+
+/// The overlays of each process that we may inspect, with the inode of its mount namespace.
+pub fn overlays_of_all_namespaces() -> Vec<(u64, Entry)> {
+    let mut seen = HashSet::new();
+    let overlays = |process: fs::DirEntry| {
+        let pid: u32 = process.file_name().to_str()?.parse().ok()?;
+        let namespace = fs::metadata(process.path().join("ns/mnt")).ok()?.ino();
+        // A process sees only the mounts below its root.
+        let view = (namespace, fs::read_link(process.path().join("root")).ok()?);
+        let table = (!seen.contains(&view)).then(|| of_process(pid))?.ok()?;
+        seen.insert(view);
+        Some(table.into_iter().filter(Entry::is_overlay).map(move |entry| (namespace, entry)))
+    };
+    fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(overlays).flatten().collect()
+}
+
+/// Whether we share the mount namespace of process 1. A mount's id, with which its line starts,
+/// belongs to one namespace, and anyone may read it.
+pub fn is_that_of_init() -> bool {
+    let first_line = |pid| {
+        let table = fs::File::open(format!("/proc/{pid}/mountinfo")).ok()?;
+        BufReader::new(table).split(b'\n').next()?.ok()
+    };
+    first_line("1").is_some_and(|line| Some(line) == first_line("self"))
+}
+
+/// The type of the filesystem that holds `path`.
+pub fn kind_at(path: &Path) -> io::Result<String> {
+    let path = path.canonicalize()?;
+    let holders = read()?.into_iter().filter(|entry| path.starts_with(&entry.path));
+    let innermost = holders.max_by_key(|entry| entry.path.as_os_str().len());
+    Ok(innermost.map_or_else(|| "an unknown filesystem".into(), |entry| entry.kind))
+}
+
+fn parse(line: &[u8]) -> Option<Entry> {
     let mut fields = line.split(|&byte| byte == b' ');
     let (major, minor) = str::from_utf8(fields.nth(2)?).ok()?.split_once(':')?;
     let (root, path) = (unescape(fields.next()?), unescape(fields.next()?));
     let mut fields = fields.skip_while(|&field| field != b"-");
     let (kind, options) = (fields.nth(1)?, String::from_utf8_lossy(fields.nth(1)?));
-    Some(MountEntry {
+    Some(Entry {
         path,
         root,
         device: rustix::fs::makedev(major.parse().ok()?, minor.parse().ok()?),
@@ -70,7 +119,7 @@ fn unescape(mut field: &[u8]) -> PathBuf {
 fn a_line_with_escapes_and_optional_fields() {
     let line =
         br"81 25 0:300 /r /a\040b\134c rw shared:1 master:2 - fuse.tricklefs src rw,user_id=7";
-    let expected = MountEntry {
+    let expected = Entry {
         path: r"/a b\c".into(),
         root: "/r".into(),
         device: rustix::fs::makedev(0, 300),

@@ -4,10 +4,12 @@ use std::fs;
 use std::os::fd::AsFd;
 
 use nix::unistd::{Gid, Uid, setfsgid, setfsuid};
-use rustix::process::{Resource, getegid, geteuid, getrlimit};
+use rustix::process::{Resource, Rlimit, getegid, geteuid, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
 use crate::fs::Result;
+use crate::ids::IdKind;
+pub use crate::sys::processes::use_one_heap;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Owner {
@@ -63,7 +65,7 @@ pub fn act_as<T>(owner: Owner, ours: Owner, action: impl FnOnce() -> Result<T>) 
 /// Whether we have CAP_SYS_ADMIN over the whole machine, not just in a user namespace.
 pub fn is_real_admin() -> bool {
     capabilities(None).is_ok_and(|held| held.effective.contains(CapabilitySet::SYS_ADMIN))
-        && crate::maps_id("uid_map", u32::MAX - 1)
+        && IdKind::User.has(u32::MAX - 1)
 }
 
 pub fn is_in_group(gid: u32) -> bool {
@@ -80,15 +82,12 @@ pub fn may_give_away_files() -> bool {
     capabilities(None).is_ok_and(|held| held.effective.contains(CapabilitySet::CHOWN))
 }
 
-pub fn in_user_namespace() -> bool {
-    !crate::maps_every_uid()
-}
-
 /// How many more bytes this process may map. `None` if there is no limit.
 pub fn address_space_left() -> Option<u64> {
     let limit = getrlimit(Resource::As).current?;
-    let statm = fs::read_to_string("/proc/self/statm").unwrap_or_default();
-    let pages: u64 = statm.split(' ').next().and_then(|pages| pages.parse().ok()).unwrap_or(0);
+    let mapped = || fs::read_to_string("/proc/self/statm").ok()?.split(' ').next()?.parse().ok();
+    // Without /proc, all of the limit counts as free.
+    let pages: u64 = mapped().unwrap_or(0);
     Some(limit.saturating_sub(pages * rustix::param::page_size() as u64))
 }
 
@@ -100,6 +99,13 @@ pub fn has_own_proc() -> bool {
 
 pub fn descriptor_limit() -> u64 {
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
+}
+
+pub fn raise_descriptor_limit() {
+    let limit = getrlimit(Resource::Nofile);
+    if let Err(errno) = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }) {
+        log::debug!("cannot raise the limit on open files: {errno}");
+    }
 }
 
 /// Once there are threads, each doubling of the descriptor table waits for an RCU grace period.

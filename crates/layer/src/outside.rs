@@ -1,15 +1,12 @@
 //! A helper outside the user namespace, for the groups and ACL entries that have no number inside.
 
 use std::ffi::OsStr;
-use std::io::{self, IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
+use std::io::{self};
 use std::os::fd::{AsFd, OwnedFd};
 
+use host::descriptors;
 use host::fs::{Access, Errno, Handle, Result, XattrFlags};
-use rustix::net::{
-    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketFlags, SocketType, recvmsg, send, sendmsg, socketpair,
-};
+use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType, send, socketpair};
 
 use crate::AsPlace;
 use crate::format::names::{ACCESS_ACL, DEFAULT_ACL};
@@ -51,29 +48,17 @@ impl Outside {
     }
 
     fn receive(&self) -> Result<(Vec<u8>, Option<OwnedFd>)> {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let (mut control, mut message) = (RecvAncillaryBuffer::new(&mut space), vec![0; LONGEST]);
-        let length = rustix::io::retry_on_intr(|| {
-            let into = &mut [IoSliceMut::new(&mut message)];
-            recvmsg(&self.0, into, &mut control, RecvFlags::CMSG_CLOEXEC)
-        })?;
-        message.truncate(length.bytes);
-        let file = control.drain().find_map(|message| match message {
-            RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
-            _ => None,
-        });
-        Ok((message, file))
+        let mut message = vec![0; LONGEST];
+        let (length, mut files) = descriptors::receive(&self.0, &mut message)?;
+        message.truncate(length);
+        Ok((message, files.pop()))
     }
 
     fn ask(&self, file: impl AsPlace, request: u8, name: &str, value: &[u8]) -> Result<Vec<u8>> {
         let file = file.as_place().on_disk().ok_or(Errno::OPNOTSUPP)?.open(Access::Path)?;
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let (mut control, files) = (SendAncillaryBuffer::new(&mut space), [file.as_fd()]);
-        control.push(SendAncillaryMessage::ScmRights(&files));
-        let head = [request, u8::from(name == DEFAULT_ACL)];
-        let message = [IoSlice::new(&head), IoSlice::new(value)];
+        let message = [&[request, u8::from(name == DEFAULT_ACL)], value].concat();
         // EPIPE would pass for a closed stdout, of which a command says nothing.
-        sendmsg(&self.0, &message, &mut control, SendFlags::NOSIGNAL).or(Err(Errno::CONNRESET))?;
+        descriptors::send(&self.0, &message, &[file.as_fd()]).or(Err(Errno::CONNRESET))?;
         let reply = self.receive()?.0;
         let (errno, value) = reply.split_first_chunk().ok_or(Errno::CONNRESET)?;
         match i32::from_le_bytes(*errno) {

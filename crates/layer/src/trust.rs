@@ -4,7 +4,7 @@
 //! real owner's word. docs/security.md has the rule.
 
 use host::fs::{FileType, Result, STICKY, Stat};
-use host::process::{self, Owner};
+use host::process::Owner;
 
 use crate::format::{Override, OwnerOverride, acl};
 
@@ -36,7 +36,7 @@ impl Records {
         Self {
             vouched_for,
             ours: Owner::current().uid,
-            unmapped: process::in_user_namespace().then_some(overflow.uid),
+            unmapped: host::ids::in_user_namespace().then_some(overflow.uid),
         }
     }
 

@@ -39,7 +39,7 @@ impl Share {
         let shared = device.and_then(|device| {
             let (major, minor) = (rustix::fs::major(device), rustix::fs::minor(device));
             // The last number is the layout's. Version 0.1.0 has another one, and a name without it.
-            let name = format!("writeback-budget-{}-{major}.{minor}-2", host::outer_uid());
+            let name = format!("writeback-budget-{}-{major}.{minor}-2", host::ids::outer_uid());
             // /dev/shm comes first because every process agrees on it, whatever its environment.
             let directories =
                 [Some("/dev/shm".into()), std::env::var_os("XDG_RUNTIME_DIR"), Some("/run".into())];

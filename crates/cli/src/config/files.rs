@@ -1,20 +1,17 @@
 //! Finding the configuration files, and deciding whether to read them.
 
-use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read};
+use std::io::{ErrorKind, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
+use host::privacy::{Trusting, first_open_to_others};
 use host::{Error, Result, ensure, failure};
 use rustix::process::geteuid;
 
 const MACHINES_FILE: &str = "/etc/tricklefs/config.toml";
 const LARGEST_FILE: u64 = 64 << 10;
-/// As many as the kernel follows.
-const MOST_SYMLINKS: u32 = 40;
 
 /// The machine's file, and then the user's.
 pub fn locations() -> Vec<PathBuf> {
@@ -28,22 +25,14 @@ fn config_home() -> Option<PathBuf> {
     let variable = |name| std::env::var_os(name).map(PathBuf::from).filter(|it| it.is_absolute());
     // An engine may clear the environment, and mount.fuse3 then sets HOME to /root.
     let is_ours = |home: &PathBuf| home.metadata().is_ok_and(|it| it.uid() == geteuid().as_raw());
-    let home = || variable("HOME").filter(is_ours).or_else(|| home_of(host::outer_uid()));
+    let home = || variable("HOME").filter(is_ours).or_else(|| home_of(host::ids::outer_uid()));
     variable("XDG_CONFIG_HOME").or_else(|| Some(home()?.join(".config")))
 }
 
-/// A static binary cannot load the modules behind getpwuid(3), so getent asks those.
 fn home_of(uid: u32) -> Option<PathBuf> {
-    let uid = uid.to_string();
-    let home_in = |accounts: Vec<u8>| {
-        accounts.split(|&byte| byte == b'\n').find_map(|line| {
-            let mut fields = line.split(|&byte| byte == b':');
-            let home = (fields.nth(2)? == uid.as_bytes()).then(|| fields.nth(2))??;
-            Some(PathBuf::from(OsStr::from_bytes(home))).filter(|home| home.is_absolute())
-        })
-    };
-    let remote = || home_in(Command::new("getent").args(["passwd", &uid]).output().ok()?.stdout);
-    fs::read("/etc/passwd").ok().and_then(home_in).or_else(remote)
+    let users = host::accounts::Table::with_user(uid);
+    Some(PathBuf::from(users.find(&uid.to_string())?.rest.get(2)?))
+        .filter(|home| home.is_absolute())
 }
 
 /// `None` if there is no file, or one that root must not believe.
@@ -59,9 +48,8 @@ pub fn read(path: &Path, warnings: &mut Vec<String>) -> Result<Option<String>> {
         }
         _ => {}
     }
-    let mut symlinks_left = MOST_SYMLINKS;
     if is_real_root()
-        && let Some(open) = open_to_others(path, &mut symlinks_left).map_err(failure)?
+        && let Some(open) = first_open_to_others(path, Trusting::Nobody).map_err(failure)?
     {
         warnings.push(format!(
             "ignoring {shown}, because a user other than root can change {}; \
@@ -92,29 +80,4 @@ pub fn read(path: &Path, warnings: &mut Vec<String>) -> Result<Option<String>> {
 /// The kernel's own files belong to the real root, whichever id it has in this namespace.
 fn is_real_root() -> bool {
     geteuid().is_root() && fs::metadata("/proc/sys").map_or(true, |it| it.uid() == 0)
-}
-
-/// The first thing on the way to `path` that a user other than root can change.
-///
-/// It goes down from the root, so what it has passed cannot change behind it.
-fn open_to_others(path: &Path, symlinks_left: &mut u32) -> io::Result<Option<PathBuf>> {
-    for step in path.ancestors().collect::<Vec<_>>().into_iter().rev() {
-        let found = step.symlink_metadata()?;
-        // In a sticky directory, others cannot replace what is root's.
-        let is_sticky = found.is_dir() && found.mode() & libc::S_ISVTX != 0;
-        let is_writable = found.mode() & 0o022 != 0 && !is_sticky && !found.is_symlink();
-        if found.uid() != 0 || is_writable {
-            return Ok(Some(step.into()));
-        }
-        if found.is_symlink() {
-            *symlinks_left = symlinks_left.checked_sub(1).ok_or(rustix::io::Errno::LOOP)?;
-            let target = step.with_file_name(step.read_link()?);
-            // With a final slash, lstat would follow a symlink unseen.
-            let target: PathBuf = target.components().collect();
-            if let Some(open) = open_to_others(&target, symlinks_left)? {
-                return Ok(Some(open));
-            }
-        }
-    }
-    Ok(None)
 }

@@ -5,39 +5,13 @@
 
 mod files;
 mod parse;
+mod setting;
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
-use fuse_overlay::Options;
 use host::{Error, Result};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Section {
-    Defaults,
-    Overrides,
-}
-
-impl Section {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Defaults => "defaults",
-            Self::Overrides => "overrides",
-        }
-    }
-}
-
-/// One key of a file.
-#[derive(Debug)]
-pub struct Setting {
-    pub section: Section,
-    pub key: String,
-    /// The value as the file spells it.
-    pub value: String,
-    /// `FILE:LINE`
-    pub origin: String,
-    /// The same for `-o`. `None` takes back a flag that has no opposite.
-    option: Option<String>,
-}
+pub use setting::{Section, Setting};
 
 #[derive(Debug, Default)]
 pub struct Config {
@@ -63,12 +37,10 @@ impl Config {
         Ok(config)
     }
 
-    pub fn apply(&self, section: Section, options: &mut Options) -> Result<()> {
-        let settings = self.in_force().filter(|setting| setting.section == section);
-        for option in settings.filter_map(|setting| setting.option.as_ref()) {
-            options.parse(option)?;
-        }
-        Ok(())
+    /// As `-o` would spell them.
+    pub fn options(&self, section: Section) -> impl Iterator<Item = OsString> {
+        let settings = self.in_force().filter(move |setting| setting.section == section);
+        settings.filter_map(|setting| setting.option.as_ref().map(Into::into))
     }
 
     /// The last setting of each key.

@@ -7,7 +7,7 @@ use host::{Context, Result, bail, ensure, failure};
 use toml::Spanned;
 use toml::de::{DeString, DeTable, DeValue};
 
-use super::{Section, Setting};
+use super::setting::{Section, Setting};
 
 const SECTIONS: [Section; 2] = [Section::Defaults, Section::Overrides];
 const LAYERS: [&str; 5] = ["lowerdir", "lowerdir+", "datadir+", "upperdir", "workdir"];
@@ -116,7 +116,7 @@ fn option(key: &str, spec: &OptionSpec, value: &DeValue) -> Result<Option<String
             InvalidInput,
             "{key} is a flag; write {key} = true or {key} = false"
         );
-        return Err(error.into());
+        return Err(error);
     }
     Ok(Some(option))
 }

@@ -2,8 +2,8 @@
 
 use host::failure;
 
-use super::Finding;
-use super::Verdict::{Limit, Problem};
+use super::finding::Finding;
+use super::finding::Verdict::{Limit, Problem};
 use crate::config::{Config, Setting};
 
 pub fn examine() -> Vec<Finding> {

@@ -4,13 +4,14 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 
 use fuse_overlay::{Mount, Options};
+use host::ids::IdKind;
+use host::namespace::{self, Ids};
+use host::scratch::{self, Scratch};
 use host::{Context, Result, Version, ensure};
 use rustix::process::geteuid;
 
-use super::Verdict::{self, Limit, Problem};
-use super::{Finding, in_child, require};
-use crate::namespace::{self, Ids, Kind};
-use crate::scratch::{self, Scratch};
+use super::finding::Verdict::{self, Limit, Problem};
+use super::finding::{Finding, in_child, require};
 
 const OLDEST_KERNEL: Version = [5, 10, 0];
 const FIRST_WITH_PASSTHROUGH: Version = [6, 9, 0];
@@ -106,8 +107,9 @@ fn fusermount() -> Result<String> {
 }
 
 fn subordinate_ids() -> Result<String> {
-    let [uids, gids] = [Kind::User, Kind::Group]
-        .map(|kind| kind.ranges().iter().map(|range| u64::from(range.count)).sum::<u64>());
+    let [uids, gids] = [IdKind::User, IdKind::Group].map(|kind| {
+        host::accounts::subordinate_ids(kind).iter().map(|range| range.len()).sum::<usize>()
+    });
     require(
         uids > 0 && gids > 0,
         "you have none, so chown fails inside `run`",
@@ -115,7 +117,9 @@ fn subordinate_ids() -> Result<String> {
          --add-subgids RANGE USER` with a free range such as 100000-165535",
     )?;
     require(
-        Kind::User.mapper().and(Kind::Group.mapper()).is_some(),
+        namespace::mapping_program(IdKind::User)
+            .and(namespace::mapping_program(IdKind::Group))
+            .is_some(),
         "newuidmap or newgidmap is missing, so chown fails inside `run`",
         "install the uidmap or shadow-utils package",
     )?;

@@ -1,20 +1,18 @@
 //! `tricklefs doctor`: what this machine and a filesystem allow, found out by trying.
 
 mod configuration;
+mod finding;
 mod machine;
 mod storage;
 
-use std::fmt::Display;
 use std::io::{self, Read, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use host::{Error, ErrorKind, Result, ensure};
-use nix::sched::CloneFlags;
-use serde::{Deserialize, Serialize};
-
-use crate::output::{self, BAD, GOOD, HEADING, NOTABLE, printable};
-use crate::{child, exit, scratch, sys};
+use finding::{Finding, Verdict};
+use host::{Result, ensure, scratch};
+use terminal::exit;
+use terminal::output::{self, BAD, GOOD, HEADING, NOTABLE, printable};
 
 /// Say what this machine and a filesystem allow, with a remedy for each problem
 ///
@@ -30,32 +28,6 @@ pub struct Args {
     /// Print the findings as JSON
     #[arg(long)]
     json: bool,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum Verdict {
-    Ok,
-    Limit,
-    Problem,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Finding {
-    check: String,
-    verdict: Verdict,
-    detail: String,
-    remedy: Option<String>,
-}
-
-impl Finding {
-    fn new(check: &str, if_failed: Verdict, outcome: Result<String>) -> Self {
-        let (verdict, (detail, remedy)) = match outcome {
-            Ok(detail) => (Verdict::Ok, (detail, None)),
-            Err(error) => (if_failed, error.into_parts()),
-        };
-        Self { check: check.to_owned(), verdict, detail, remedy }
-    }
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
@@ -105,21 +77,4 @@ fn print(out: &mut impl Write, title: &str, findings: &[Finding]) -> io::Result<
         }
     }
     Ok(())
-}
-
-/// Runs checks in a child, which may enter namespaces and start threads.
-fn in_child(checks: impl FnOnce() -> Vec<Finding>) -> Result<Vec<Finding>> {
-    let (mut reader, writer) = io::pipe()?;
-    let report = move || u8::from(serde_json::to_writer(writer, &checks()).is_err());
-    let examiner = sys::spawn(CloneFlags::empty(), report)?;
-    let mut json = Vec::new();
-    reader.read_to_end(&mut json)?;
-    let status = child::wait(examiner)?;
-    ensure!(status == 0, Other, "a check ended with status {status}");
-    Ok(serde_json::from_slice(&json)?)
-}
-
-/// A finding's failure, unless the machine `has` what is needed.
-fn require(has: bool, lack: impl Display, remedy: impl Into<String>) -> Result<()> {
-    if has { Ok(()) } else { Err(Error::new(ErrorKind::Unsupported, lack).remedy(remedy)) }
 }

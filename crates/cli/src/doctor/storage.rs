@@ -4,13 +4,13 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::Path;
 
-use host::{Context, Error, Result, failure};
+use host::scratch::Scratch;
+use host::{Context, Error, Result, failure, mount_table};
 use rustix::fs::{CWD, FileType, Mode, RenameFlags, XattrFlags};
+use terminal::output;
 
-use super::Finding;
-use super::Verdict::{Limit, Problem};
-use crate::scratch::Scratch;
-use crate::{mount_table, output};
+use super::finding::Finding;
+use super::finding::Verdict::{Limit, Problem};
 
 struct Ability {
     name: &'static str,
@@ -99,6 +99,10 @@ fn describe(dir: &Path) -> Result<String> {
     let kind = mount_table::kind_at(dir).context("cannot read the mount table in /proc")?;
     let volume = rustix::fs::statvfs(dir)?;
     let is_on_disk = !matches!(kind.as_str(), "tmpfs" | "ramfs");
-    super::require(is_on_disk, format!("{kind}, so nothing survives a restart"), LOCAL_DISK)?;
+    super::finding::require(
+        is_on_disk,
+        format!("{kind}, so nothing survives a restart"),
+        LOCAL_DISK,
+    )?;
     Ok(format!("{kind}, {} free", output::size(volume.f_bavail * volume.f_frsize)))
 }

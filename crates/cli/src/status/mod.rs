@@ -2,6 +2,7 @@
 
 mod histogram;
 mod prometheus;
+mod row;
 mod text;
 
 use std::io::{self, IsTerminal, Write};
@@ -9,13 +10,15 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use fuse_overlay::{Mountpoint, State};
+use daemon::client::{self, Census};
+use fuse_overlay::Mountpoint;
 use host::{Result, ensure};
+use row::Row;
+use sandbox::keep;
 use serde::Serialize;
+use terminal::output;
 
-use crate::container::Container;
-use crate::control::{self, Census, Daemon, Report, Silence, SilentMount};
-use crate::{keep, output, sync};
+use crate::sync;
 
 /// Show mounts and their backlog, draining and dead ones too
 #[derive(clap::Args)]
@@ -41,73 +44,6 @@ pub struct Args {
     interval: Duration,
     /// The mount to show in full [default: all, in brief]
     mountpoint: Option<PathBuf>,
-}
-
-#[derive(Serialize)]
-#[serde(untagged)]
-enum Row {
-    Answering {
-        pid: Option<i32>,
-        uid: u32,
-        #[serde(skip)]
-        id: String,
-        #[serde(flatten)]
-        report: Box<Report>,
-    },
-    Silent {
-        state: Silence,
-        mountpoint: String,
-        uid: Option<u32>,
-        device: u64,
-        container: Option<Container>,
-    },
-}
-
-impl Row {
-    fn answering(daemon: Daemon) -> Self {
-        let (pid, uid, id) = (daemon.pid, daemon.uid(), daemon.id());
-        Self::Answering { pid, uid, id, report: Box::new(daemon.report) }
-    }
-
-    fn silent(SilentMount { state, mountpoint, device, uid, .. }: SilentMount) -> Self {
-        let is_ours = uid.is_some_and(control::is_us);
-        let container = is_ours.then(|| Container::of(&mountpoint)).flatten();
-        let mountpoint = mountpoint.to_string_lossy().into_owned();
-        Self::Silent { state, mountpoint, uid, device, container }
-    }
-
-    fn uid(&self) -> Option<u32> {
-        match self {
-            Self::Answering { uid, .. } => Some(*uid),
-            Self::Silent { uid, .. } => *uid,
-        }
-    }
-
-    fn container(&self) -> Option<&Container> {
-        match self {
-            Self::Answering { report, .. } => report.container.as_ref(),
-            Self::Silent { container, .. } => container.as_ref(),
-        }
-    }
-
-    fn mountpoint(&self) -> &str {
-        match self {
-            Self::Answering { report, .. } => {
-                report.status.layout.mountpoint.as_deref().unwrap_or("-")
-            }
-            Self::Silent { mountpoint, .. } => mountpoint,
-        }
-    }
-
-    fn state(&self) -> &'static str {
-        match self {
-            Self::Answering { report, .. } if report.status.state == State::Mounted => "mounted",
-            Self::Answering { .. } => "draining",
-            Self::Silent { state: Silence::Dead, .. } => "dead",
-            Self::Silent { state: Silence::Unresponsive, .. } => "unresponsive",
-            Self::Silent { state: Silence::Unreachable, .. } => "unreachable",
-        }
-    }
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
@@ -164,7 +100,7 @@ fn json(value: &impl Serialize, on_one_line: bool) -> serde_json::Result<String>
 /// The run that is using a keep directory.
 fn run_in(dir: &Path) -> Result<Census> {
     let upper = dir.canonicalize()?.join(keep::UPPER);
-    let mut daemons = control::census(control::SEARCH_PATIENCE)?.daemons;
+    let mut daemons = client::census(client::SEARCH_PATIENCE)?.daemons;
     daemons.retain(|it| it.report.status.layout.upper.as_deref() == Some(&upper.to_string_lossy()));
     ensure!(
         !daemons.is_empty(),
@@ -177,9 +113,9 @@ fn run_in(dir: &Path) -> Result<Census> {
 
 fn rows(mountpoint: Option<&Path>) -> Result<Vec<Row>> {
     let Census { daemons, silent } = match mountpoint {
-        Some(dir) if Mountpoint::find(dir).is_err() && keep::has_record(dir) => run_in(dir)?,
-        Some(_) => control::select(mountpoint, control::SEARCH_PATIENCE)?,
-        None => control::census(control::SEARCH_PATIENCE)?,
+        Some(dir) if Mountpoint::find(dir).is_err() && keep::is_keep_directory(dir) => run_in(dir)?,
+        Some(_) => client::select(mountpoint, client::SEARCH_PATIENCE)?,
+        None => client::census(client::SEARCH_PATIENCE)?,
     };
     let answering = daemons.into_iter().map(Row::answering);
     let mut rows: Vec<_> = answering.chain(silent.into_iter().map(Row::silent)).collect();

@@ -3,9 +3,10 @@
 use std::collections::{HashMap, HashSet};
 
 use fuse_overlay::Status;
+use terminal::output::printable;
 
-use super::{Row, histogram};
-use crate::output::printable;
+use super::histogram;
+use super::row::Row;
 
 /// The name after `tricklefs_`, the help, and the value. A name that ends in `_total` is a counter.
 type Metric = (&'static str, &'static str, fn(&Status) -> f64);

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anstyle::Style;
+use daemon::client::{self, Report};
+use daemon::container::Container;
 use fuse_overlay::{State, Status};
 use serde_json::Value;
+use terminal::output::{BAD, GOOD, HEADING, NOTABLE, printable, size};
 
-use super::{Row, histogram};
-use crate::container::Container;
-use crate::control::{self, Report};
-use crate::output::{BAD, GOOD, HEADING, NOTABLE, printable, size};
+use super::histogram;
+use super::row::Row;
 
 const COLUMNS: [&str; 10] = [
     "STATE",
@@ -36,7 +37,7 @@ pub fn table(rows: &[Row]) -> String {
         let values = rows.iter().map(|row| cell(row).unwrap_or("-".into()));
         cells.iter_mut().zip(values).for_each(|(cells, value)| cells.push(value));
     };
-    if rows.iter().filter_map(Row::uid).any(|uid| !control::is_us(uid)) {
+    if rows.iter().filter_map(Row::uid).any(|uid| !client::is_us(uid)) {
         add_column("USER", |row| Some(row.uid()?.to_string()));
     }
     if rows.iter().any(|row| share_of_cap(row).is_some()) {

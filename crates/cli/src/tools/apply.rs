@@ -6,10 +6,12 @@ use std::process::ExitCode;
 
 use fuse_overlay::{Applied, ChangeKind, SharedLower};
 use host::{Result, ensure};
+use review::Choice;
+use terminal::output::{self, count};
 
-use super::{Intent, Target, TargetArgs, diff, escape};
-use crate::output::{self, count};
-use crate::review::Choice;
+use super::diff;
+use super::target::Target;
+use super::target_args::{Intent, TargetArgs};
 
 /// Keep the changes, or some of them: fold them into the topmost lower layer
 ///
@@ -76,7 +78,7 @@ fn warn_of_changes_elsewhere(target: &Target, choice: &Choice) -> Result<()> {
     if let Some(change) =
         target.changes(choice)?.changes.iter().find(|change| is_apart(&change.path))
     {
-        let path = escape(&change.path);
+        let path = output::escape_path(&change.path);
         output::warn(format!(
             "changes outside the last run's --overlay stay pending, such as {path}; name them as PATHs"
         ));

@@ -6,9 +6,10 @@ use std::process::ExitCode;
 use fuse_overlay::Problem;
 use host::Result;
 use serde_json::{Value, json};
+use terminal::output::{self, BAD, GOOD};
 
-use super::{TargetArgs, escape};
-use crate::output::{self, BAD, GOOD, json_with_path};
+use super::target_args::TargetArgs;
+use crate::json::json_with_path;
 
 const PROBLEMS_REMAIN: u8 = 4;
 
@@ -18,7 +19,7 @@ const PROBLEMS_REMAIN: u8 = 4;
 /// markers.
 #[derive(clap::Args)]
 #[command(
-    mut_arg("target", |arg| arg.help(super::UNMOUNTED_TARGET)),
+    mut_arg("target", |arg| arg.help(super::target_args::UNMOUNTED_TARGET)),
     after_help = "\
 Exit status: 0 no problem remains, 4 at least one does, 1 the check itself failed.
 
@@ -56,7 +57,7 @@ fn print(problems: &[Problem]) -> io::Result<()> {
     let mut out = output::stdout();
     for Problem { path, detail, repaired, .. } in problems {
         let (word, style) = if *repaired { ("repaired", GOOD) } else { ("problem", BAD) };
-        writeln!(out, "{style}{word}:{style:#} {}: {detail}", escape(path))?;
+        writeln!(out, "{style}{word}:{style:#} {}: {detail}", output::escape_path(path))?;
     }
     if problems.is_empty() { writeln!(out, "no problem found") } else { Ok(()) }
 }

@@ -3,8 +3,7 @@
 use std::io::{self, Write};
 
 use anstyle::{AnsiColor, Style};
-
-use crate::output::{self, BAD, GOOD, HEADING};
+use terminal::output::{self, BAD, GOOD, HEADING};
 
 /// Takes the output of a review, line by line.
 pub struct Colouring<W> {

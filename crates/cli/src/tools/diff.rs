@@ -7,12 +7,14 @@ use std::process::ExitCode;
 
 use fuse_overlay::{Change, ChangeKind};
 use host::Result;
+use review::{Choice, Conflicts, Listing, Review};
 use serde_json::{Value, json};
+use terminal::output::{self, BAD, GOOD, NOTABLE};
 
 use super::colour::Colouring;
-use super::{Intent, Target, TargetArgs, escape};
-use crate::output::{self, BAD, GOOD, NOTABLE, json_with_path};
-use crate::review::{Choice, Conflicts, Listing, Review};
+use super::target::Target;
+use super::target_args::{Intent, TargetArgs};
+use crate::json::json_with_path;
 
 /// Show what was added (A), changed (C) and deleted (D), as a list or a patch
 ///
@@ -94,7 +96,7 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
 
 pub(super) fn print_conflicts(conflicts: &[PathBuf]) {
     for path in conflicts {
-        output::note(format!("{BAD}conflict:{BAD:#} {}", escape(path)));
+        output::note(format!("{BAD}conflict:{BAD:#} {}", output::escape_path(path)));
     }
 }
 
@@ -110,7 +112,7 @@ pub(super) fn print(changes: &[Change]) -> io::Result<()> {
     let mut out = BufWriter::new(output::stdout());
     for Change { kind, path } in changes {
         let (letter, style) = letter(*kind);
-        writeln!(out, "{style}{letter}{style:#} {}", escape(path))?;
+        writeln!(out, "{style}{letter}{style:#} {}", output::escape_path(path))?;
     }
     out.flush()
 }

@@ -12,7 +12,8 @@ use rustix::fs::Access;
 
 use super::compress::Compression;
 use super::partial::Partial;
-use super::{Intent, Target, TargetArgs};
+use super::target::Target;
+use super::target_args::{Intent, TargetArgs};
 
 /// Write the changes as an OCI layer
 ///

@@ -4,9 +4,9 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use host::Result;
+use terminal::output::{self, count};
 
-use super::TargetArgs;
-use crate::output::{self, count};
+use super::target_args::TargetArgs;
 
 /// Rewrite an unmounted upper layer so that any overlay reads it
 ///
@@ -14,7 +14,7 @@ use crate::output::{self, count};
 /// kernel's form. The merged tree stays as it is. After an interruption, run it again.
 #[derive(clap::Args)]
 #[command(
-    mut_arg("target", |arg| arg.help(super::UNMOUNTED_TARGET)),
+    mut_arg("target", |arg| arg.help(super::target_args::UNMOUNTED_TARGET)),
     after_help = "\
 Examples:
   tricklefs flatten --lower base --upper changes

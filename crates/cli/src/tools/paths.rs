@@ -4,9 +4,8 @@ use std::path::{Component, Path, PathBuf};
 
 use fuse_overlay::Change;
 use host::{Context, Result, bail, failure};
-
-use crate::output;
-use crate::review::Choice;
+use review::Choice;
+use terminal::output;
 
 /// The directories that stand for the root of one tree: its mountpoint and its layers.
 pub struct Roots {
@@ -72,7 +71,7 @@ impl Roots {
         let dir = dir
             .to_str()
             .context("--exclude takes no slash in a directory whose path is not UTF-8")?;
-        Ok(format!("{}/{rest}", crate::review::escape_glob(dir.trim_end_matches('/'))))
+        Ok(format!("{}/{rest}", review::escape_glob(dir.trim_end_matches('/'))))
     }
 
     pub fn choice(&self, paths: &[PathBuf], excluded: &[String]) -> Result<Choice> {

@@ -3,13 +3,14 @@
 use std::io::Write;
 use std::path::PathBuf;
 
+use daemon::client::Daemon;
 use fuse_overlay::{Applied, Change, Layers, Options, Outside, Selected, SharedLower};
 use host::Result;
+use image_layers::Unpacked;
+use review::{Choice, Listing, Review};
+use sandbox::keep::Keep;
 
 use super::paths::Roots;
-use crate::control::Daemon;
-use crate::keep::Keep;
-use crate::review::{Choice, Listing, Review};
 
 pub enum Target {
     Live(Box<Daemon>),
@@ -19,8 +20,10 @@ pub enum Target {
 pub struct Unmounted {
     pub layers: Layers,
     options: Options,
-    /// It may hold the lock that keeps `tricklefs run` out.
+    /// May hold the lock that keeps `tricklefs run` out.
     keep: Option<Keep>,
+    /// Has the locks that keep the layers from being pruned.
+    _image: Option<Unpacked>,
 }
 
 impl Unmounted {
@@ -32,6 +35,7 @@ impl Unmounted {
 impl Target {
     pub fn unmounted(
         options: Options,
+        image: Option<Unpacked>,
         keep: Option<Keep>,
         outside: Option<Outside>,
     ) -> Result<Self> {
@@ -40,7 +44,7 @@ impl Target {
         if keep.is_some() {
             layers = layers.renewing_times();
         }
-        Ok(Self::Unmounted(Box::new(Unmounted { layers, options, keep })))
+        Ok(Self::Unmounted(Box::new(Unmounted { layers, options, keep, _image: image })))
     }
 
     /// Topmost first.

@@ -28,6 +28,7 @@ pub use negotiate::CAP_ENDS_PASSTHROUGH;
 use page_cache::{Mounted, PageCache};
 pub use root::Root;
 use transport::Transport;
+pub use workarounds::is_log_noise;
 
 use crate::ops::{Attempts, RestartCause};
 use crate::options::{Access, Feature};

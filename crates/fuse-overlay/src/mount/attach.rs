@@ -14,7 +14,6 @@ use rustix::process::{getegid, geteuid};
 
 use super::fusermount;
 use crate::options::MountFlags;
-use crate::sys::process;
 
 const DEVICE: &str = "/dev/fuse";
 
@@ -170,7 +169,7 @@ fn why_no_context() -> Option<&'static str> {
     if !has_selinux() {
         return Some("SELinux is off");
     }
-    process::in_user_namespace().then_some("the kernel takes none for FUSE in a user namespace")
+    host::ids::in_user_namespace().then_some("the kernel takes none for FUSE in a user namespace")
 }
 
 /// In doubt the context goes to the kernel, since dropping it would weaken a container's walls.

@@ -1,8 +1,7 @@
 //! Mounting and unmounting through the setuid helper, for a user without privilege.
 
 use std::ffi::{OsStr, OsString};
-use std::io::{self, IoSliceMut};
-use std::mem::MaybeUninit;
+use std::io::{self};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::net::UnixStream;
@@ -11,7 +10,6 @@ use std::process::{Command, Output, Stdio};
 
 use host::{Error, Result, failure};
 use nix::mount::MsFlags;
-use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 
 use super::mountpoint::BUSY_REMEDY;
 use crate::options::MountFlags;
@@ -90,12 +88,6 @@ fn failure(problem: &str, output: &Output) -> Error {
 
 /// The helper has exited, so the descriptor is there now or never.
 fn receive_descriptor(socket: &UnixStream) -> Option<OwnedFd> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut control = RecvAncillaryBuffer::new(&mut space);
-    let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-    recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut control, flags).ok()?;
-    control.drain().find_map(|message| match message {
-        RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
-        _ => None,
-    })
+    socket.set_nonblocking(true).ok()?;
+    host::descriptors::receive(socket, &mut [0]).ok()?.1.pop()
 }

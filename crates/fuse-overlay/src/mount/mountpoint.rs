@@ -3,7 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use host::{Error, MountEntry, Result, failure};
+use host::{Error, Result, failure, mount_table};
 use nix::errno::Errno;
 use nix::mount::{MntFlags, umount2};
 use rustix::fs::{AtFlags, CWD, Statx, StatxAttributes, StatxFlags, makedev, statx};
@@ -57,10 +57,11 @@ impl Mountpoint {
     /// Where the filesystem is now, if the mount or a directory above it has been moved.
     pub(super) fn follow(&self, root: Root) -> Self {
         let device_number = self.device_number;
-        let table = self.confirm().err().and_then(|_| host::mount_table("self").ok());
+        let table = self.confirm().err().and_then(|_| mount_table::read().ok());
         // Any other mount of it is a user's own, of a directory within.
         let shown = Path::new("/").join(if root == Root::Subdirectory { Root::NAME } else { "" });
-        let is_it = |entry: &MountEntry| entry.device == device_number && entry.root == shown;
+        let is_it =
+            |entry: &mount_table::Entry| entry.device == device_number && entry.root == shown;
         let moved = table.into_iter().flatten().find(is_it);
         moved.map_or_else(|| self.clone(), |entry| Self { path: entry.path, device_number })
     }

@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::path::Path;
 use std::sync::Arc;
 
+use host::ids::IdKind;
 use host::{Error, Result, failure};
 use layer::format::Override;
 use layer::format::names::Namespace;
@@ -115,14 +116,14 @@ pub(super) fn withdraw(session: &OwnSession, options: &Options) {
 /// Who is shown for an owner that the user namespace cannot map, in lower and in upper layers.
 fn stand_ins(options: &Options, unmapped: Owner) -> [Option<StandIn>; 2] {
     let ours = Owner::current();
-    let pick = |map, overflow, own, forced: bool| {
-        let replace = forced || !host::maps_id(map, overflow);
+    let pick = |kind: IdKind, overflow, own, forced: bool| {
+        let replace = forced || !kind.has(overflow);
         if replace { own } else { overflow }
     };
     let stand_in = |forced| {
         let shown = Owner {
-            uid: pick("uid_map", unmapped.uid, ours.uid, forced),
-            gid: pick("gid_map", unmapped.gid, ours.gid, forced),
+            uid: pick(IdKind::User, unmapped.uid, ours.uid, forced),
+            gid: pick(IdKind::Group, unmapped.gid, ours.gid, forced),
         };
         (shown != unmapped).then_some(StandIn { unmapped, shown })
     };

@@ -17,12 +17,14 @@ use host::{Error, Result};
 pub use recipe::Recipe;
 
 use crate::fuse::Server;
+pub use crate::fuse::is_log_noise;
 use crate::mount::{Device, Layout, Mount, Mountpoint};
 pub use crate::ops::RestartCause;
 use crate::options::Options;
 pub use crate::saved::schema::FORMAT;
 use crate::saved::schema::{Attachment, ControlSocket, Fd, Tuning};
 use crate::saved::{SINGLE, Saved, SavedDescriptors};
+pub use crate::sys::Allocator;
 use crate::sys::{self, Errno};
 
 /// What the last server has left.
@@ -93,6 +95,10 @@ impl Mount {
             tuned.parse(list)?;
             overlay.durability.writeback().tune(tuned.budget);
             overlay.quota.set_cap(tuned.cap);
+        }
+        // This costs a MiB for each thread. Where one server has died, another may.
+        if restart.cause != RestartCause::Upgrade {
+            sys::populate_request_buffers();
         }
         let mounted = mountpoint.as_ref().map(|at| (at.path().to_owned(), at.device_number()));
         let server = device

@@ -1,8 +1,11 @@
 //! The calls that no safe wrapper offers. All of the crate's `unsafe` is here.
 #![allow(unsafe_code)]
 
+use std::alloc::{GlobalAlloc, Layout, System};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::path::Path;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 
 use libc::c_long;
 use rustix::ioctl::{self, opcode};
@@ -54,12 +57,47 @@ pub fn fix_allocator_thresholds() {
     }
 }
 
-/// Keeps glibc from reserving 64 MiB of address space for each thread's heap.
-pub fn use_one_heap() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: mallopt takes no pointers and does its own locking.
-    unsafe {
-        libc::mallopt(libc::M_ARENA_MAX, 1);
+/// The system's allocator, which can also give memory to the buffers that fuser reads requests into.
+/// A daemon that is to restart makes it the global one.
+pub struct Allocator;
+
+static POPULATES_BUFFERS: AtomicBool = AtomicBool::new(false);
+
+/// If a server is killed while the kernel copies a request to pages that have no memory yet, that
+/// request fails and is not sent again. fuser lets only the allocator at a buffer before its use.
+pub fn populate_request_buffers() {
+    POPULATES_BUFFERS.store(true, SeqCst);
+}
+
+// SAFETY: each method passes its arguments on to `System`, and returns its result.
+unsafe impl GlobalAlloc for Allocator {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: `System` asks the same of the caller as this method does.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        // SAFETY: `System` asks the same of the caller as this method does.
+        unsafe { System.dealloc(block, layout) }
+    }
+
+    unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        // SAFETY: `System` asks the same of the caller as this method does.
+        unsafe { System.realloc(block, layout, size) }
+    }
+
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        const REQUEST_BUFFER: usize = 16 << 20;
+        const LONGEST_REQUEST: usize = (1 << 20) + 8192;
+        // SAFETY: `System` asks the same of the caller as this method does.
+        let block = unsafe { System.alloc_zeroed(layout) };
+        if layout.size() >= REQUEST_BUFFER && !block.is_null() && POPULATES_BUFFERS.load(SeqCst) {
+            for offset in (0..LONGEST_REQUEST).step_by(4096) {
+                // SAFETY: the byte is within the block, which nobody else has yet, and stays zero.
+                unsafe { block.add(offset).write_volatile(0) };
+            }
+        }
+        block
     }
 }
 

@@ -19,6 +19,7 @@ use std::sync::Arc;
 pub use baseline::{Baseline, Contents};
 pub use copy::{Copied, Original};
 pub use entries::{Arrival, Occupant};
+use host::ids::in_user_namespace;
 pub use index::Index;
 pub use journal::{Entry as JournalEntry, Journal};
 use layer::DirLayer;
@@ -30,7 +31,7 @@ pub use workdir::{Predecessors, STATE_DIR, Session, Staged, had_trusted_markers,
 
 pub use crate::saved::schema::Abilities;
 use crate::sync::Counter;
-use crate::sys::process::{Owner, in_user_namespace};
+use crate::sys::process::Owner;
 use crate::sys::{Errno, Filesystem, Handle, Place, Result, ResultExt, XattrFlags};
 
 /// A name in a directory, whether or not something has it.

@@ -25,6 +25,6 @@ pub fn of_journalled_ext4(device: u64) -> Option<Vec<String>> {
 
 /// The options that the mount table shows for a filesystem, if it is mounted in this namespace.
 pub fn in_mount_table(device: u64) -> Option<Vec<String>> {
-    let mut table = crate::mount_table("self").ok()?.into_iter();
+    let mut table = crate::mount_table::read().ok()?.into_iter();
     table.find(|entry| entry.device == device).map(|entry| entry.options)
 }

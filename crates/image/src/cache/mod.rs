@@ -93,10 +93,10 @@ impl Cache {
             ensure!(found.uid() == us, PermissionDenied, "it belongs to user {}", found.uid());
             ensure!(found.mode() & 0o002 == 0, PermissionDenied, "other users can write to it");
             for part in [LAYERS, SOURCES, KEEPERS, STAGING] {
-                let found = private_directory(&root.join(part))?;
+                make_private(&root.join(part))?;
                 // The layers hold setuid programs, devices, and directories that anyone may write to.
                 ensure!(
-                    found.is_dir() && found.uid() == us && found.mode() & 0o077 == 0,
+                    host::privacy::is_private(&root.join(part)),
                     PermissionDenied,
                     "its {part} is not this user's alone"
                 );
@@ -173,7 +173,7 @@ impl Cache {
     }
 }
 
-fn private_directory(path: &Path) -> io::Result<fs::Metadata> {
+fn make_private(path: &Path) -> io::Result<()> {
     match DirBuilder::new().mode(0o700).create(path) {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
         Err(error) => return Err(error),
@@ -183,7 +183,7 @@ fn private_directory(path: &Path) -> io::Result<fs::Metadata> {
             Err(errno) => return Err(errno.into()),
         },
     }
-    path.symlink_metadata()
+    Ok(())
 }
 
 /// `None` for a file that is missing, or that a power cut has emptied.

@@ -13,7 +13,7 @@ const SPARE_SPACE: u64 = 32 << 20;
 pub fn threads_that_fit(wanted: usize) -> io::Result<usize> {
     sys::fix_allocator_thresholds();
     let Some(left) = sys::process::address_space_left() else { return Ok(wanted) };
-    sys::use_one_heap();
+    sys::process::use_one_heap();
     match left.saturating_sub(SPARE_SPACE) / SPACE_PER_THREAD {
         0 => Err(io::Error::other("the limit on address space is too low; raise `ulimit -v`")),
         fit => Ok(wanted.min(fit as usize)),

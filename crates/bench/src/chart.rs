@@ -1,0 +1,132 @@
+//! The results as an SVG chart: a small panel of bars for each figure.
+
+use crate::contender::Family;
+use crate::results::{Figure, Results};
+use crate::sample::number;
+
+const COLUMNS: usize = 3;
+const MARGIN: usize = 20;
+const HEADER: usize = 76;
+const PANEL_WIDTH: usize = 310;
+const PANEL_TITLE: usize = 12;
+const PANEL_GAP: usize = 26;
+const LABEL_WIDTH: usize = 124;
+const LONGEST_BAR: f64 = 128.0;
+const ROW: usize = 15;
+
+/// The chart brings its own background, so it is legible even where the page's theme is not the system's.
+const STYLE: &str = "\
+text{font:11px system-ui,-apple-system,'Segoe UI',Helvetica,Arial,sans-serif;fill:#59636e}\
+.card{fill:#fff;stroke:#d1d9e0}.strong{fill:#1f2328;font-weight:600}.heading{font-size:16px}.range{stroke:#1f2328}\
+@media(prefers-color-scheme:dark){text{fill:#9198a1}.card{fill:#0d1117;stroke:#3d444d}\
+.strong{fill:#f0f6fc}.range{stroke:#f0f6fc}}";
+
+fn colour(family: Family) -> &'static str {
+    match family {
+        Family::Tricklefs => "#1f7ae0",
+        Family::Kernel => "#d9822b",
+        Family::KernelVolatile => "#e6b87d",
+        Family::FuseOverlayfs => "#a786c9",
+        Family::Plain => "#98a1ab",
+    }
+}
+
+/// A run with more figures than these is drawn with these alone: a few of each scenario.
+const HEADLINES: [&str; 14] = [
+    "unmount",
+    "durable",
+    "neighbour_fsync",
+    "rename",
+    "logger",
+    "read_1k",
+    "write_1k",
+    "mount_last",
+    "walk_first",
+    "read_again",
+    "unpack",
+    "copy_up",
+    "crowd",
+    "container_memory",
+];
+
+pub fn draw(results: &Results) -> String {
+    let all_fit = results.figures.len() <= HEADLINES.len();
+    let figures: Vec<_> = results
+        .figures
+        .iter()
+        .filter(|figure| all_fit || HEADLINES.contains(&&*figure.name))
+        .collect();
+    let panel_height = PANEL_TITLE + results.contenders.len() * ROW + PANEL_GAP;
+    let width = 2 * MARGIN + COLUMNS * PANEL_WIDTH;
+    let height = HEADER + figures.len().div_ceil(COLUMNS) * panel_height;
+    let mut svg = format!(
+        r#"<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" role="img">
+<title>Overlay filesystems compared by tricklefs bench</title>
+<style>{STYLE}</style>
+<rect class="card" x=".5" y=".5" width="{}" height="{}" rx="6"/>
+<text class="strong heading" x="{MARGIN}" y="30">Overlay filesystems compared: shorter is better</text>
+<text x="{MARGIN}" y="48">{}. Bars are medians, lines are ranges.</text>
+"#,
+        width - 1,
+        height - 1,
+        escape(&results.setting()),
+    );
+    for (index, figure) in figures.iter().enumerate() {
+        let (x, y) =
+            (MARGIN + index % COLUMNS * PANEL_WIDTH, HEADER + index / COLUMNS * panel_height);
+        svg += &format!(
+            "<g transform=\"translate({x} {y})\">\n{}</g>\n",
+            panel(figure, &results.contenders)
+        );
+    }
+    svg + "</svg>\n"
+}
+
+fn panel(figure: &Figure, contenders: &[(String, Family)]) -> String {
+    let rows: Vec<_> = contenders
+        .iter()
+        .enumerate()
+        .filter_map(|(index, (name, family))| Some((name, *family, figure.summary(index)?)))
+        .collect();
+    let medians = rows.iter().map(|(_, _, summary)| summary.median);
+    let largest = medians.filter(|median| median.is_finite()).fold(f64::MIN_POSITIVE, f64::max);
+    // Ranges are cut at the panel's edge, so that one outlier does not flatten every bar.
+    let x_of = |value: f64| LABEL_WIDTH as f64 + (value / largest * 0.9).min(1.0) * LONGEST_BAR;
+
+    let mut svg = format!(
+        "<text y=\"4\">{}: <tspan class=\"strong\">{}</tspan> ({})</text>\n",
+        figure.scenario.name(),
+        escape(&figure.title),
+        figure.unit.symbol()
+    );
+    for (row, (name, family, summary)) in rows.iter().enumerate() {
+        let top = PANEL_TITLE + row * ROW;
+        let class = if *family == Family::Tricklefs { " class=\"strong\"" } else { "" };
+        let text = |x: f64, words: &str| {
+            format!("<text{class} x=\"{x:.1}\" y=\"{}\">{}</text>", top + 10, escape(words))
+        };
+        svg += &text(0.0, name);
+        let mut end = x_of(0.0);
+        if summary.median.is_finite() {
+            let (length, fill) = ((x_of(summary.median) - end).max(1.0), colour(*family));
+            svg += &format!(
+                r#"<rect x="{end}" y="{}" width="{length:.1}" height="10" fill="{fill}"/>"#,
+                top + 1
+            );
+            end = x_of(summary.most);
+            svg += &format!(
+                r#"<path class="range" d="M{:.1} {}H{end:.1}"/>"#,
+                x_of(summary.least),
+                top + 6
+            );
+            end += 5.0;
+        }
+        svg += &text(end, &number(summary.median));
+        svg.push('\n');
+    }
+    svg
+}
+
+fn escape(text: &str) -> String {
+    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
+}

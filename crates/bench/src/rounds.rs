@@ -1,0 +1,127 @@
+//! Who is measured when.
+
+use std::fs::{self, File};
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use clap::ValueEnum;
+use host::fs::remove_tree;
+use host::{Context, Result, ensure};
+use terminal::output;
+
+use crate::args::Args;
+use crate::causes::Disk;
+use crate::contender::{Contender, SAMPLE, await_daemons};
+use crate::results::Results;
+use crate::scenarios::Scenario;
+use crate::workload::{self, EMPTY, MIB, Scale};
+
+const DEFAULT_ROUNDS: u32 = 5;
+/// Without `--rounds`, no round starts that would probably end later than this.
+const DEFAULT_TIME: Duration = Duration::from_secs(105);
+
+pub fn run(args: &Args, candidates: Vec<Contender>, results: &mut Results) -> Result<()> {
+    let start = Instant::now();
+    let scale = Scale(args.scale);
+    let mut scenarios = Scenario::value_variants().to_vec();
+    scenarios.retain(|scenario| args.scenarios.is_empty() || args.scenarios.contains(scenario));
+    check_space(scale)?;
+    results.show_progress("preparing");
+    workload::make_lowers(scale, scenarios.iter().any(|scenario| scenario.needs_tree()))
+        .context("cannot write the lower layers")?;
+    if scenarios.contains(&Scenario::Density) {
+        workload::make_libraries(scale).context("cannot write the lower layers")?;
+    }
+    let contenders = usable(candidates, results)?;
+    match in_isolation(|| Disk::examine(&contenders))? {
+        Ok(disk) => results.explain_by(&disk),
+        Err(error) => results.skip("the examination of the disk", &error.to_string()),
+    }
+
+    let rounds = args.rounds.unwrap_or(DEFAULT_ROUNDS);
+    let mut failed = Vec::new();
+    for round in 0..rounds {
+        let mut repeatable = Duration::ZERO;
+        for &scenario in &scenarios {
+            // It is by far the longest, and its figures are medians over many mounts already.
+            let once = scenario == Scenario::Mounts && args.rounds.is_none();
+            if once && round > 0 {
+                continue;
+            }
+            let began = Instant::now();
+            results.show_progress(&format!("round {} of {rounds}: {}", round + 1, scenario.name()));
+            // Each round starts with another contender, so that none always follows the same one.
+            for turn in 0..contenders.len() {
+                let index = (turn + round as usize) % contenders.len();
+                let contender = &contenders[index];
+                if !scenario.applies_to(contender) || failed.contains(&(scenario, index)) {
+                    continue;
+                }
+                match in_isolation(|| scenario.measure(contender, scale))? {
+                    Ok(samples) => results.record(scenario, index, samples),
+                    Err(error) => {
+                        failed.push((scenario, index));
+                        let what = format!("{} on {}", scenario.name(), contender.name);
+                        results.skip(&what, &error.to_string());
+                    }
+                }
+            }
+            repeatable += if once { Duration::ZERO } else { began.elapsed() };
+        }
+        results.rounds = round + 1;
+        if args.rounds.is_none()
+            && round + 1 < rounds
+            && start.elapsed() + repeatable > DEFAULT_TIME
+        {
+            let what = format!("{} of {rounds} rounds", rounds - round - 1);
+            results.skip(&what, "they do not fit in two minutes; ask for them with --rounds");
+            break;
+        }
+    }
+    results.progress.finish_and_clear();
+    Ok(())
+}
+
+fn check_space(scale: Scale) -> Result<()> {
+    let volume = rustix::fs::statvfs(".")?;
+    let (free, needed) = (volume.f_bavail * volume.f_frsize, scale.of(400 * MIB) as u64);
+    ensure!(
+        free >= needed,
+        NoSpace,
+        "the run needs {} and the filesystem has {} free; choose another --dir or a smaller --scale",
+        output::size(needed),
+        output::size(free)
+    );
+    Ok(())
+}
+
+/// Those that can mount and write here.
+fn usable(candidates: Vec<Contender>, results: &mut Results) -> Result<Vec<Contender>> {
+    let mut usable = Vec::new();
+    for contender in candidates {
+        let trial = || {
+            let mounted = contender.mount(EMPTY)?;
+            workload::fill(&mounted.path.join("trial"), 1).context("cannot write")?;
+            Ok(())
+        };
+        match in_isolation(trial)? {
+            Ok(()) => {
+                results.contenders.push((contender.name.clone(), contender.family));
+                usable.push(contender);
+            }
+            Err(error) => results.skip(&contender.name, &error.to_string()),
+        }
+    }
+    Ok(usable)
+}
+
+/// Runs one sample, and then leaves nothing of it for the next. The inner error is the sample's.
+fn in_isolation<T>(sample: impl FnOnce() -> Result<T>) -> Result<Result<T>> {
+    fs::create_dir(SAMPLE)?;
+    let outcome = sample();
+    await_daemons()?;
+    // Deleting the files drops their dirty pages, and the fsync commits the deletion.
+    remove_tree(Path::new(SAMPLE)).context("cannot clean up after a sample")?;
+    File::open(".")?.sync_all()?;
+    Ok(outcome)
+}

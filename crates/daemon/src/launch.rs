@@ -1,0 +1,221 @@
+//! Starting a daemon, and cutting it loose from its caller.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, PipeWriter, Write};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::path::Path;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use fuse_overlay::Mount;
+use fuse_overlay::restart::{Restart, Target};
+use host::{Context, Error, ErrorKind, Result, bail, child};
+use nix::sys::signal::Signal;
+use nix::sys::stat::{Mode, umask};
+use nix::sys::wait::{WaitStatus, waitpid};
+use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, setsid};
+use terminal::{exit, output};
+
+use crate::logging::{self, Sink};
+use crate::restart::{self, Supervised};
+use crate::server::{Server, Service};
+use crate::settings::{Patience, Settings, Setup, Stop};
+use crate::sys;
+
+/// What a new daemon tells its caller, unless it has an error to tell.
+const MOUNTED: u8 = 0;
+
+/// Mounts, calls `mounted`, and serves in the foreground until the overlay is unmounted.
+pub fn serve(setup: Setup, mountpoint: &Path, mounted: impl FnOnce()) -> Result<ExitCode> {
+    setup.options.check().map_err(|error| error.with_kind(ErrorKind::Usage))?;
+    let ready = || {
+        mounted();
+        Ok(())
+    };
+    let settings = Settings { setup, patience: Patience::Brief, stop: Stop::OnSignal };
+    live(settings, mountpoint, Sink::Stderr, ready).map(|()| ExitCode::SUCCESS)
+}
+
+/// Starts a daemon, and returns its pid once the overlay is mounted.
+///
+/// The call forks, so no thread may exist yet. The daemon keeps none of this process's descriptors,
+/// and exits once the overlay is unmounted and drained.
+pub fn spawn(setup: Setup, mountpoint: &Path) -> Result<Pid> {
+    start(setup, mountpoint, Stop::OnSignal)
+}
+
+/// A daemon that logs to our stderr, takes no signals, and unmounts when we are done or dead.
+pub struct TiedDaemon {
+    pid: Pid,
+    hangup: PipeWriter,
+}
+
+impl TiedDaemon {
+    /// As [`spawn`].
+    pub fn spawn(setup: Setup, mountpoint: &Path) -> Result<Self> {
+        let (watched, hangup) = io::pipe().context("cannot start the daemon")?;
+        Ok(Self { pid: start(setup, mountpoint, Stop::OnHangup(watched.as_raw_fd()))?, hangup })
+    }
+
+    /// Unmounts, and returns whether all changes then became durable. If not, the daemon has said why.
+    pub fn finish(self) -> Result<bool> {
+        drop(self.hangup);
+        Ok(child::wait(self.pid).context("cannot wait for the daemon")? == 0)
+    }
+}
+
+fn start(setup: Setup, mountpoint: &Path, stop: Stop) -> Result<Pid> {
+    setup.options.check().map_err(|error| error.with_kind(ErrorKind::Usage))?;
+    let (waiting, outcome) = io::pipe().context("cannot start the daemon")?;
+    let locks = setup.locks.iter().map(File::as_raw_fd);
+    let keep: Vec<_> = locks.chain(stop.descriptor()).chain([outcome.as_raw_fd()]).collect();
+    let settings = Settings { setup, patience: Patience::UntilDurable, stop };
+    let daemon = child::fork(|| {
+        let inherited = host::descriptors::take_descriptors(|number, _| keep.contains(&number));
+        let mut caller = Some(Caller { outcome, inherited });
+        let Err(error) = detached(settings, mountpoint, &mut caller) else { return 0 };
+        match caller {
+            // A caller that has gone needs no reason.
+            Some(mut caller) => drop(caller.outcome.write_all(error.to_string().as_bytes())),
+            None => report(&error),
+        }
+        exit::FAILURE
+    });
+    let daemon = daemon.context("cannot start the daemon")?;
+    let mut said = Vec::new();
+    BufReader::new(waiting)
+        .read_until(MOUNTED, &mut said)
+        .context("cannot hear from the daemon")?;
+    if said == [MOUNTED] {
+        return Ok(daemon);
+    }
+    match waitpid(daemon, None) {
+        _ if !said.is_empty() => bail!(Other, "{}", String::from_utf8_lossy(&said)),
+        Ok(WaitStatus::Signaled(_, signal, _)) => bail!(Other, "the daemon was killed by {signal}"),
+        _ => bail!(Other, "the daemon exited before it had mounted"),
+    }
+}
+
+/// For an error of [`Service::run`], which has written it to any log but stderr.
+fn report(error: &Error) {
+    if logging::is_to_stderr() {
+        output::error(error);
+    }
+}
+
+fn detached(settings: Settings, mountpoint: &Path, caller: &mut Option<Caller>) -> Result<()> {
+    setsid().context("cannot start a session")?;
+    let null = File::options().read(true).write(true).open("/dev/null");
+    // A bare chroot has no /dev/null. Any descriptor that takes no writes will do.
+    let null = null.or_else(|_| File::open("/")).context("cannot open /dev/null")?;
+    let stop = settings.stop;
+    let ready = || caller.take().map_or(Ok(()), |caller| caller.release(null, stop));
+    let sink = if stop == Stop::OnSignal { Sink::Syslog } else { Sink::Stderr };
+    live(settings, mountpoint, sink, ready)
+}
+
+fn live(
+    mut settings: Settings,
+    mountpoint: &Path,
+    sink: Sink,
+    ready: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    let mounted_device = descriptor_number(mountpoint)
+        .map(|number| {
+            sys::duplicate(number).with_context(|| format!("cannot use /dev/fd/{number}"))
+        })
+        .transpose()?;
+    logging::log_mount(&mut settings.setup, sink);
+    prepare_process().context("cannot set up the daemon")?;
+    // Where huge pages are the default, each thread's request buffer would occupy a whole one.
+    if let Err(errno) = nix::sys::prctl::set_thp_disable(true) {
+        log::debug!("cannot do without huge pages: {errno}");
+    }
+    let (settings, mut warnings) = (Arc::new(settings), Vec::new());
+    let options = &settings.setup.options;
+    let supervised =
+        options.restarts().then(|| restart::start(settings.clone(), restore)).transpose();
+    let supervised = supervised.unwrap_or_else(|error| {
+        warnings.push(format!("this mount cannot outlive its daemon: {error}"));
+        None
+    });
+    let service = Service::new().context("cannot set up the daemon")?;
+
+    let mount = match (mounted_device, supervised.is_some()) {
+        (Some(device), true) => Mount::restartable(options, Target::Device(device)),
+        (None, true) => Mount::restartable(options, Target::Directory(mountpoint)),
+        (Some(device), false) => Mount::from_device(options, device),
+        (None, false) => Mount::new(options, mountpoint),
+    }?;
+    warnings.extend(mount.warnings());
+    warnings.iter().for_each(|warning| logging::warn_of_mount(warning));
+    // Only now: the layers may be named relative to the caller's directory, or by its descriptors.
+    if let Err(error) = std::env::set_current_dir("/") {
+        log::warn!("cannot leave the current directory: {error}");
+    }
+    service.run(Server::new(mount, settings, supervised, warnings), None, ready)
+}
+
+/// Serves a mount in place of the last server, and logs any error.
+fn restore(settings: Arc<Settings>, supervised: Supervised, restart: Restart) -> Result<()> {
+    if !logging::is_to_stderr() {
+        log_panics();
+    }
+    host::process::use_one_heap();
+    let restored = Service::new()
+        .map_err(Error::from)
+        .and_then(|service| Ok((service, Mount::restore(&settings.setup.options, restart)?)));
+    let (service, (mount, socket)) = restored.inspect_err(|error| {
+        log::error!("cannot take the mount over, and that ends it: {error}")
+    })?;
+    let warnings = mount.warnings();
+    service
+        .run(Server::new(mount, settings, Some(supervised), warnings), socket, || Ok(()))
+        .inspect_err(report)
+}
+
+/// What a new binary does when a supervisor has run it, given the arguments after the first.
+pub fn finish_upgrade(arguments: &[OsString]) -> Result<ExitCode> {
+    restart::finish(arguments, restore)
+}
+
+fn log_panics() {
+    std::panic::set_hook(Box::new(|panic| log::error!("{panic}")));
+}
+
+/// The N of `/dev/fd/N`, unless that is a directory to mount on.
+fn descriptor_number(mountpoint: &Path) -> Option<RawFd> {
+    let number = mountpoint.to_str()?.strip_prefix("/dev/fd/")?.parse().ok()?;
+    (!mountpoint.is_dir()).then_some(number)
+}
+
+fn prepare_process() -> io::Result<()> {
+    // The kernel has applied the umask of whoever creates a file.
+    umask(Mode::empty());
+    // Past RLIMIT_FSIZE a write should fail, not take the whole mount with it.
+    sys::ignore_signal(Signal::SIGXFSZ)?;
+    host::process::raise_descriptor_limit();
+    host::process::use_one_heap();
+    Ok(())
+}
+
+/// All that ties a new daemon to the program that started it.
+struct Caller {
+    outcome: PipeWriter,
+    inherited: Vec<OwnedFd>,
+}
+
+impl Caller {
+    /// Engines read our output to its end, so every descriptor of theirs must go.
+    fn release(mut self, null: File, stop: Stop) -> Result<()> {
+        drop(self.inherited);
+        dup2_stdin(&null)?;
+        dup2_stdout(&null)?;
+        if stop == Stop::OnSignal {
+            dup2_stderr(&null)?;
+            log_panics();
+        }
+        self.outcome.write_all(&[MOUNTED]).context("the caller has gone before the mount was ready")
+    }
+}

@@ -1,0 +1,180 @@
+//! The process that starts a mount's servers, one after the other. The supervisor has one thread,
+//! and sleeps while a server lives.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::process::CommandExt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use fuse_overlay::restart::{Restart, RestartCause};
+use host::descriptors::{keep_descriptors_on_exec, take_descriptors};
+use host::{Result, child};
+use nix::sys::signal::{SigSet, Signal, raise};
+use nix::unistd::{Pid, getpid};
+use terminal::exit;
+
+use super::manifest::command;
+use super::server_exit::{self, Exit};
+use super::shared::{SharedState, Stage, Supervised};
+use crate::logging;
+use crate::settings::{History, Settings};
+use crate::sys::{self, Watch};
+
+/// After this many early deaths in a row, the mount ends.
+const MOST_EARLY_DEATHS: u32 = 30;
+/// A fault sooner than this is an early death. A SIGKILL is one only before the server is serving.
+const EARLY: Duration = Duration::from_secs(1);
+/// For a machine that is out of memory or processes.
+const RETRY_DELAY: Duration = Duration::from_millis(100);
+const FORWARDED: [Signal; 3] = [Signal::SIGINT, Signal::SIGHUP, Signal::SIGTERM];
+
+pub(super) struct Supervisor {
+    pub watch: &'static Watch<SharedState>,
+    settings: Arc<Settings>,
+    pub history: History,
+    restore: Restore,
+    early_deaths: u32,
+}
+
+/// Serves a mount in place of the last server.
+pub type Restore = fn(Arc<Settings>, Supervised, Restart) -> Result<()>;
+
+enum Forked {
+    Supervisor { server: Pid },
+    Server(Supervised),
+}
+
+/// Makes this process the supervisor, and returns in its first server, with [`FORWARDED`] blocked.
+/// No thread may exist yet. After an error there is still only this process.
+pub fn start(settings: Arc<Settings>, restore: Restore) -> io::Result<Supervised> {
+    fuse_overlay::restart::reserve_descriptors(&settings.setup.options);
+    let mut supervisor = Supervisor::new(settings, History::default(), restore)?;
+    match supervisor.fork()? {
+        Forked::Server(supervised) => Ok(supervised),
+        Forked::Supervisor { server } => supervisor.supervise(server),
+    }
+}
+
+impl Supervisor {
+    pub fn new(settings: Arc<Settings>, history: History, restore: Restore) -> io::Result<Self> {
+        Ok(Self { watch: Watch::new()?, settings, history, restore, early_deaths: 0 })
+    }
+
+    fn fork(&self) -> io::Result<Forked> {
+        let (supervisor, forwarded) = (getpid(), SigSet::from_iter(FORWARDED));
+        forwarded.thread_block()?;
+        self.watch.shared.enter(Stage::Starting);
+        let Some(server) = self.watch.fork()? else {
+            sys::forward_signals(&FORWARDED, None);
+            return Ok(Forked::Server(Supervised {
+                supervisor,
+                watch: self.watch,
+                history: self.history,
+            }));
+        };
+        sys::forward_signals(&FORWARDED, Some(server));
+        // Only a bad argument fails, and returning an error from here on would make a second server.
+        forwarded.thread_unblock().ok();
+        Ok(Forked::Supervisor { server })
+    }
+
+    /// Never returns, so nothing that the first server owns is dropped a second time.
+    pub fn supervise(&mut self, mut server: Pid) -> ! {
+        loop {
+            let started = Instant::now();
+            let cause = self.outlive(server);
+            if cause != RestartCause::Upgrade {
+                let is_early = self.watch.shared.is_at(Stage::Starting)
+                    || cause == RestartCause::Fault && started.elapsed() < EARLY;
+                self.early_deaths = if is_early { self.early_deaths + 1 } else { 0 };
+                self.history.restarts += 1;
+            }
+            server = self.replace(cause);
+        }
+    }
+
+    /// Returns once the server has died and may be replaced. Exits if the mount is over.
+    fn outlive(&self, server: Pid) -> RestartCause {
+        let shared = &self.watch.shared;
+        self.watch.wait(server);
+        if shared.is_at(Stage::Finished) {
+            sys::leave_descriptor_table();
+            self.watch.answer();
+            std::process::exit(child::wait(server).unwrap_or(exit::FAILURE).into());
+        }
+        // Signals wait for the next server. Only a bad argument fails.
+        SigSet::from_iter(FORWARDED).thread_block().ok();
+        let signal = match server_exit::wait(server) {
+            _ if shared.is_at(Stage::Upgrading) => {
+                let error = self.exec_new_binary();
+                log::error!("cannot run the new binary, so this one goes on: {error}");
+                return RestartCause::Upgrade;
+            }
+            Exit::Status(status) => std::process::exit(status.into()),
+            Exit::Signal(signal) => signal,
+        };
+        let died = format!("the server, process {server}, was killed by {signal}");
+        match (shared.state.load(SeqCst), shared.can_resend.load(SeqCst)) {
+            (0, _) => self.end_mount(signal),
+            (_, 0) => {
+                log::error!("{died}, and that ends the mount: a restart needs Linux 6.9 or later");
+                self.end_mount(signal)
+            }
+            _ => log::warn!("{died}; starting another"),
+        }
+        if signal == Signal::SIGKILL { RestartCause::Killed } else { RestartCause::Fault }
+    }
+
+    pub fn replace(&mut self, cause: RestartCause) -> Pid {
+        while self.early_deaths < MOST_EARLY_DEATHS {
+            match self.fork() {
+                Ok(Forked::Supervisor { server }) => return server,
+                Ok(Forked::Server(supervised)) => self.restore(supervised, cause),
+                Err(error) => log::warn!("cannot start another server: {error}"),
+            }
+            self.early_deaths += 1;
+            std::thread::sleep(RETRY_DELAY);
+        }
+        log::error!(
+            "the server keeps dying, {MOST_EARLY_DEATHS} times in a row now, and that ends the \
+             mount; unmount it and mount again"
+        );
+        server_exit::abort_connection(self.watch.shared.device.load(SeqCst));
+        std::process::exit(exit::FAILURE.into())
+    }
+
+    fn restore(&self, supervised: Supervised, cause: RestartCause) -> ! {
+        let Settings { setup, stop, .. } = &*self.settings;
+        let locks = setup.locks.iter().map(File::as_raw_fd);
+        let common: Vec<_> = locks.chain(logging::descriptor()).chain(stop.descriptor()).collect();
+        child::exit_with(|| {
+            let descriptors = take_descriptors(|number, _| common.contains(&number));
+            let restart =
+                Restart { descriptors, state: self.watch.shared.state.load(SeqCst), cause };
+            (self.restore)(self.settings.clone(), supervised, restart).map_or(exit::FAILURE, |()| 0)
+        })
+    }
+
+    /// Becomes the binary that the last server has named, or else returns why not.
+    fn exec_new_binary(&self) -> io::Error {
+        let SharedState { binary, manifest, .. } = &self.watch.shared;
+        keep_descriptors_on_exec(true);
+        let error = command(binary.load(SeqCst), &manifest.load(SeqCst).to_string()).exec();
+        keep_descriptors_on_exec(false);
+        // The attempt has put back the default action.
+        sys::ignore_signal(Signal::SIGPIPE).err().unwrap_or(error)
+    }
+
+    /// Ends as the server did, as far as that takes no core dump.
+    fn end_mount(&self, signal: Signal) -> ! {
+        server_exit::abort_connection(self.watch.shared.device.load(SeqCst));
+        if signal == Signal::SIGKILL {
+            // If the signal cannot be raised, the status below says the same.
+            raise(signal).ok();
+        }
+        std::process::exit(128 + signal as i32)
+    }
+}

@@ -1,0 +1,80 @@
+//! The answer to each control request.
+
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+use std::{io, thread};
+
+use fuse_overlay::{Mount, State};
+use host::{Context, Result};
+
+use super::state::Server;
+use super::{tools, upgrade};
+use crate::control::protocol::{self, Backlog, Reply, Request, Tuned, reply};
+
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Runs on a thread of its own, and may block.
+pub fn answer(server: &Server, client: &UnixStream, request: Request) -> io::Result<()> {
+    let mount = &server.mount;
+    match request {
+        Request::Status => reply(client, Ok(server.report())),
+        Request::Sync => reply(client, sync(mount, client)),
+        Request::Tune(settings) => reply(client, tune(server, &settings)),
+        Request::Refresh(paths) => {
+            let paths: Vec<_> = paths.into_iter().map(PathBuf::from).collect();
+            reply(client, mount.refresh(&paths))
+        }
+        Request::FlushCache => reply(client, flush_cache(mount, client)),
+        Request::Unmount { lazy } => {
+            let unmount = if lazy { Mount::detach } else { Mount::unmount };
+            reply(client, unmount(mount))
+        }
+        Request::Upgrade => upgrade::answer(server, client),
+        Request::Tool(choice, action) => tools::answer(mount, client, &choice, action),
+        Request::Export { latest_mtime } => tools::export(mount, client, latest_mtime),
+    }
+}
+
+/// The progress says only that the daemon is alive, so that the client can tell slow from stopped.
+fn flush_cache(mount: &Mount, client: &UnixStream) -> Result<()> {
+    let (sender, outcome) = mpsc::channel();
+    thread::scope(|scope| {
+        thread::Builder::new().spawn_scoped(scope, move || sender.send(mount.flush_cache()))?;
+        loop {
+            match outcome.recv_timeout(PROGRESS_INTERVAL) {
+                Err(RecvTimeoutError::Timeout) => {
+                    protocol::send(client, &Reply::<()>::Progress(Backlog::default()))?;
+                }
+                flushed => return flushed.context("the flush has panicked")?,
+            }
+        }
+    })
+}
+
+fn sync(mount: &Mount, client: &UnixStream) -> Result<State> {
+    let barrier = mount.barrier()?;
+    loop {
+        let progress = barrier.wait(PROGRESS_INTERVAL).context("some changes are not durable")?;
+        if progress.done {
+            return Ok(mount.state());
+        }
+        let backlog = Backlog { bytes: progress.bytes_left, inodes: progress.inodes_left };
+        protocol::send(client, &Reply::<()>::Progress(backlog))?;
+    }
+}
+
+fn tune(server: &Server, settings: &[(String, String)]) -> Result<Tuned> {
+    let (mount, _turn) = (&server.mount, server.tuning.lock());
+    let mut tuned = Tuned { budget: mount.budget(), cap: mount.cap(), warnings: Vec::new() };
+    for (name, value) in settings {
+        tuned.set(name, value)?;
+    }
+    if tuned.cap != mount.cap() {
+        tuned.warnings = mount.set_cap(tuned.cap)?;
+        tuned.warnings.iter().for_each(|warning| log::warn!("{warning}"));
+    }
+    mount.tune(tuned.budget.clone());
+    Ok(tuned)
+}

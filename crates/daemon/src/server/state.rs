@@ -1,0 +1,55 @@
+//! All that a server knows.
+
+use std::sync::{Arc, OnceLock};
+
+use fuse_overlay::Mount;
+use parking_lot::Mutex;
+
+use crate::container::Container;
+use crate::control::protocol::{self, PROTOCOL, Report};
+use crate::restart::Supervised;
+use crate::settings::{History, Settings};
+
+pub struct Server {
+    pub mount: Mount,
+    pub settings: Arc<Settings>,
+    pub supervised: Option<Supervised>,
+    /// The fallbacks that this server has taken.
+    warnings: Vec<String>,
+    /// Looked up on demand, because the cost grows with the number of containers.
+    container: OnceLock<Option<Container>>,
+    /// Held while a `tune` reads and sets the budget.
+    pub tuning: Mutex<()>,
+    pub upgrading: Mutex<()>,
+}
+
+impl Server {
+    pub fn new(
+        mount: Mount,
+        settings: Arc<Settings>,
+        supervised: Option<Supervised>,
+        warnings: Vec<String>,
+    ) -> Self {
+        let (container, tuning, upgrading) = Default::default();
+        Self { mount, settings, supervised, warnings, container, tuning, upgrading }
+    }
+
+    pub fn report(&self) -> Report {
+        let (mount, supervised) = (&self.mount, self.supervised.as_ref());
+        let container = self.container.get_or_init(|| Container::of(mount.mountpoint()?.path()));
+        Report {
+            protocol: PROTOCOL,
+            status: mount.status(),
+            device: mount.device_number(),
+            mount_namespace: protocol::mount_namespace(),
+            warnings: [&self.settings.setup.warnings[..], &self.warnings].concat(),
+            container: container.clone(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            history: supervised.map_or(History::default(), |it| it.history),
+            restartable: supervised.is_some_and(Supervised::has_supervisor)
+                && mount.can_resend()
+                && mount.state_descriptor().is_some(),
+            saved_bytes: mount.saved_bytes(),
+        }
+    }
+}

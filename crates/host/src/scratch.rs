@@ -1,0 +1,85 @@
+//! Directories that are removed again: temporary ones, and those made for something that then fails.
+
+use std::fs::{self, DirBuilder};
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use crate::fs::remove_tree;
+use crate::{Context, Result};
+
+/// A private directory, removed on drop.
+pub struct Scratch(PathBuf);
+
+impl Scratch {
+    /// Makes `parent/PREFIX.XXXXXX`.
+    pub fn new(parent: &Path, prefix: &str) -> Result<Self> {
+        let make = || {
+            Ok::<_, io::Error>(nix::unistd::mkdtemp(
+                &parent.canonicalize()?.join(format!("{prefix}.XXXXXX")),
+            )?)
+        };
+        make()
+            .map(Self)
+            .with_context(|| format!("cannot make a temporary directory in {}", parent.display()))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        if let Err(error) = remove_tree(&self.0) {
+            log::warn!("cannot remove {}: {error}", self.0.display());
+        }
+    }
+}
+
+/// Where temporary trees go. /var/tmp is on a disk, whereas /tmp is often memory.
+pub fn default_parent() -> PathBuf {
+    let writable = |dir: &str| rustix::fs::access(dir, rustix::fs::Access::WRITE_OK).is_ok();
+    match std::env::var_os("TMPDIR").filter(|dir| !dir.is_empty()) {
+        Some(dir) => dir.into(),
+        None if writable("/var/tmp") => "/var/tmp".into(),
+        None => "/tmp".into(),
+    }
+}
+
+/// Directories that were missing, outermost first. They are removed on drop, unless they are kept.
+#[derive(Default)]
+pub struct NewDirs(Vec<PathBuf>);
+
+impl NewDirs {
+    /// Makes `dir` with `mode`, and what is missing on the way to it.
+    pub fn make(&mut self, dir: &Path, mode: u32) -> Result<()> {
+        let is_missing = |path: &&Path| *path != Path::new("") && path.symlink_metadata().is_err();
+        let missing: Vec<_> = dir.ancestors().take_while(is_missing).collect();
+        // A path that ends in `..` exists once its parent does.
+        for path in missing.into_iter().rev().filter(|path| !path.is_dir()) {
+            let made = DirBuilder::new().mode(if path == dir { mode } else { 0o777 }).create(path);
+            made.with_context(|| format!("cannot make {}", path.display()))?;
+            self.0.push(path.to_owned());
+        }
+        Ok(())
+    }
+
+    pub fn paths(&self) -> &[PathBuf] {
+        &self.0
+    }
+
+    pub fn keep(&mut self) {
+        self.0.clear();
+    }
+}
+
+impl Drop for NewDirs {
+    fn drop(&mut self) {
+        for dir in self.0.iter().rev() {
+            if let Err(error) = fs::remove_dir(dir) {
+                log::warn!("cannot remove {}: {error}", dir.display());
+            }
+        }
+    }
+}
