@@ -5,7 +5,7 @@ mod finding;
 mod machine;
 mod storage;
 
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 

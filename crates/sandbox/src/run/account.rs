@@ -2,7 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{self};
-use std::io::{self, Read};
+use std::io;
 use std::process::Command;
 
 use host::accounts::{self, Table};
