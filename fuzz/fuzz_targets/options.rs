@@ -1,15 +1,14 @@
 //! Any option string is applied, or refused in one line with nothing changed.
 #![no_main]
 
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::{OsStr};
+use std::os::unix::ffi::{OsStrExt};
 
-use fuse_overlay::Options;
+use fuse_overlay::{Options};
 
 /// Bytes from 0x80 on stand for the options' names, which chance would take long to spell.
 fn spell(input: &[u8]) -> Vec<u8> {
-    let specs = Options::REFERENCE.iter().flat_map(|group| group.options);
-    let names: Vec<_> = specs.flat_map(|spec| spec.names).collect();
+    let names: Vec<_> = Options::known().map(|(name, _)| name).collect();
     let name = |byte: u8| names.get(usize::from(byte.checked_sub(0x80)?));
     input
         .iter()

@@ -3,9 +3,10 @@
 mod config;
 mod control;
 mod daemon;
+mod doctor;
 mod engine_form;
 mod fleet;
-mod manual;
+mod generate;
 mod mounting;
 mod trust;
 

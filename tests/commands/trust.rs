@@ -96,6 +96,17 @@ fn root_says_nothing_to_a_socket_that_a_user_only_links_to() {
 }
 
 #[test]
+fn a_daemon_with_another_protocol_is_listed_and_asked_for_nothing_else() {
+    in_layers(Sandbox::new().user(User::Root), || {
+        let mut report = some_report();
+        (report["protocol"], report["version"]) = (0.into(), "0.1.0".into());
+        claim(&testers_socket(1, "1"), report);
+        assert_eq!(status("")[0]["version"], "0.1.0");
+        refused(&mut command("sync --all"), 1, "run `tricklefs upgrade`, or remount");
+    });
+}
+
+#[test]
 fn what_a_daemon_says_stays_text() {
     const STEERING: &str = "\x1b[2J\u{9b}2J\x07\r\n\"} 1";
     in_layers(Sandbox::new().user(User::Root), || {

@@ -288,7 +288,12 @@ impl Fixture {
 
     #[track_caller]
     pub fn upgrade(&mut self) {
-        succeed(tricklefs().arg("upgrade").arg(&self.mountpoint).current_dir(&self.root));
+        succeed(
+            Command::new(super::sandbox::BUILT_BINARY)
+                .arg("upgrade")
+                .arg(&self.mountpoint)
+                .current_dir(&self.root),
+        );
         self.find_next_server();
     }
 

@@ -21,9 +21,10 @@
 //! | `CI=true` | a test that cannot run on this machine fails instead of being skipped |
 //! | `TRICKLEFS_TEST_CASE=TEXT` | the matrix runs only the cases whose name contains TEXT |
 //! | `TRICKLEFS_TEST_KERNEL=1` | fixtures mount kernel overlay, to check a test's expectations |
-//! | `TRICKLEFS_TEST_PROGRAM=PATH` | sandboxes run the tricklefs at this absolute path, not the one just built |
+//! | `TRICKLEFS_TEST_PROGRAM=PATH` | sandboxes run the tricklefs at this absolute path, and upgrade to the one just built |
 //! | `TRICKLEFS_TEST_SLOWDOWN=N` | limits on waiting are N times as long |
 
+mod checks;
 mod command;
 mod files;
 mod fixture;

@@ -23,6 +23,8 @@ pub type Case = (&'static str, fn(&mut Fixture));
 
 const STAGE: &str = "TRICKLEFS_TEST_STAGE";
 const CALL: &str = "TRICKLEFS_TEST_CALL";
+/// The one just built, even where `TRICKLEFS_TEST_PROGRAM` names another.
+pub const BUILT_BINARY: &str = "/run/bin/upgraded";
 const TEST_BINARY: &str = "/run/bin/integration";
 const SKIP_PREFIX: &str = "skipped because ";
 /// Not 0, which the test runner also returns when it has run nothing.
@@ -186,7 +188,8 @@ impl Sandbox {
     fn prepare(&self) {
         let program = env::var("TRICKLEFS_TEST_PROGRAM");
         let program = program.as_deref().unwrap_or(env!("CARGO_BIN_EXE_tricklefs"));
-        let programs = [(program, BINARY), ("/proc/self/exe", TEST_BINARY)];
+        let built = (env!("CARGO_BIN_EXE_tricklefs"), BUILT_BINARY);
+        let programs = [(program, BINARY), built, ("/proc/self/exe", TEST_BINARY)];
         let programs = programs.map(|(source, target)| (open(source, OFlags::RDONLY), target));
         mount_tmpfs("/run", "mode=755");
         mount_tmpfs("/dev/shm", "mode=1777");

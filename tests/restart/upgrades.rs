@@ -91,3 +91,30 @@ fn a_mount_without_a_supervisor_needs_a_remount() {
         assert!(refusal(f, &mut tricklefs()).contains("remount"));
     });
 }
+
+/// What a daemon gives the new binary on trial, in the words of saved-state format 4.
+const MANIFEST: &str = r#"{"format":4,"version":"0.2.0","options":
+    {"lists":[{"Unix":[114,111]}],"unknown":0,"lowers":[{"Unix":[47]}],"hidden":[],"upper":null,
+    "work":null,"source":null,"whiteout_files":false},"patience":"UntilDurable",
+    "stop":{"OnHangup":7},"history":{"restarts":1,"upgrades":2},"state":9,"can_resend":true,
+    "device":44,"log":{"File":5},"locks":[6],"warnings":["one"]}"#;
+
+#[test]
+fn a_manifest_of_this_format_passes_the_trial_and_one_of_another_is_refused() {
+    Sandbox::new().run(|f| {
+        let trial = |manifest: &str| {
+            write(f.root.join("manifest"), manifest);
+            let manifest = std::fs::File::open(f.root.join("manifest")).unwrap();
+            tricklefs().args(["--resume", "trial"]).stdin(manifest).output().unwrap()
+        };
+        let passed = trial(MANIFEST);
+        assert!(passed.status.success() && passed.stdout == b"can resume\n", "{passed:?}");
+        let refused = trial(r#"{"format":3,"version":"0.1.0","options":"of another shape"}"#);
+        let said = String::from_utf8_lossy(&refused.stderr);
+        assert_eq!(refused.status.code(), Some(1));
+        assert!(
+            said.contains("0.1.0 saves its state in format 3") && said.contains("remount"),
+            "{said}"
+        );
+    });
+}

@@ -1,5 +1,6 @@
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
@@ -278,8 +279,13 @@ fn kill_until_done(f: &mut Fixture, on_live_mount: bool) {
             f.bury_daemon();
         }
         apply.kill().unwrap();
-        assert!(on_live_mount || apply.wait().unwrap().code() != Some(1), "apply failed");
-        apply.wait().unwrap();
+        let status = apply.wait().unwrap();
+        // A client may notice that its daemon is gone before it is killed too.
+        let lost_daemon = on_live_mount && status.code() == Some(1);
+        assert!(
+            status.success() || status.signal() == Some(libc::SIGKILL) || lost_daemon,
+            "{status}"
+        );
         interruptions += usize::from(!list(&f.upper).is_empty());
         assert!(interruptions < 2000, "apply makes no progress");
         f.mount();

@@ -8,7 +8,7 @@ use host::Result;
 use crate::contender::{Contender, Family, Mounted, daemon_memory};
 use crate::sample::{Sample, Unit, Value};
 use crate::workload::{
-    LIBRARIES, LIBRARY_COUNT, MIB, Scale, TREE, Tree, in_parallel, read_whole, remove, survey,
+    LIBRARIES, LIBRARY_COUNT, MIB, Scale, TREE, Tree, count_files, in_parallel, read_whole, remove,
     timed,
 };
 
@@ -17,7 +17,7 @@ pub fn crowd(contender: &Contender, scale: Scale) -> Result<Vec<Sample>> {
     let count = 3 * std::thread::available_parallelism().map_or(1, usize::from);
     let mounts = (0..count).map(|_| contender.mount(TREE)).collect::<Result<Vec<_>>>()?;
     let job = |mounted: &Mounted| {
-        survey(&mounted.inputs)?;
+        count_files(&mounted.inputs)?;
         let mut buffer = vec![0; MIB];
         for index in 0..scale.of(1000) {
             read_whole(&Tree::path_of(&mounted.inputs, index), &mut buffer)?;

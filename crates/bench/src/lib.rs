@@ -12,7 +12,6 @@ mod sample;
 mod scenarios;
 mod stalls;
 mod table;
-mod walk;
 mod workload;
 
 use std::fs::File;
@@ -103,11 +102,8 @@ fn measure(args: &Args, scratch: &Path, ids: Ids) -> Result<()> {
     // Relative layer paths need no escaping, whatever --dir is called.
     std::env::set_current_dir(scratch)?;
     rounds::run(args, candidates, &mut results)?;
-    ensure!(
-        !results.is_empty(),
-        Other,
-        "nothing could be measured; `tricklefs doctor` may say why"
-    );
+    ensure!(!results.is_empty(), Other, "nothing could be measured";
+        "`tricklefs doctor` may say why");
 
     if let Some(file) = &args.svg {
         std::fs::write(file, chart::draw(&results))

@@ -43,7 +43,7 @@ pub fn run(args: &Args, candidates: Vec<Contender>, results: &mut Results) -> Re
     for round in 0..rounds {
         let mut repeatable = Duration::ZERO;
         for &scenario in &scenarios {
-            // It is by far the longest, and its figures are medians over many mounts already.
+            // That scenario is by far the longest, and its figures are medians over many mounts already.
             let once = scenario == Scenario::Mounts && args.rounds.is_none();
             if once && round > 0 {
                 continue;
@@ -85,17 +85,12 @@ pub fn run(args: &Args, candidates: Vec<Contender>, results: &mut Results) -> Re
 fn check_space(scale: Scale) -> Result<()> {
     let volume = rustix::fs::statvfs(".")?;
     let (free, needed) = (volume.f_bavail * volume.f_frsize, scale.of(400 * MIB) as u64);
-    ensure!(
-        free >= needed,
-        NoSpace,
-        "the run needs {} and the filesystem has {} free; choose another --dir or a smaller --scale",
-        output::size(needed),
-        output::size(free)
-    );
+    ensure!(free >= needed, NoSpace, "the run needs {} and the filesystem has {} free",
+        output::size(needed), output::size(free); "choose another --dir or a smaller --scale");
     Ok(())
 }
 
-/// Those that can mount and write here.
+/// The contenders that can mount and write here.
 fn usable(candidates: Vec<Contender>, results: &mut Results) -> Result<Vec<Contender>> {
     let mut usable = Vec::new();
     for contender in candidates {

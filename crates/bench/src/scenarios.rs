@@ -10,7 +10,7 @@ use host::{Result, ensure};
 use crate::contender::{Contender, Family};
 use crate::sample::Sample;
 use crate::workload::{
-    self, EMPTY, FILE_SIZES, MIB, SIZED, Scale, TREE, Tree, fill, read_whole, survey, timed,
+    self, EMPTY, FILE_SIZES, MIB, SIZED, Scale, TREE, Tree, count_files, fill, read_whole, timed,
 };
 use crate::{fleet, stalls};
 
@@ -105,7 +105,7 @@ fn walk(contender: &Contender, scale: Scale) -> Result<Vec<Sample>> {
     let mounted = contender.mount(TREE)?;
     let files = Tree::lower(scale).files;
     let list = || {
-        let found = survey(&mounted.inputs)?;
+        let found = count_files(&mounted.inputs)?;
         ensure!(found == files, Other, "the mount shows {found} of {files} files");
         Ok(())
     };

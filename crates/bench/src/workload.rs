@@ -3,14 +3,17 @@
 //! Nothing here asks a mount for a birth time, as `std::fs::metadata` and `std::fs::read` do: some
 //! builds of fuse-overlayfs never answer that.
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use crate::walk::walk;
+use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags, openat, statat, unlinkat};
 
 pub const MIB: usize = 1 << 20;
 
@@ -139,11 +142,31 @@ pub fn make_libraries(scale: Scale) -> io::Result<()> {
     })
 }
 
-/// Lists every directory and stats every entry, as `find -ls` does.
-pub fn survey(root: &Path) -> io::Result<usize> {
+/// Stats and visits `name` after all below it, with the system calls of `find`. std would also ask
+/// for the time of birth, which costs a FUSE request.
+fn walk(
+    dir: BorrowedFd,
+    name: &Path,
+    visit: &mut dyn FnMut(BorrowedFd, &Path, FileType) -> io::Result<()>,
+) -> io::Result<()> {
+    let kind = FileType::from_raw_mode(statat(dir, name, AtFlags::SYMLINK_NOFOLLOW)?.st_mode);
+    if kind.is_dir() {
+        let child = openat(dir, name, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+        for entry in Dir::read_from(&child)?.collect::<Result<Vec<_>, _>>()? {
+            let name = OsStr::from_bytes(entry.file_name().to_bytes());
+            if name != "." && name != ".." {
+                walk(child.as_fd(), name.as_ref(), visit)?;
+            }
+        }
+    }
+    visit(dir, name, kind)
+}
+
+/// Lists every directory and stats every entry, as `find -ls` does. Returns the number of files.
+pub fn count_files(root: &Path) -> io::Result<usize> {
     let mut files = 0;
-    walk(root, |entry| {
-        files += usize::from(entry.kind().is_file());
+    walk(CWD, root, &mut |_, _, kind| {
+        files += usize::from(kind.is_file());
         Ok(())
     })?;
     Ok(files)
@@ -151,12 +174,9 @@ pub fn survey(root: &Path) -> io::Result<usize> {
 
 /// Stats and removes every entry, as `rm -r` does.
 pub fn remove(root: &Path) -> io::Result<()> {
-    use rustix::fs::{AtFlags, unlinkat};
-    walk(root, |entry| {
-        let flags = if entry.kind().is_dir() { AtFlags::REMOVEDIR } else { AtFlags::empty() };
-        Ok(unlinkat(entry.parent, entry.name, flags)?)
-    })?;
-    std::fs::remove_dir(root)
+    walk(CWD, root, &mut |dir, name, kind| {
+        Ok(unlinkat(dir, name, if kind.is_dir() { AtFlags::REMOVEDIR } else { AtFlags::empty() })?)
+    })
 }
 
 /// Opens a file, asks its size, reads it and closes it.

@@ -10,7 +10,7 @@ use terminal::output::{self, HEADING, count, printable, size};
 
 /// List or prune the cache of unpacked image layers
 ///
-/// It is in $XDG_CACHE_HOME/tricklefs, or ~/.cache/tricklefs. A layer that is mounted is never removed.
+/// The cache is in $XDG_CACHE_HOME/tricklefs, or ~/.cache/tricklefs. A layer that is mounted is never removed.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:

@@ -8,7 +8,7 @@ use std::process::ExitCode;
 
 use daemon::Setup;
 use host::scratch::NewDirs;
-use host::{Context, Result, failure};
+use host::{Context, OrLog, Result, failure};
 use image_layers::Owners;
 use sandbox::images;
 
@@ -78,9 +78,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
 /// `UPPER.work`
 pub fn beside(upper: &Path) -> Result<PathBuf> {
-    let name = upper.file_name().ok_or_else(|| {
-        failure!(Usage, "cannot name a work directory after {}; give --work", upper.display())
-    })?;
+    let name = upper.file_name().ok_or_else(
+        || failure!(Usage, "cannot name a work directory after {}", upper.display(); "give --work"),
+    )?;
     let mut name = name.to_owned();
     name.push(".work");
     Ok(upper.with_file_name(name))
@@ -90,8 +90,7 @@ pub fn beside(upper: &Path) -> Result<PathBuf> {
 fn take_after(lower: &Path, upper: &Path) -> io::Result<()> {
     // Mounting reports a missing lower.
     let Ok(model) = lower.metadata() else { return Ok(()) };
-    if let Err(error) = chown(upper, Some(model.uid()), Some(model.gid())) {
-        log::debug!("{} stays this user's: {error}", upper.display());
-    }
+    chown(upper, Some(model.uid()), Some(model.gid()))
+        .or_debug(format_args!("give away {}", upper.display()));
     fs::set_permissions(upper, Permissions::from_mode(model.mode() & 0o7777 | 0o700))
 }

@@ -128,12 +128,11 @@ pub fn help() -> String {
         let title = group.title.to_lowercase();
         help += &format!("\n{HEADING}Mount options, {title}:{HEADING:#}\n");
         for option in group.options {
-            let equals = if option.value.is_empty() { "" } else { "=" };
-            let mut form = format!("{}{equals}{}", option.names.join(", "), option.value);
+            let mut form = option.form.to_owned();
             if form.len() > COLUMN {
                 form += &format!("\n  {:COLUMN$}", "");
             }
-            help += &format!("  {form:COLUMN$}  {}\n", option.summary);
+            help += &format!("  {form:COLUMN$}  {}\n", option.text);
         }
     }
     help

@@ -33,7 +33,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let roots: Vec<_> = known.flat_map(|root| [without_symlinks(&root), root]).collect();
     let mut paths = Vec::new();
     for path in &args.paths {
-        // It may start at the mount's root, or lead into a layer from here. Do both.
+        // The path may start at the mount's root, or lead into a layer from here. Do both.
         let here = std::path::absolute(path)?;
         let into_layers = [without_symlinks(&here), here].map(|path| from_root(&path, &roots));
         let mut meanings: Vec<_> = into_layers.into_iter().flatten().collect();

@@ -36,7 +36,8 @@ pub fn requested(lists: &[OsString]) -> Option<Vec<String>> {
 pub fn run(options: &[String], path: &Path) -> Result<ExitCode> {
     let shown = path.display();
     let Found::Live(_, daemon) = client::find(path, client::PATIENCE)? else {
-        bail!(NotFound, "cannot remount {shown}: no daemon serves it here; see `tricklefs status`");
+        bail!(NotFound, "cannot remount {shown}: no daemon serves it here";
+            "see `tricklefs status`");
     };
     let now = rustix::fs::statvfs(path).with_context(|| format!("cannot examine {shown}"))?;
     let has = |bit| now.f_flag.bits() & bit != 0;
@@ -50,19 +51,13 @@ pub fn run(options: &[String], path: &Path) -> Result<ExitCode> {
         }
     }
     let read_only = flags.contains(MountFlags::RDONLY);
-    ensure!(
-        read_only || !daemon.report.status.read_only,
-        InvalidInput,
-        "{shown} was mounted read-only; unmount it, and mount it with an upper and without ro"
-    );
-    ensure!(
-        !(flags ^ before).contains(MountFlags::SYNCHRONOUS),
-        Unsupported,
-        "a remount cannot change the option sync; unmount {shown} and mount it again"
-    );
+    ensure!(read_only || !daemon.report.status.read_only, InvalidInput,
+        "{shown} was mounted read-only"; "unmount it, and mount it with an upper and without ro");
+    ensure!(!(flags ^ before).contains(MountFlags::SYNCHRONOUS), Unsupported,
+        "a remount cannot change the option sync"; "unmount {shown} and mount it again");
     match mount_remount(path, flags, "") {
         Err(Errno::BUSY) => {
-            bail!(InUse, "{shown} has files that are open for writing; close them first")
+            bail!(InUse, "{shown} has files that are open for writing"; "close them first")
         }
         Err(Errno::PERM) => {
             bail!(

@@ -80,7 +80,7 @@ pub fn until_durable(daemon: &Daemon, deadline: Deadline, progress: Progress) ->
     daemon.follow(&Request::Sync, deadline.silence(), |left| {
         if deadline.remaining() == Some(Duration::ZERO) {
             let left = describe(left);
-            host::bail!(TimedOut, "timed out with {left}; the flushing goes on");
+            host::bail!(TimedOut, "timed out with {left}"; "the flushing goes on");
         }
         if let Some(bar) = &bar {
             let work = left.bytes.saturating_add(left.inodes.saturating_mul(WORK_PER_INODE));

@@ -14,7 +14,7 @@ use crate::mount_options::BudgetFlags;
 
 /// Change the writeback budget or the disk cap of a mount, and print them
 ///
-/// This also works on a mount that is unmounted and still draining.
+/// The command also works on a mount that is unmounted and still draining.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -64,7 +64,7 @@ fn settings(args: &Args) -> Result<Vec<(String, String)>> {
         if !Budget::OPTIONS.contains(&name) && !Cap::OPTIONS.contains(&name) {
             let [budget, cap] = [Budget::OPTIONS, Cap::OPTIONS].map(|names| names.join(", "));
             let known = format!("the budget options are {budget}, and those of the cap {cap}");
-            bail!(Usage, "cannot tune {name}; {known}");
+            bail!(Usage, "cannot tune {name}"; "{known}");
         }
         Tuned::default().set(name, value).map_err(|error| error.with_kind(ErrorKind::Usage))?;
         settings.push((name.to_owned(), value.to_owned()));

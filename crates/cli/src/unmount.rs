@@ -64,11 +64,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
         }
         Found::Draining(census) | Found::Elsewhere(census) => {
             let shown = args.mountpoint.display();
-            ensure!(
-                args.wait,
-                NotFound,
-                "{shown} is unmounted already; --wait waits for its changes"
-            );
+            ensure!(args.wait, NotFound, "{shown} is unmounted already";
+                "--wait waits for its changes");
             if let Some(silent) = census.silent.first() {
                 return Err(silent.explain());
             }
@@ -81,12 +78,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
             }
             unmount_here(&mountpoint)?;
             client::remove_dead_sockets();
-            ensure!(
-                !args.wait,
-                NotDurable,
-                "unmounted, but the daemon was dead and its changes may not be durable yet; \
-                 mount again and run `tricklefs sync`"
-            );
+            ensure!(!args.wait, NotDurable,
+                "unmounted, but the daemon was dead and its changes may not be durable yet";
+                "mount again and run `tricklefs sync`");
         }
     }
     Ok(ExitCode::SUCCESS)

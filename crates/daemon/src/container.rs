@@ -18,7 +18,7 @@ pub struct Container {
 }
 
 impl Container {
-    /// This reads the engine's files, so the path must be one of this user's own mounts.
+    /// The engine's files are read, so the path must be one of this user's own mounts.
     pub fn of(mountpoint: &Path) -> Option<Self> {
         let names = mountpoint.iter().rev().take(4).map(|name| name.to_str().unwrap_or_default());
         let store = mountpoint.ancestors().nth(3)?;

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use fuse_overlay::Mount;
 use fuse_overlay::restart::{Restart, Target};
-use host::{Context, Error, ErrorKind, Result, bail, child};
+use host::{Context, Error, ErrorKind, OrLog, Result, bail, child};
 use nix::sys::signal::Signal;
 use nix::sys::stat::{Mode, umask};
 use nix::sys::wait::{WaitStatus, waitpid};
@@ -129,9 +129,7 @@ fn live(
     logging::log_mount(&mut settings.setup, sink);
     prepare_process().context("cannot set up the daemon")?;
     // Where huge pages are the default, each thread's request buffer would occupy a whole one.
-    if let Err(errno) = nix::sys::prctl::set_thp_disable(true) {
-        log::debug!("cannot do without huge pages: {errno}");
-    }
+    nix::sys::prctl::set_thp_disable(true).or_debug("do without huge pages");
     let (settings, mut warnings) = (Arc::new(settings), Vec::new());
     let options = &settings.setup.options;
     let supervised =
@@ -151,9 +149,7 @@ fn live(
     warnings.extend(mount.warnings());
     warnings.iter().for_each(|warning| logging::warn_of_mount(warning));
     // Only now: the layers may be named relative to the caller's directory, or by its descriptors.
-    if let Err(error) = std::env::set_current_dir("/") {
-        log::warn!("cannot leave the current directory: {error}");
-    }
+    std::env::set_current_dir("/").or_log("leave the current directory");
     service.run(Server::new(mount, settings, supervised, warnings), None, ready)
 }
 

@@ -66,7 +66,7 @@ pub struct Version {
     pub perm: u32,
     pub uid: u32,
     pub gid: u32,
-    /// It is a file with other names, which move its ctime as they come and go.
+    /// The file has other names, which move its ctime as they come and go.
     pub is_linked: bool,
     pub is_in_top_lower: bool,
 }
@@ -82,7 +82,7 @@ impl Version {
 
 /// Hashes of an entry's xattrs, in the three groups that are merged apart. 0 stands for none.
 ///
-/// They leave out the ACL entries that a user namespace cannot name, since a copy-up drops those.
+/// The digests leave out the ACL entries that a user namespace cannot name, since a copy-up drops those.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct XattrDigests {
     pub access_acl: u32,
@@ -135,11 +135,11 @@ impl Initial {
 /// How a record bears on the earlier ones for its path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
-    /// It replaces them.
+    /// The record replaces earlier ones of its path.
     Base,
-    /// It counts only if there is none.
+    /// The record counts only if its path has no other.
     Fallback,
-    /// It counts if the lower layers have this version, which an apply was about to put there.
+    /// The record counts if the lower layers have this version, which an apply was about to put there.
     Expected,
 }
 

@@ -11,6 +11,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::process::Command;
 
+use crate::OrLog;
 use crate::ids::IdKind;
 
 const LONGEST_TABLE: u64 = 16 << 20;
@@ -30,9 +31,8 @@ impl Table {
     pub fn read(path: &str) -> Self {
         let mut text = Vec::new();
         let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
-        if let Err(error) = file.and_then(|file| file.take(LONGEST_TABLE).read_to_end(&mut text)) {
-            log::debug!("cannot read {path}: {error}");
-        }
+        file.and_then(|file| file.take(LONGEST_TABLE).read_to_end(&mut text))
+            .or_debug(format_args!("read {path}"));
         Self(text)
     }
 

@@ -163,11 +163,31 @@ impl<T> Context<T> for Option<T> {
     }
 }
 
-/// Makes an [`Error`] from the name of an [`ErrorKind`] and the arguments of `format!`.
+/// For a step that the work can do without. Both log "cannot STEP" with the cause, and go on.
+pub trait OrLog<T> {
+    fn or_log(self, step: impl Display) -> Option<T>;
+
+    /// For a failure that is of no concern to the user.
+    fn or_debug(self, step: impl Display) -> Option<T>;
+}
+
+impl<T, E: Display> OrLog<T> for Result<T, E> {
+    fn or_log(self, step: impl Display) -> Option<T> {
+        self.inspect_err(|error| log::warn!("cannot {step}: {error}")).ok()
+    }
+
+    fn or_debug(self, step: impl Display) -> Option<T> {
+        self.inspect_err(|error| log::debug!("cannot {step}: {error}")).ok()
+    }
+}
+
+/// Makes an [`Error`] from the name of an [`ErrorKind`] and the arguments of `format!`. Those of a
+/// remedy may follow, after a semicolon.
 #[macro_export]
 macro_rules! failure {
-    ($kind:ident, $($text:tt)+) => {
-        $crate::Error::new($crate::ErrorKind::$kind, format_args!($($text)+))
+    ($kind:ident, $problem:literal $(, $value:expr)* $(,)? $(; $($remedy:tt)+)?) => {
+        $crate::Error::new($crate::ErrorKind::$kind, format_args!($problem $(, $value)*))
+            $(.remedy(format_args!($($remedy)+).to_string()))?
     };
 }
 

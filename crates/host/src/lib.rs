@@ -17,7 +17,7 @@ mod programs;
 pub mod scratch;
 mod sys;
 
-pub use error::{Context, Error, ErrorKind, Result};
+pub use error::{Context, Error, ErrorKind, OrLog, Result};
 pub use kernel::{Version, kernel_release, kernel_version, parse_version};
 pub use programs::find_program;
 pub use sys::{Unwritten, cached_bytes, unwritten};

@@ -20,7 +20,7 @@ pub struct Entry {
     pub device: u64,
     /// Such as `ext4` or `fuse.tricklefs`.
     pub kind: String,
-    /// Those of the filesystem, not those of this one mount.
+    /// The options of the filesystem, not those of this one mount.
     pub options: Vec<String>,
 }
 

@@ -18,7 +18,7 @@ use crate::{Context, Error, Result, accounts, bail};
 pub enum Ids {
     /// Real root.
     All,
-    /// Those of a user namespace that we were started in.
+    /// The ids of a user namespace that we were started in.
     Inherited,
     /// The caller as root, and their subordinate ids from 1 up.
     Subordinate,
@@ -42,11 +42,9 @@ pub fn enter() -> Result<Ids> {
     };
     match mount_change("/", MountPropagationFlags::REC | MountPropagationFlags::PRIVATE) {
         Ok(()) => Ok(ids),
-        Err(rustix::io::Errno::INVAL) => bail!(
-            Unsupported,
-            "cannot make mounts private, because / is not a mount point; \
-             bind-mount the directory onto itself before the chroot"
-        ),
+        Err(rustix::io::Errno::INVAL) => bail!(Unsupported,
+            "cannot make mounts private, because / is not a mount point";
+            "bind-mount the directory onto itself before the chroot"),
         Err(errno) => Err(refused(errno)),
     }
 }

@@ -7,6 +7,7 @@ use nix::unistd::{Gid, Uid, setfsgid, setfsuid};
 use rustix::process::{Resource, Rlimit, getegid, geteuid, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
+use crate::OrLog;
 use crate::fs::Result;
 use crate::ids::IdKind;
 pub use crate::sys::processes::use_one_heap;
@@ -103,15 +104,13 @@ pub fn descriptor_limit() -> u64 {
 
 pub fn raise_descriptor_limit() {
     let limit = getrlimit(Resource::Nofile);
-    if let Err(errno) = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }) {
-        log::debug!("cannot raise the limit on open files: {errno}");
-    }
+    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })
+        .or_debug("raise the limit on open files");
 }
 
 /// Once there are threads, each doubling of the descriptor table waits for an RCU grace period.
 pub fn grow_descriptor_table(any: impl AsFd, size: u64) {
     let highest = size.min(descriptor_limit()).saturating_sub(1);
-    if let Err(errno) = rustix::io::fcntl_dupfd_cloexec(any, highest as i32) {
-        log::debug!("cannot grow the descriptor table ahead of time: {errno}");
-    }
+    rustix::io::fcntl_dupfd_cloexec(any, highest as i32)
+        .or_debug("grow the descriptor table ahead of time");
 }

@@ -6,7 +6,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use crate::fs::remove_tree;
-use crate::{Context, Result};
+use crate::{Context, OrLog, Result};
 
 /// A private directory, removed on drop.
 pub struct Scratch(PathBuf);
@@ -31,9 +31,7 @@ impl Scratch {
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        if let Err(error) = remove_tree(&self.0) {
-            log::warn!("cannot remove {}: {error}", self.0.display());
-        }
+        remove_tree(&self.0).or_log(format_args!("remove {}", self.0.display()));
     }
 }
 
@@ -77,9 +75,7 @@ impl NewDirs {
 impl Drop for NewDirs {
     fn drop(&mut self) {
         for dir in self.0.iter().rev() {
-            if let Err(error) = fs::remove_dir(dir) {
-                log::warn!("cannot remove {}: {error}", dir.display());
-            }
+            fs::remove_dir(dir).or_log(format_args!("remove {}", dir.display()));
         }
     }
 }

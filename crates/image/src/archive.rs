@@ -105,7 +105,7 @@ fn explain(error: io::Error) -> Error {
 }
 
 pub fn cut_short() -> Error {
-    failure!(InvalidInput, "it is cut short; save or fetch the image again")
+    failure!(InvalidInput, "it is cut short"; "save or fetch the image again")
 }
 
 fn has_valid_checksum(header: &Header) -> bool {
@@ -306,11 +306,8 @@ impl<R: Read> Reader<R> {
             (size, extents, end - self.position)
         } else {
             let is_sparse = pax.0.iter().any(|(key, _)| key.starts_with(b"GNU.sparse."));
-            ensure!(
-                !is_sparse,
-                InvalidInput,
-                "its holes are in a format from before 2006; pack it without --sparse"
-            );
+            ensure!(!is_sparse, InvalidInput, "its holes are in a format from before 2006";
+                "pack it without --sparse");
             self.expect_data(stored)?;
             return Ok((stored, vec![(0, stored)]));
         };

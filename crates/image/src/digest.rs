@@ -38,12 +38,9 @@ impl<R> Digesting<R> {
         })
         .context("cannot form a digest")?;
         if let Some(expected) = expected {
-            ensure!(
-                found == *expected,
-                InvalidInput,
-                "it is damaged: its content has the digest {found}, not {expected}; \
-                 save or fetch the image again"
-            );
+            ensure!(found == *expected, InvalidInput,
+                "it is damaged: its content has the digest {found}, not {expected}";
+                "save or fetch the image again");
         }
         Ok(found)
     }

@@ -20,10 +20,7 @@ mod limits;
 mod source;
 mod stream;
 
-pub use cache::{Cache, CachedLayer, Prune, Pull, Unpacked, Use, is_cached_layer};
+pub use cache::{Cache, CachedLayer, Progress, Prune, Pull, Unpacked, Use, is_cached_layer};
 pub use host::{Error, ErrorKind};
 pub use image::{Image, Process};
 pub use layer::{Owners, recorded_owner};
-
-/// Is told, from any thread, how many bytes of how many have been read.
-pub type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);

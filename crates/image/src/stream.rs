@@ -25,10 +25,10 @@ pub fn decompress<'a>(mut input: impl Read + 'a) -> Result<(Compression, Box<dyn
         [0x1f, 0x8b, 8, ..] => Compression::Gzip,
         [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Compression::Zstd,
         [0xfd, b'7', b'z', b'X', b'Z', 0] => {
-            bail!(Unsupported, "it is compressed with xz; run unxz on it first")
+            bail!(Unsupported, "it is compressed with xz"; "run unxz on it first")
         }
         [b'B', b'Z', b'h', _, b'1', b'A'] => {
-            bail!(Unsupported, "it is compressed with bzip2; run bunzip2 on it first")
+            bail!(Unsupported, "it is compressed with bzip2"; "run bunzip2 on it first")
         }
         _ => Compression::None,
     };
@@ -145,6 +145,7 @@ pub struct Consumer {
 impl Read for Consumer {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.chunk.fill_buf()?.is_empty() {
+            // Once the sender is gone, an empty chunk ends the stream.
             self.chunk = Cursor::new(self.receiver.recv().unwrap_or_default());
         }
         self.chunk.read(buffer)

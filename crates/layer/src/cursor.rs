@@ -24,7 +24,7 @@ impl<'a> Cursor<'a> {
         Self::within(layer, layer.root.clone())
     }
 
-    /// One whose paths start at `root`.
+    /// A cursor whose paths start at `root`.
     pub fn within(layer: &'a DirLayer, root: Arc<Handle>) -> Self {
         Self { layer, root, trail: RefCell::default() }
     }

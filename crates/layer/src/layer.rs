@@ -12,7 +12,7 @@ use host::process::Owner;
 use crate::exclusions::Exclusions;
 use crate::format::names::{self, Namespace};
 use crate::format::{Malformed, Override, OwnerOverride, digest};
-use crate::trust::{Belief, Records};
+use crate::trust::{OverrideTrust, TrustLevel};
 use crate::{AsPlace, Inode, LayerPlace, temporary_mode};
 
 /// How one mount reads all of its layers.
@@ -22,7 +22,7 @@ pub struct Reading {
     pub follow_redirects: bool,
     /// The lower layers may change without a `refresh`, so no listing of them is relied on.
     pub lowers_change: bool,
-    pub records: Records,
+    pub trust: OverrideTrust,
     pub exclusions: Exclusions,
 }
 
@@ -47,7 +47,7 @@ pub struct Layer {
     pub filesystem: Filesystem,
     pub owner_override: Option<OwnerOverride>,
     pub stand_in: Option<StandIn>,
-    /// Its root is opaque. Kernel overlay ignores its own marker there, and so do we.
+    /// The layer's root is opaque. Kernel overlay ignores its own marker there, and so do we.
     pub hides_all_below: bool,
     /// As it was when the layer was opened.
     pub root_stat: Stat,
@@ -121,7 +121,7 @@ impl Layer {
             && let Some(value) = self.stored_xattr(place, mode.xattr())?
         {
             let record = Override::parse(&value).map_err(|why| self.refuse(place, why))?;
-            self.belief(place, &real)?.limit(record, &stat).apply(&mut stat);
+            self.trust_level(place, &real)?.limit(record, &stat).apply(&mut stat);
         }
         Ok(stat)
     }
@@ -129,12 +129,12 @@ impl Layer {
     /// Whether `record` would be shown as it is, if the file had it.
     pub fn would_believe(&self, place: impl AsPlace, record: Override) -> Result<bool> {
         let real = place.as_place().stat()?;
-        Ok(self.belief(place, &real)?.limit(record, &self.with_stand_in(real)) == record)
+        Ok(self.trust_level(place, &real)?.limit(record, &self.with_stand_in(real)) == record)
     }
 
-    fn belief(&self, place: impl AsPlace, real: &Stat) -> Result<Belief> {
-        let Some(mode) = self.owner_override else { return Ok(Belief::Nothing) };
-        self.reading.records.belief(mode, real, || self.access_acl(place))
+    fn trust_level(&self, place: impl AsPlace, real: &Stat) -> Result<TrustLevel> {
+        let Some(mode) = self.owner_override else { return Ok(TrustLevel::Nothing) };
+        self.reading.trust.trust_level(mode, real, || self.access_acl(place))
     }
 
     pub fn access_acl(&self, place: impl AsPlace) -> Result<Option<Vec<u8>>> {
@@ -229,6 +229,6 @@ impl Layer {
     /// Whether `stored` stands for an xattr that the file's real owner could not have set.
     fn disbelieves(&self, place: impl AsPlace, stored: &OsStr) -> Result<bool> {
         Ok(names::is_recorded(stored)
-            && self.belief(place, &self.real_stat(place)?)? < Belief::Privileges)
+            && self.trust_level(place, &self.real_stat(place)?)? < TrustLevel::Privileges)
     }
 }

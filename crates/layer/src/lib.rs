@@ -24,4 +24,4 @@ pub use marks::Marks;
 pub use outside::Outside;
 pub use scan::{LayerListing, Probe};
 pub use temporary_mode::has_temporary_modes;
-pub use trust::Records;
+pub use trust::OverrideTrust;

@@ -47,7 +47,7 @@ impl Layer {
                     marks.was_indexed = true;
                     marks.extra_links = index::parse_extra_links(&value).unwrap_or(0);
                 }
-                // Ours wins where an upper was written both with privilege and without.
+                // The marker of our own namespace wins where an upper was written both with privilege and without.
                 Marker::Note
                     if space == self.reading.namespace || marks.note == Note::default() =>
                 {

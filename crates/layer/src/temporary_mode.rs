@@ -1,6 +1,6 @@
 //! Lets a process without CAP_DAC_OVERRIDE work on its own closed or write-protected upper files.
 //!
-//! It gives itself the owner's permissions for the length of one call. A file in the workdir has
+//! The process gives itself the owner's permissions for the length of one call. A file in the workdir has
 //! the true modes meanwhile, so that not even a kill leaves them changed.
 
 use std::cell::Cell;
@@ -10,13 +10,14 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 
+use host::OrLog;
 use host::fs::{Access, Errno, FileType, Handle, NO_ROOM, Place, Result, ResultExt, Stat};
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 
 use crate::format::inode_key;
 use crate::{Cursor, DirLayer, Layer, LayerPlace, Role};
 
-/// It has two words for each entry: the inode key, and the true mode.
+/// The file has two words for each entry: the inode key, and the true mode.
 const NOTES: &str = "modes";
 
 #[derive(Default)]

@@ -1,6 +1,6 @@
 //! How far an owner, mode or privilege that a layer records in an xattr is believed.
 //!
-//! Whoever may write to a file can set its `user.` xattrs, so a record is worth no more than the
+//! Whoever may write to a file can set its `user.` xattrs, so an override is worth no more than the
 //! real owner's word. docs/security.md has the rule.
 
 use host::fs::{FileType, Result, STICKY, Stat};
@@ -8,9 +8,9 @@ use host::process::Owner;
 
 use crate::format::{Override, OwnerOverride, acl};
 
-/// What a mount knows that bears on the records in its layers.
+/// What a mount knows that bears on the overrides in its layers.
 #[derive(Clone, Copy, Debug)]
-pub struct Records {
+pub struct OverrideTrust {
     /// The mount has `xattr_permissions`, which vouches for all of them.
     vouched_for: bool,
     ours: u32,
@@ -20,7 +20,7 @@ pub struct Records {
 
 /// Each level believes all that the ones before it do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Belief {
+pub enum TrustLevel {
     /// Somebody could record the right to read what they may only write.
     Nothing,
     /// The permission bits, which the real owner could have set too.
@@ -31,7 +31,7 @@ pub enum Belief {
     Privileges,
 }
 
-impl Records {
+impl OverrideTrust {
     pub fn new(vouched_for: bool, overflow: Owner) -> Self {
         Self {
             vouched_for,
@@ -41,14 +41,14 @@ impl Records {
     }
 
     /// `real` is the file as it is on the disk, and `read_acl` gives its access ACL.
-    pub fn belief(
+    pub fn trust_level(
         &self,
         kept_in: OwnerOverride,
         real: &Stat,
         read_acl: impl FnOnce() -> Result<Option<Vec<u8>>>,
-    ) -> Result<Belief> {
+    ) -> Result<TrustLevel> {
         if self.vouched_for || !kept_in.xattr().as_encoded_bytes().starts_with(b"user.") {
-            return Ok(Belief::Privileges);
+            return Ok(TrustLevel::Privileges);
         }
         // With an ACL the group's bits are its mask. A sticky directory's xattrs are its owner's.
         let owner_only = real.is_dir() && real.perm & STICKY != 0;
@@ -58,30 +58,30 @@ impl Records {
         let mut rights = acl::masked_rights(&acl).chain([real.perm >> 3, real.perm]);
         let to_see = if real.is_dir() { 0o5 } else { 0o4 };
         Ok(if writers != 0 && rights.any(|bits| bits & 0o2 != 0 && bits & to_see != to_see) {
-            Belief::Nothing
+            TrustLevel::Nothing
         } else if is_ours && writers == 0 {
-            Belief::Privileges
+            TrustLevel::Privileges
         } else if is_ours || self.unmapped == Some(real.uid) {
-            Belief::Owner
+            TrustLevel::Owner
         } else {
-            Belief::Mode
+            TrustLevel::Mode
         })
     }
 }
 
-impl Belief {
-    /// What is left of `record`. `actual` has the owner that is shown without one.
-    pub fn limit(self, mut record: Override, actual: &Stat) -> Override {
+impl TrustLevel {
+    /// What is left of `claimed`. `actual` has the owner that is shown without one.
+    pub fn limit(self, mut claimed: Override, actual: &Stat) -> Override {
         if self < Self::Privileges {
             // On a directory these bits give nobody anything.
-            record.perm &= if actual.is_dir() && self == Self::Owner { 0o7777 } else { 0o1777 };
-            if matches!(record.kind, FileType::BlockDevice | FileType::CharacterDevice) {
-                (record.kind, record.rdev) = (actual.kind, actual.rdev);
+            claimed.perm &= if actual.is_dir() && self == Self::Owner { 0o7777 } else { 0o1777 };
+            if matches!(claimed.kind, FileType::BlockDevice | FileType::CharacterDevice) {
+                (claimed.kind, claimed.rdev) = (actual.kind, actual.rdev);
             }
         }
         if self < Self::Owner {
-            (record.uid, record.gid) = (actual.uid, actual.gid);
+            (claimed.uid, claimed.gid) = (actual.uid, actual.gid);
         }
-        if self < Self::Mode { Override::of(actual) } else { record }
+        if self < Self::Mode { Override::of(actual) } else { claimed }
     }
 }

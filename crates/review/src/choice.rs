@@ -8,7 +8,7 @@ use fuse_overlay::{Change, Selection};
 use host::{Result, failure};
 use serde::{Deserialize, Serialize};
 
-/// Its paths start at the root of the tree.
+/// All paths start at the root of the tree.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Choice {
     pub paths: Vec<OsString>,

@@ -51,7 +51,7 @@ impl Review {
             }
             self.each_file(changes, &mut omissions, |path, name, old, new| {
                 match conflicts.cover(path) {
-                    // Its patch would undo the user's own change.
+                    // A conflict's patch would undo the user's own change.
                     true => Ok(()),
                     false => patch::write(&mut out, name, old, new),
                 }

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::WriteError;
-use crate::engine::{Engine, Locked, State, remove_one};
-use crate::flusher::{self, Activity, RETRY_DELAY};
+use crate::engine::{Activity, Engine, Locked, State, remove_one};
+use crate::errors::WriteError;
+use crate::flusher::{self, RETRY_DELAY};
 use crate::tracker::{Change, Generation};
 
 /// Covers every change that was entered before it was made.
@@ -107,7 +107,7 @@ fn wait_for(
         if done || left.is_zero() {
             break done;
         }
-        // It looks up now and then, in case the flusher's thread could not be started.
+        // The wait ends now and then, in case the flusher's thread could not be started.
         let timed_out =
             engine.progress.wait_for(&mut state, left.min(RETRY_DELAY * 10)).timed_out();
         if timed_out && state.flusher == Activity::Stopped && state.tracker.files() > 0 {

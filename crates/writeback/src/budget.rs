@@ -6,13 +6,12 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::ranges::PAGE;
-use crate::units::{format_duration, format_size, parse_duration, parse_size};
+use crate::units::{format_duration, format_size, parse_duration, parse_limit, parse_size};
 
 /// How fast dirty data may go to the disk, and how much of it may wait.
 ///
-/// It displays as a list of options, each of which [`Budget::set`] reads back.
+/// A budget displays as a list of options, each of which [`Budget::set`] reads back.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Budget {
     /// The most bytes on their way to the disk at once.
     pub flush_inflight: u64,
@@ -75,22 +74,23 @@ impl Budget {
                     size(value).ok_or_else(|| bad("a size of at least 4K, such as 2M"))?;
             }
             "flush_rate" => {
-                self.flush_rate =
-                    cap(value.strip_suffix("/s").unwrap_or(value), size).ok_or_else(|| {
+                self.flush_rate = parse_limit(value.strip_suffix("/s").unwrap_or(value), size)
+                    .ok_or_else(|| {
                         bad("a size per second of at least 4K, such as 32M, or `off`")
                     })?;
             }
             "flush_iops" => {
-                self.flush_iops = cap(value, |text| text.trim().parse().ok()).ok_or_else(|| {
-                    bad("a whole number of operations per second, such as 500, or `off`")
-                })?;
+                self.flush_iops =
+                    parse_limit(value, |text| text.trim().parse().ok()).ok_or_else(|| {
+                        bad("a whole number of operations per second, such as 500, or `off`")
+                    })?;
             }
             "flush_age" => {
                 self.flush_age = parse_duration(value)
                     .ok_or_else(|| bad("a duration such as 500ms, 3s or 1m"))?;
             }
             "max_dirty" => {
-                self.max_dirty = cap(value, size)
+                self.max_dirty = parse_limit(value, size)
                     .ok_or_else(|| bad("a size of at least 4K, such as 256M, or `off`"))?;
             }
             _ => return Err(BudgetError::UnknownOption(option.into())),
@@ -109,12 +109,6 @@ impl Budget {
             max_dirty: positive(self.max_dirty),
         }
     }
-}
-
-/// Reads a limit that may be switched off.
-fn cap(text: &str, parse: impl Fn(&str) -> Option<u64>) -> Option<Option<u64>> {
-    let is_off = ["off", "none", "unlimited"].iter().any(|word| text.eq_ignore_ascii_case(word));
-    if is_off || parse_size(text) == Some(0) { Some(None) } else { parse(text).map(Some) }
 }
 
 impl fmt::Display for Budget {

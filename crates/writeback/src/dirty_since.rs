@@ -3,8 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::FileId;
 use crate::engine::{Engine, remove_one};
+use crate::flusher;
+use crate::source::FileId;
 use crate::tracker::Mark;
 
 /// How long past `flush_age` one heir after another may be discarded unwritten.
@@ -38,7 +39,7 @@ impl DirtySince {
         let mut state = self.engine.state.lock();
         if state.tracker.inherit(heir, self.since) {
             let due = crate::policy::due(self.since.time, &state.budget);
-            self.engine.wake_if_due(state, Some(due));
+            flusher::wake_if_due(&self.engine, state, Some(due));
         }
     }
 }

@@ -2,22 +2,23 @@
 //!
 //! The lock is a leaf. No system call that can block, and none of the caller's code, runs under it.
 
+use std::collections::VecDeque;
 use std::io;
 use std::os::fd::BorrowedFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
+use crate::budget::Budget;
 use crate::device::Device;
 use crate::errors::Errors;
-use crate::flusher::{self, Activity};
-use crate::reaper::Reaper;
 use crate::share::Share;
+use crate::source::FileId;
 use crate::throttle::Throttle;
-use crate::tracker::{Change, Generation, Key, Mark, Released, Tracker};
+use crate::tracker::{Generation, Key, Mark, Released, Tracker};
 use crate::watch::Watches;
-use crate::{Budget, FileId, Source, policy};
 
 pub(crate) struct Engine {
     pub state: Mutex<State>,
@@ -51,6 +52,28 @@ pub(crate) struct State {
     pub barriers: Vec<Generation>,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Activity {
+    #[default]
+    Stopped,
+    Running,
+    /// Nothing is due before `until`.
+    Asleep {
+        until: Duration,
+    },
+    /// There is work, but it has to wait. New changes make no difference.
+    Pacing,
+}
+
+#[derive(Default)]
+pub(crate) struct Reaper {
+    pub queue: VecDeque<Box<dyn Send>>,
+    /// Queued, or being dropped.
+    pub pending: usize,
+    /// Wakes the thread, while there is one.
+    pub thread: Option<Arc<Condvar>>,
+}
+
 pub(crate) type Locked<'a> = MutexGuard<'a, State>;
 
 /// An fsync that has taken over a file's ranges.
@@ -70,41 +93,6 @@ impl Engine {
 
     pub fn mark(&self, state: &State) -> Mark {
         Mark { generation: state.tracker.generation(), time: self.device.now() }
-    }
-
-    pub fn enter(
-        self: &Arc<Self>,
-        id: FileId,
-        change: Change,
-        source: impl FnOnce() -> Arc<dyn Source>,
-    ) {
-        let mut state = self.state.lock();
-        if state.tracker.record(id, &change) {
-            return self.wake_if_due(state, None);
-        }
-        drop(state);
-        let source = source();
-        let mut state = self.state.lock();
-        let now = self.device.now();
-        state.tracker.enter(id, &change, &source, now);
-        let due = policy::due(now, &state.budget);
-        self.wake_if_due(state, Some(due));
-    }
-
-    /// Wakes the flusher only if it would otherwise be late.
-    pub fn wake_if_due(self: &Arc<Self>, state: Locked, due: Option<Duration>) {
-        let due = due.map(|due| if state.tracker.has_urgent() { Duration::ZERO } else { due });
-        let is_late = match state.flusher {
-            Activity::Stopped => true,
-            Activity::Asleep { until } => {
-                due.is_some_and(|due| due < until)
-                    || policy::under_pressure(&state.tracker, &state.budget)
-            }
-            Activity::Running | Activity::Pacing => false,
-        };
-        if is_late {
-            flusher::wake(self, state);
-        }
     }
 
     /// Makes a system call that may take the file's write error from the kernel, and latches that error.
@@ -195,7 +183,7 @@ impl Engine {
             state.releasing.push(oldest);
             MutexGuard::unlocked(&mut state, || {
                 let Released { callbacks, _source } = released;
-                callbacks.into_iter().for_each(flusher::contain_panic);
+                callbacks.into_iter().for_each(contain_panic);
             });
             remove_one(&mut state.releasing, oldest);
         }
@@ -222,6 +210,13 @@ impl State {
     pub fn has_reached(&self, generation: Generation) -> bool {
         self.tracker.outstanding(generation).next().is_none()
             && self.releasing.iter().chain(&self.job).all(|&other| other > generation)
+    }
+}
+
+/// Keeps a panic in the caller's code from ending a thread that barriers wait for.
+pub(crate) fn contain_panic(action: impl FnOnce()) {
+    if catch_unwind(AssertUnwindSafe(action)).is_err() {
+        log::error!("a writeback callback panicked");
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::io;
 
-use crate::FileId;
+use crate::source::FileId;
 
 /// Past this many failed files, every file counts as failed.
 const MAX_FAILED_FILES: usize = 1 << 16;
@@ -30,7 +30,7 @@ impl From<WriteError> for io::Error {
 /// A change in what is remembered of one file's write errors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Failure {
-    /// It has had an error with this number.
+    /// The file has had an error with this number.
     Latched(i32),
     /// An fsync has reported that.
     Reported,

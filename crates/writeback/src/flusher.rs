@@ -1,33 +1,21 @@
 //! The thread that plans jobs and keeps their pace. It exists only while there is something to flush or watch.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
 use parking_lot::MutexGuard;
 
-use crate::engine::{Engine, Locked};
+use crate::budget::Budget;
+use crate::engine::{Activity, Engine, Locked};
 use crate::plan::{Job, plan};
-use crate::tracker::Generation;
-use crate::{Budget, job, policy, watch};
+use crate::source::{FileId, Source};
+use crate::tracker::{Change, Generation};
+use crate::{job, policy, poll};
 
 /// The wait after running out of descriptors, memory or threads.
 pub(crate) const RETRY_DELAY: Duration = Duration::from_millis(50);
 const LONGEST_BREATHER: Duration = Duration::from_millis(100);
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Activity {
-    #[default]
-    Stopped,
-    Running,
-    /// Nothing is due before `until`.
-    Asleep {
-        until: Duration,
-    },
-    /// There is work, but it has to wait. New changes make no difference.
-    Pacing,
-}
 
 /// What the flusher's thread does after a step.
 #[derive(Debug, PartialEq, Eq)]
@@ -58,6 +46,41 @@ pub(crate) struct Flusher {
     busy_since: Option<Duration>,
 }
 
+pub(crate) fn enter(
+    engine: &Arc<Engine>,
+    id: FileId,
+    change: Change,
+    source: impl FnOnce() -> Arc<dyn Source>,
+) {
+    let mut state = engine.state.lock();
+    if state.tracker.record(id, &change) {
+        return wake_if_due(engine, state, None);
+    }
+    drop(state);
+    let source = source();
+    let mut state = engine.state.lock();
+    let now = engine.device.now();
+    state.tracker.enter(id, &change, &source, now);
+    let due = policy::due(now, &state.budget);
+    wake_if_due(engine, state, Some(due));
+}
+
+/// Wakes the flusher only if it would otherwise be late.
+pub(crate) fn wake_if_due(engine: &Arc<Engine>, state: Locked, due: Option<Duration>) {
+    let due = due.map(|due| if state.tracker.has_urgent() { Duration::ZERO } else { due });
+    let is_late = match state.flusher {
+        Activity::Stopped => true,
+        Activity::Asleep { until } => {
+            due.is_some_and(|due| due < until)
+                || policy::under_pressure(&state.tracker, &state.budget)
+        }
+        Activity::Running | Activity::Pacing => false,
+    };
+    if is_late {
+        wake(engine, state);
+    }
+}
+
 /// Makes the flusher look at the state again, and starts it if need be.
 pub(crate) fn wake(engine: &Arc<Engine>, mut state: Locked) {
     let was = std::mem::replace(&mut state.flusher, Activity::Running);
@@ -71,13 +94,6 @@ pub(crate) fn wake(engine: &Arc<Engine>, mut state: Locked) {
         // The next change tries again, and so do barriers.
         log::debug!("cannot start the flusher: {error}");
         engine.state.lock().flusher = Activity::Stopped;
-    }
-}
-
-/// Keeps a panic in the caller's code from ending a thread that barriers wait for.
-pub(crate) fn contain_panic(action: impl FnOnce()) {
-    if catch_unwind(AssertUnwindSafe(action)).is_err() {
-        log::error!("a writeback callback panicked");
     }
 }
 
@@ -103,7 +119,7 @@ impl Flusher {
     pub fn step(&mut self, engine: &Arc<Engine>, state: &mut Locked) -> Next {
         let now = engine.device.now();
         if state.watches.due().is_some_and(|due| due <= now) {
-            MutexGuard::unlocked(state, || watch::poll(engine));
+            MutexGuard::unlocked(state, || poll::poll(engine));
             // Go on to a job even if the poll took so long that the next one is due.
             self.advance(engine, state, engine.device.now());
             return Next::Continue;

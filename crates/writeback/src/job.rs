@@ -1,19 +1,18 @@
 //! Carries out one job: opens its files, and writes or syncs them.
 
-use std::io;
 use std::ops::Range;
 use std::os::fd::AsFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::thread;
+use std::{io, thread};
 
 use parking_lot::Mutex;
 
-use crate::Source;
 use crate::device::{Status, Transfer};
 use crate::engine::Engine;
 use crate::plan::Work;
 use crate::policy::{self, Cost};
+use crate::source::Source;
 use crate::tracker::{Key, Phase};
 
 /// Each fsync flushes the disk's cache, and the kernel merges the flushes that wait together.
@@ -34,7 +33,7 @@ pub(crate) struct OpenFile {
 
 /// Why a file was not opened.
 enum Skipped {
-    /// It needs no more work.
+    /// The file needs no more work.
     Finished,
     ForNow,
 }
@@ -181,7 +180,7 @@ fn fsync_one(engine: &Engine, key: Key, limit: Cost, outcome: &Mutex<Outcome>) {
     let mut so_far = outcome.lock();
     let total = so_far.cost.plus(Cost::of_fsync(entry));
     if so_far.cost != Cost::default() && !total.fits(limit) {
-        // It has grown since the plan, and stays at the head of the queue for the next job.
+        // The file has grown since the plan, and stays at the head of the queue for the next job.
         return drop((so_far, state));
     }
     so_far.cost = total;

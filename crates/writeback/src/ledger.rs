@@ -4,15 +4,15 @@
 //! written by system calls alone, what fails the checksum counts as empty, and no wait is unbounded.
 
 use std::fs::{File, TryLockError};
-use std::io;
 use std::num::NonZeroU32;
 use std::os::fd::AsFd;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
+use host::OrLog;
 use parking_lot::Mutex;
 use rustix::io::Errno;
 
@@ -58,7 +58,7 @@ impl Ledger {
         (ledger.checksum() == u64::from_ne_bytes(checksum)).then_some(ledger)
     }
 
-    /// It must be the same in every build, which the standard library's hashers do not promise.
+    /// The sum must be the same in every build, which the standard library's hashers do not promise.
     fn checksum(self) -> u64 {
         let fields =
             [self.serving.into(), self.next_ticket.into(), self.renewals, self.reserved_until];
@@ -118,9 +118,7 @@ impl LedgerFile {
         let is_changed = stored != Some(ledger);
         let written =
             if is_changed { state.file.write_all_at(&ledger.encode(), 0) } else { Ok(()) };
-        if let Err(error) = state.file.unlock().and(written) {
-            log::debug!("cannot update {}: {error}", self.path.display());
-        }
+        state.file.unlock().and(written).or_debug(format_args!("update {}", self.path.display()));
         outcome
     }
 
@@ -140,9 +138,11 @@ impl LedgerFile {
 
     /// Wakes the process that waits with `ticket`, or else all.
     pub fn wake(&self, ticket: Option<u32>) {
-        if let Err(errno) = self.state.lock().futex.wake(ticket.map_or(NonZeroU32::MAX, group_of)) {
-            log::debug!("cannot pass on the turn: {errno}");
-        }
+        self.state
+            .lock()
+            .futex
+            .wake(ticket.map_or(NonZeroU32::MAX, group_of))
+            .or_debug("pass on the turn");
     }
 }
 

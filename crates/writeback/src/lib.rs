@@ -16,9 +16,11 @@ mod job;
 mod ledger;
 mod plan;
 mod policy;
+mod poll;
 mod ranges;
 mod reaper;
 mod share;
+mod source;
 mod sys;
 #[cfg(test)]
 mod tests;
@@ -29,7 +31,7 @@ mod watch;
 
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -38,32 +40,14 @@ use serde::{Deserialize, Serialize};
 pub use crate::barrier::{Barrier, Drained, Progress};
 pub use crate::budget::{Budget, BudgetError};
 use crate::device::{Kernel, Transfer};
-pub use crate::dirty_since::{DirtySince, DirtySince as Debt};
+pub use crate::dirty_since::DirtySince;
 use crate::engine::Engine;
 pub use crate::errors::{Failure, WriteError};
 use crate::ranges::{MAX_OFFSET, PAGE, pieces, whole_pages};
 use crate::share::Share;
+pub use crate::source::{FileId, Source};
 use crate::tracker::{Change, Generation};
-pub use crate::units::{format_size, parse_duration, parse_size};
-
-/// The caller's name for an inode.
-pub type FileId = u64;
-
-/// A reference to a file that can be opened again, so that a dirty file costs no descriptor.
-///
-/// It is never called, and never dropped, under a lock of this crate.
-pub trait Source: Send + Sync + 'static {
-    /// Opens the file, for reading at least. `None` means that it is gone.
-    ///
-    /// A lack of descriptors or memory is retried; any other error counts as a write error. The descriptor's offset
-    /// may be moved.
-    fn open(&self) -> io::Result<Option<Arc<dyn AsFd + Send + Sync>>>;
-
-    /// Does what the flusher's fsync of this file would leave undone. An error counts as a write error.
-    fn before_fsync(&self) -> io::Result<()> {
-        Ok(())
-    }
-}
+pub use crate::units::{format_size, parse_duration, parse_limit, parse_size};
 
 /// How to set up a [`Writeback`].
 #[derive(Clone, Debug, Default)]
@@ -78,7 +62,6 @@ pub struct Config {
 
 /// The backlog and the work done so far.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Stats {
     /// Bytes that have not reached the disk, in whole pages.
     pub dirty_bytes: u64,
@@ -119,17 +102,17 @@ impl Writeback {
 
     /// Reports written bytes. `source` is called only if the file was clean.
     pub fn wrote(&self, id: FileId, range: Range<u64>, source: impl FnOnce() -> Arc<dyn Source>) {
-        self.engine.enter(id, Change::Data(range), source);
+        flusher::enter(&self.engine, id, Change::Data(range), source);
     }
 
     /// Reports a change to a directory's entries, or to any metadata.
     pub fn changed(&self, id: FileId, source: impl FnOnce() -> Arc<dyn Source>) {
-        self.engine.enter(id, Change::Metadata, source);
+        flusher::enter(&self.engine, id, Change::Metadata, source);
     }
 
     /// Reports a file that may be dirty anywhere. That includes a nameless file that has just been given a name.
     pub fn suspect(&self, id: FileId, source: impl FnOnce() -> Arc<dyn Source>) {
-        self.engine.enter(id, Change::Unknown, source);
+        flusher::enter(&self.engine, id, Change::Unknown, source);
     }
 
     /// Polls a file that others write to, until [`Writeback::unwatch`]. Barriers cover it.
@@ -137,7 +120,7 @@ impl Writeback {
         let mut state = self.engine.state.lock();
         let _replaced = state.watches.insert(id, source, self.engine.device.now());
         let due = state.watches.due();
-        self.engine.wake_if_due(state, due);
+        flusher::wake_if_due(&self.engine, state, due);
     }
 
     /// Stops polling a file, which is then suspect.
@@ -147,7 +130,7 @@ impl Writeback {
         let now = self.engine.device.now();
         state.tracker.enter(id, &Change::Unknown, &source, now);
         let due = policy::due(now, &state.budget);
-        self.engine.wake_if_due(state, Some(due));
+        flusher::wake_if_due(&self.engine, state, Some(due));
     }
 
     /// Forgets the dirty ranges past `size`. The new size itself is a change to report with [`Writeback::changed`].
@@ -159,11 +142,6 @@ impl Writeback {
     /// To be taken before a file is unlinked or replaced. `None` if it is clean.
     pub fn dirty_since(&self, id: FileId) -> Option<DirtySince> {
         DirtySince::of(&self.engine, id)
-    }
-
-    /// Another name for [`Self::dirty_since`].
-    pub fn debt(&self, id: FileId) -> Option<Debt> {
-        self.dirty_since(id)
     }
 
     /// Forgets an unlinked file, so that it is never written. The id may be reused at once.
@@ -203,7 +181,7 @@ impl Writeback {
 
     /// Runs `done`, outside any lock, once all that was entered so far for `id` is durable, discarded or gone.
     ///
-    /// It runs at once if the file is clean, and never if the file has had a write error. Barriers wait for it.
+    /// `done` runs at once if the file is clean, and never if the file has had a write error. Barriers wait for it.
     pub fn when_durable(&self, id: FileId, done: Box<dyn FnOnce() + Send>) {
         let mut state = self.engine.state.lock();
         let has_failed = state.errors.has_failed(id);
@@ -216,7 +194,7 @@ impl Writeback {
 
     /// How long the caller should sleep after writing `bytes`, or with 0 after any other change.
     ///
-    /// This is what bounds both the backlog and the tracker's memory.
+    /// The delay is what bounds both the backlog and the tracker's memory.
     pub fn throttle(&self, bytes: u64) -> Duration {
         let state = &mut *self.engine.state.lock();
         if !policy::under_pressure(&state.tracker, &state.budget) {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use crate::Budget;
+use crate::budget::Budget;
 use crate::policy::{self, BYTES_PER_OPERATION, Cost, FILES_PER_WRITE};
 use crate::tracker::{Entry, Key, Phase, Tracker};
 

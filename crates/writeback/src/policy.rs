@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::Budget;
+use crate::budget::Budget;
 use crate::ranges::PAGE;
 use crate::tracker::{Entry, Phase, Tracker};
 

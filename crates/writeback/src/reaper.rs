@@ -1,28 +1,17 @@
 //! Drops things that are slow to drop, such as the last descriptor of a huge unlinked file.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use parking_lot::{Condvar, MutexGuard};
+use parking_lot::MutexGuard;
 
-use crate::engine::Engine;
-use crate::flusher::contain_panic;
+use crate::engine::{Engine, contain_panic};
 
 /// Garbage holds descriptors and disk space, so past this much the caller does the work.
 const MAX_QUEUED: usize = 32;
 /// How long the thread waits for more before it ends.
 const IDLE_TIMEOUT: Duration = Duration::from_millis(100);
-
-#[derive(Default)]
-pub(crate) struct Reaper {
-    queue: VecDeque<Box<dyn Send>>,
-    /// Queued, or being dropped.
-    pub pending: usize,
-    /// Wakes the thread, while there is one.
-    thread: Option<Arc<Condvar>>,
-}
 
 pub(crate) fn reap(engine: &Arc<Engine>, garbage: Box<dyn Send>) {
     let mut state = engine.state.lock();

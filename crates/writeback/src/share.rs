@@ -63,7 +63,7 @@ impl Share {
     /// Books `time` of the caps' allowance, and returns how long it is until the booking begins.
     pub fn reserve(&self, time: Duration) -> Duration {
         // Unlike the monotonic clock, this one is the same in every time namespace and after a reboot.
-        self.reserve_at(time, SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
+        self.reserve_at(time, SystemTime::UNIX_EPOCH.elapsed().unwrap_or(Duration::ZERO))
     }
 
     pub fn reserve_at(&self, time: Duration, now: Duration) -> Duration {
@@ -121,7 +121,7 @@ impl<'a> Turn<'a> {
                 ledger.next_ticket = ledger.next_ticket.wrapping_add(valid.is_none().into());
                 let seen = (ledger.serving, ledger.renewals);
                 if expired == Some(seen) {
-                    // Those in between may be dead too, and must not cost a lease each.
+                    // The tickets' holders in between may be dead too, and must not cost a lease each.
                     ledger.serving = ticket;
                 }
                 (ticket, seen)

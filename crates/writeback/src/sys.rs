@@ -10,6 +10,7 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
+use host::OrLog;
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use rustix::thread::futex;
 use rustix::time::{ClockId, Timespec, clock_gettime};
@@ -73,9 +74,7 @@ impl FileFutex {
 impl Drop for FileFutex {
     fn drop(&mut self) {
         // SAFETY: this is the mapping made in `new`, and no borrow of it is left.
-        if let Err(error) = unsafe { munmap(self.0.as_ptr().cast(), Self::SIZE) } {
-            log::debug!("cannot unmap the shared budget: {error}");
-        }
+        unsafe { munmap(self.0.as_ptr().cast(), Self::SIZE) }.or_debug("unmap the shared budget");
     }
 }
 
@@ -106,8 +105,6 @@ impl Window {
 impl Drop for Window {
     fn drop(&mut self) {
         // SAFETY: this is the mapping made in `map`, and nothing refers to it.
-        if let Err(error) = unsafe { rustix::mm::munmap(self.address, self.length) } {
-            log::debug!("cannot unmap a part of a file: {error}");
-        }
+        unsafe { rustix::mm::munmap(self.address, self.length) }.or_debug("unmap a part of a file");
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::Budget;
+use crate::budget::Budget;
 use crate::policy::{MAX_FILES, MAX_RANGES};
 use crate::tracker::Tracker;
 

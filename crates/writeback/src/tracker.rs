@@ -12,7 +12,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 
 use crate::ranges::Ranges;
-use crate::{FileId, Source};
+use crate::source::{FileId, Source};
 
 /// Counts changes. A barrier or an fsync covers every change up to the generation at which it began.
 pub(crate) type Generation = u64;
@@ -64,7 +64,7 @@ pub(crate) struct Sweep {
     pub window: Range<u64>,
     /// The file's backlog when the sweep began.
     pub bytes: u64,
-    /// It began with a barrier waiting and with all dirty ranges known.
+    /// The pass began with a barrier waiting and with all dirty ranges known.
     pub serves_barrier: bool,
 }
 

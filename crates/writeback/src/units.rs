@@ -63,3 +63,9 @@ fn scale(number: &str, factor: u64) -> Option<u64> {
     let divisor = 10u128.checked_pow(fraction.len().try_into().ok()?)?;
     digits.checked_mul(factor.into())?.div_ceil(divisor).try_into().ok()
 }
+
+/// Reads a limit that may be switched off.
+pub fn parse_limit(text: &str, parse: impl Fn(&str) -> Option<u64>) -> Option<Option<u64>> {
+    let is_off = ["off", "none", "unlimited"].iter().any(|word| text.eq_ignore_ascii_case(word));
+    if is_off || parse_size(text) == Some(0) { Some(None) } else { parse(text).map(Some) }
+}

@@ -61,17 +61,15 @@ pub fn read(path: &Path, warnings: &mut Vec<String>) -> Result<Option<String>> {
     let file = File::options().read(true).custom_flags(flags).open(path).map_err(failure)?;
     let mut bytes = Vec::new();
     file.take(LARGEST_FILE + 1).read_to_end(&mut bytes).map_err(failure)?;
-    ensure!(
-        bytes.len() as u64 <= LARGEST_FILE,
-        InvalidInput,
-        "{shown} is larger than 64 KiB; shorten it"
-    );
+    ensure!(bytes.len() as u64 <= LARGEST_FILE, InvalidInput, "{shown} is larger than 64 KiB";
+        "shorten it");
     let text = String::from_utf8(bytes).map_err(|error| {
         let before = &error.as_bytes()[..error.utf8_error().valid_up_to()];
         before.split(|&byte| byte == b'\n').count()
     });
     let not_text = |line| {
-        failure!(InvalidInput, "{shown}:{line}: this is not UTF-8; save the file in that encoding")
+        failure!(InvalidInput, "{shown}:{line}: this is not UTF-8";
+            "save the file in that encoding")
     };
     text.map(Some).map_err(not_text)
 }

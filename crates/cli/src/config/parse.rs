@@ -23,17 +23,11 @@ pub fn settings(path: &Path, text: &str, warnings: &mut Vec<String>) -> Result<V
         let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
         let mut line = text.lines().nth(before.matches('\n').count()).unwrap_or_default().chars();
         if let Some(space) = line.find(|it| it.is_whitespace() && !it.is_ascii()) {
-            return failure!(
-                InvalidInput,
-                "{origin}: U+{:04X} is no plain space; type one in its place",
-                space as u32
-            );
+            return failure!(InvalidInput, "{origin}: U+{:04X} is no plain space", space as u32;
+                "type one in its place");
         }
-        failure!(
-            InvalidInput,
-            "{origin}: {}; write lines such as flush_rate = \"32M\"",
-            error.message()
-        )
+        failure!(InvalidInput, "{origin}: {}", error.message();
+            "write lines such as flush_rate = \"32M\"")
     })?;
     let mut settings = Vec::new();
     for (name, content) in in_order(document.get_ref()) {
@@ -48,15 +42,13 @@ pub fn settings(path: &Path, text: &str, warnings: &mut Vec<String>) -> Result<V
             continue;
         };
         let DeValue::Table(table) = content.get_ref() else {
-            bail!(
-                InvalidInput,
-                "{origin}: {name} must be a table; write [{name}] on a line of its own"
-            );
+            bail!(InvalidInput, "{origin}: {name} must be a table";
+                "write [{name}] on a line of its own");
         };
         for (key, value) in in_order(table) {
             let (origin, key) = (at(key.span().start), key.get_ref().to_string());
-            let Some((_, spec)) = known().find(|&(name, _)| name == key) else {
-                let hint = suggestion(&key, known().map(|(name, _)| name));
+            let Some((_, spec)) = Options::known().find(|&(name, _)| name == key) else {
+                let hint = suggestion(&key, Options::known().map(|(name, _)| name));
                 let hint = hint.unwrap_or("`tricklefs --help` lists the options".into());
                 warnings.push(format!("{origin}: ignoring unknown key '{key}'; {hint}"));
                 continue;
@@ -82,11 +74,6 @@ fn in_order<'t, 'i>(table: &'t DeTable<'i>) -> Vec<Entry<'t, 'i>> {
     entries
 }
 
-fn known() -> impl Iterator<Item = (&'static str, &'static OptionSpec)> {
-    let specs = Options::REFERENCE.iter().flat_map(|group| group.options);
-    specs.flat_map(|spec| spec.names.iter().map(move |&name| (name, spec)))
-}
-
 fn suggestion(typed: &str, names: impl Iterator<Item = &'static str>) -> Option<String> {
     let typed = typed.to_lowercase();
     let likenesses = names.map(|name| (strsim::jaro_winkler(&typed, name), name));
@@ -96,26 +83,20 @@ fn suggestion(typed: &str, names: impl Iterator<Item = &'static str>) -> Option<
 
 /// The option for `-o`, which is known to be valid.
 fn option(key: &str, spec: &OptionSpec, value: &DeValue) -> Result<Option<String>> {
-    ensure!(
-        !LAYERS.contains(&key),
-        InvalidInput,
-        "{key} would apply to every mount; give it with -o instead"
-    );
+    ensure!(!LAYERS.contains(&key), InvalidInput, "{key} would apply to every mount";
+        "give it with -o instead");
     let option = match value {
-        DeValue::Boolean(true) if spec.value == "0|1" => format!("{key}=1"),
-        DeValue::Boolean(true) if spec.value.starts_with("on|") => format!("{key}=on"),
+        DeValue::Boolean(true) if spec.value() == "0|1" => format!("{key}=1"),
+        DeValue::Boolean(true) if spec.value().starts_with("on|") => format!("{key}=on"),
         DeValue::Boolean(true) => key.to_owned(),
-        DeValue::Boolean(false) if spec.value == "0|1" => format!("{key}=0"),
-        DeValue::Boolean(false) if spec.value.is_empty() => return Ok(opposite(key, spec)),
+        DeValue::Boolean(false) if spec.value() == "0|1" => format!("{key}=0"),
+        DeValue::Boolean(false) if spec.value().is_empty() => return Ok(opposite(key, spec)),
         DeValue::Boolean(false) => format!("{key}=off"),
         _ => format!("{key}={}", plain(value).with_context(|| format!("{key} cannot be that"))?),
     };
     if let Err(error) = Options::new().parse(&option) {
-        ensure!(
-            !spec.value.is_empty(),
-            InvalidInput,
-            "{key} is a flag; write {key} = true or {key} = false"
-        );
+        ensure!(!spec.value().is_empty(), InvalidInput, "{key} is a flag";
+            "write {key} = true or {key} = false");
         return Err(error);
     }
     Ok(Some(option))
@@ -123,7 +104,7 @@ fn option(key: &str, spec: &OptionSpec, value: &DeValue) -> Result<Option<String
 
 fn opposite(flag: &str, spec: &OptionSpec) -> Option<String> {
     let negated = flag.strip_prefix("no").map_or(format!("no{flag}"), Into::into);
-    match spec.names {
+    match &Vec::from_iter(spec.names())[..] {
         ["volatile"] => Some("fsync=1".into()),
         &[one, other] => Some(if flag == one { other } else { one }.into()),
         names if names.contains(&&*negated) => Some(negated),

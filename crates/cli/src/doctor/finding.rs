@@ -1,9 +1,8 @@
 //! The outcome of one check.
 
-use std::fmt::Display;
 use std::io::{self, Read};
 
-use host::{Error, ErrorKind, Result, child, ensure};
+use host::{Result, child, ensure};
 use nix::sched::CloneFlags;
 use serde::{Deserialize, Serialize};
 
@@ -43,9 +42,4 @@ pub fn in_child(checks: impl FnOnce() -> Vec<Finding>) -> Result<Vec<Finding>> {
     let status = child::wait(examiner)?;
     ensure!(status == 0, Other, "a check ended with status {status}");
     Ok(serde_json::from_slice(&json)?)
-}
-
-/// A finding's failure, unless the machine `has` what is needed.
-pub fn require(has: bool, lack: impl Display, remedy: impl Into<String>) -> Result<()> {
-    if has { Ok(()) } else { Err(Error::new(ErrorKind::Unsupported, lack).remedy(remedy)) }
 }

@@ -11,7 +11,7 @@ use host::{Context, Result, Version, ensure};
 use rustix::process::geteuid;
 
 use super::finding::Verdict::{self, Limit, Problem};
-use super::finding::{Finding, in_child, require};
+use super::finding::{Finding, in_child};
 
 const OLDEST_KERNEL: Version = [5, 10, 0];
 const FIRST_WITH_PASSTHROUGH: Version = [6, 9, 0];
@@ -38,7 +38,7 @@ pub fn examine() -> Result<Vec<Finding>> {
 }
 
 fn inside_namespace(has_device: bool) -> Vec<Finding> {
-    // They are looked up by uid, which is about to change.
+    // Subordinate ids are looked up by uid, which is about to change.
     let subordinate = subordinate_ids();
     let ids = match namespace::enter() {
         Ok(ids) => ids,
@@ -63,46 +63,36 @@ fn inside_namespace(has_device: bool) -> Vec<Finding> {
 }
 
 fn mapper_failed() -> host::Error {
-    host::failure!(Other, "newuidmap or newgidmap failed, so chown fails inside `run`")
-        .remedy("they must be setuid root, which no_new_privs and nosuid mounts undo")
+    host::failure!(Other, "newuidmap or newgidmap failed, so chown fails inside `run`";
+        "they must be setuid root, which no_new_privs and nosuid mounts undo")
 }
 
 fn kernel() -> Result<String> {
     let (release, [major, minor, _]) = (host::kernel_release(), OLDEST_KERNEL);
-    require(
-        host::kernel_version() >= OLDEST_KERNEL,
-        format!("Linux {release} is too old"),
-        format!("upgrade to {major}.{minor} or later"),
-    )?;
+    ensure!(host::kernel_version() >= OLDEST_KERNEL, Unsupported, "Linux {release} is too old";
+        "upgrade to {major}.{minor} or later");
     Ok(format!("Linux {release}"))
 }
 
 fn restart() -> Result<String> {
     let [major, minor, _] = FIRST_WITH_RESEND;
-    require(
-        host::kernel_version() >= FIRST_WITH_RESEND,
-        "a daemon's crash ends its mount, though `upgrade` works",
-        format!("use Linux {major}.{minor} or later"),
-    )?;
+    ensure!(host::kernel_version() >= FIRST_WITH_RESEND, Unsupported,
+        "a daemon's crash ends its mount, though `upgrade` works";
+        "use Linux {major}.{minor} or later");
     Ok("a mount outlives a crash of its daemon".to_owned())
 }
 
 fn fusermount() -> Result<String> {
     let Some(program) = host::find_program("fusermount3") else {
-        require(
-            geteuid().is_root(),
-            "missing, so mounts need a user namespace",
-            "install the fuse3 package",
-        )?;
+        ensure!(geteuid().is_root(), Unsupported, "missing, so mounts need a user namespace";
+            "install the fuse3 package");
         return Ok("not needed as root".to_owned());
     };
     let (found, shown) = (fs::metadata(&program)?, program.display());
     // Seen from a user namespace, root's programs belong to nobody, so the owner says nothing.
-    require(
-        geteuid().is_root() || found.mode() & libc::S_ISUID != 0,
-        format!("{shown} is not setuid, so mounts need a user namespace"),
-        format!("as root, run `chmod u+s {shown}`"),
-    )?;
+    ensure!(geteuid().is_root() || found.mode() & libc::S_ISUID != 0, Unsupported,
+        "{shown} is not setuid, so mounts need a user namespace";
+        "as root, run `chmod u+s {shown}`");
     Ok(shown.to_string())
 }
 
@@ -110,19 +100,13 @@ fn subordinate_ids() -> Result<String> {
     let [uids, gids] = [IdKind::User, IdKind::Group].map(|kind| {
         host::accounts::subordinate_ids(kind).iter().map(|range| range.len()).sum::<usize>()
     });
-    require(
-        uids > 0 && gids > 0,
-        "you have none, so chown fails inside `run`",
-        "as root, run `usermod --add-subuids RANGE \
-         --add-subgids RANGE USER` with a free range such as 100000-165535",
-    )?;
-    require(
-        namespace::mapping_program(IdKind::User)
-            .and(namespace::mapping_program(IdKind::Group))
-            .is_some(),
-        "newuidmap or newgidmap is missing, so chown fails inside `run`",
-        "install the uidmap or shadow-utils package",
-    )?;
+    ensure!(uids > 0 && gids > 0, Unsupported, "you have none, so chown fails inside `run`";
+        "as root, run `usermod --add-subuids RANGE --add-subgids RANGE USER` with a free range \
+         such as 100000-165535");
+    ensure!(
+        namespace::mapping_program(IdKind::User).and(namespace::mapping_program(IdKind::Group)).is_some(),
+        Unsupported, "newuidmap or newgidmap is missing, so chown fails inside `run`";
+        "install the uidmap or shadow-utils package");
     Ok(format!("{uids} uids and {gids} gids"))
 }
 
@@ -136,11 +120,8 @@ fn passthrough(ids: Ids) -> Result<String> {
         "use a kernel with CONFIG_FUSE_PASSTHROUGH, and an upper that is not itself stacked"
             .to_owned()
     };
-    require(
-        trial_mount("io=passthrough").is_ok_and(|mode| mode == "passthrough"),
-        "io=passthrough falls back to the default",
-        remedy,
-    )?;
+    ensure!(trial_mount("io=passthrough").is_ok_and(|mode| mode == "passthrough"), Unsupported,
+        "io=passthrough falls back to the default"; "{remedy}");
     Ok("io=passthrough works".to_owned())
 }
 

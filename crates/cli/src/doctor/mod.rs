@@ -32,12 +32,8 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let dir = args.dir.unwrap_or_else(scratch::default_parent);
-    ensure!(
-        dir.is_dir(),
-        InvalidInput,
-        "{} is not a directory; name one that exists",
-        dir.display()
-    );
+    ensure!(dir.is_dir(), InvalidInput, "{} is not a directory", dir.display();
+        "name one that exists");
     let (machine, storage) = (machine::examine()?, storage::examine(&dir));
     let configuration = configuration::examine();
 

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use host::scratch::Scratch;
-use host::{Context, Error, Result, failure, mount_table};
+use host::{Context, Error, Result, ensure, failure, mount_table};
 use rustix::fs::{CWD, FileType, Mode, RenameFlags, XattrFlags};
 use terminal::output;
 
@@ -87,9 +87,9 @@ pub fn examine(dir: &Path) -> Vec<Finding> {
     };
     let abilities = ABILITIES.iter().map(|Ability { name, attempt, without, remedy }| {
         let place = scratch.path().join(name);
-        let outcome = fs::create_dir(&place).and_then(|()| attempt(&place)).map_err(|error| {
-            failure!(Unsupported, "{}, so {without}", Error::from(error)).remedy(*remedy)
-        });
+        let outcome = fs::create_dir(&place).and_then(|()| attempt(&place)).map_err(
+            |error| failure!(Unsupported, "{}, so {without}", Error::from(error); "{remedy}"),
+        );
         Finding::new(name, Limit, outcome.map(|()| "supported".to_owned()))
     });
     std::iter::once(Finding::new("filesystem", Limit, describe(dir))).chain(abilities).collect()
@@ -99,10 +99,6 @@ fn describe(dir: &Path) -> Result<String> {
     let kind = mount_table::kind_at(dir).context("cannot read the mount table in /proc")?;
     let volume = rustix::fs::statvfs(dir)?;
     let is_on_disk = !matches!(kind.as_str(), "tmpfs" | "ramfs");
-    super::finding::require(
-        is_on_disk,
-        format!("{kind}, so nothing survives a restart"),
-        LOCAL_DISK,
-    )?;
+    ensure!(is_on_disk, Unsupported, "{kind}, so nothing survives a restart"; "{LOCAL_DISK}");
     Ok(format!("{kind}, {} free", output::size(volume.f_bavail * volume.f_frsize)))
 }

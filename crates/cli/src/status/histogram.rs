@@ -12,8 +12,7 @@ pub fn render<'a>(mounts: impl Iterator<Item = (&'a String, &'a Traffic)>) -> St
     let mut text = format!(
         "# HELP {NAME} Time from reading a FUSE request to answering it.\n# TYPE {NAME} histogram\n"
     );
-    // A daemon of version 0.1.0 has no buckets.
-    for (labels, traffic) in mounts.filter(|(_, traffic)| !traffic.latency_buckets.is_empty()) {
+    for (labels, traffic) in mounts {
         let mut below = -1.0;
         for &(bound, count) in traffic.latency_buckets.iter().take(MOST_BUCKETS) {
             // A repeated bound would be a repeated series.

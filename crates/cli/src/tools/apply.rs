@@ -44,12 +44,9 @@ pub struct Args {
 pub fn run(mut args: Args) -> Result<ExitCode> {
     args.target.yield_target_to(&mut args.part.paths);
     let target = args.target.open(Intent::Change)?;
-    ensure!(
-        !target.lowers().first().is_some_and(|lower| image_layers::is_cached_layer(lower)),
-        InvalidInput,
-        "the topmost lower is an image's layer, which must keep its digest; \
-         `tricklefs export` makes a new layer of the changes"
-    );
+    ensure!(!target.lowers().first().is_some_and(|lower| image_layers::is_cached_layer(lower)),
+        InvalidInput, "the topmost lower is an image's layer, which must keep its digest";
+        "`tricklefs export` makes a new layer of the changes");
     let mut choice = args.part.choice(&target)?;
     if choice.paths.is_empty() && !choice.overlaid.is_empty() {
         warn_of_changes_elsewhere(&target, &choice)?;

@@ -15,7 +15,7 @@ const PROBLEMS_REMAIN: u8 = 4;
 
 /// Find what is wrong with an unmounted upper layer and its workdir
 ///
-/// It looks for leftover staging files, unfinished replacements, dangling redirects and malformed
+/// The check looks for leftover staging files, unfinished replacements, dangling redirects and malformed
 /// markers.
 #[derive(clap::Args)]
 #[command(

@@ -60,15 +60,13 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
     let (output, latest_mtime) = (args.take_output()?, source_date_epoch()?);
     let to_stdout = ["-", "/dev/stdout"].map(Path::new).contains(&&*output);
     if to_stdout && io::stdout().is_terminal() {
-        bail!(Usage, "an archive is no use on a terminal; redirect it, or name a file");
+        bail!(Usage, "an archive is no use on a terminal"; "redirect it, or name a file");
     }
     let suffix = output.extension().unwrap_or_default();
     let other_format = OTHER_FORMATS.into_iter().find(|it| suffix.eq_ignore_ascii_case(it));
     if let (None, Some(format)) = (args.compression, other_format) {
-        bail!(
-            Usage,
-            "cannot write {format}; a layer is a tar archive, so use .tar, .gz or .zst, or pipe `--output -` onward"
-        );
+        bail!(Usage, "cannot write {format}";
+            "a layer is a tar archive, so use .tar, .gz or .zst, or pipe `--output -` onward");
     }
     let target = args.target.open(Intent::Read)?;
     let compression = args.compression.unwrap_or_else(|| Compression::for_name(&output));

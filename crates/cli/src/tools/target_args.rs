@@ -107,12 +107,9 @@ impl TargetArgs {
                     ensure!(self.options.is_empty(), Usage, "{OPTIONS_ON_LIVE_MOUNT}");
                     return Ok(Target::Live(Box::new(daemon)));
                 }
-                bail!(
-                    NotFound,
-                    "{} is neither a tricklefs mount nor a directory of `tricklefs run --keep`; \
-                     name other layers with --lower and --upper",
-                    path.display()
-                )
+                bail!(NotFound,
+                    "{} is neither a tricklefs mount nor a directory of `tricklefs run --keep`",
+                    path.display(); "name other layers with --lower and --upper")
             }
         }
     }
@@ -158,12 +155,9 @@ impl TargetArgs {
                 && was_an_upper(lower)
                 && !work.exists()
             {
-                bail!(
-                    InvalidInput,
-                    "only {} has a workdir, so --lower and --upper seem to be swapped; \
-                     if they are not, name a workdir with --work",
-                    lower.display()
-                );
+                bail!(InvalidInput,
+                    "only {} has a workdir, so --lower and --upper seem to be swapped",
+                    lower.display(); "if they are not, name a workdir with --work");
             }
             options = options.work(work);
         }
@@ -173,10 +167,8 @@ impl TargetArgs {
     pub fn open_unmounted(&self) -> Result<Box<Unmounted>> {
         match self.open(Intent::Change)? {
             Target::Unmounted(unmounted) => Ok(unmounted),
-            Target::Live(_) => bail!(
-                Unsupported,
-                "this works only on unmounted layers; unmount, and name them with --lower and --upper"
-            ),
+            Target::Live(_) => bail!(Unsupported, "this works only on unmounted layers";
+                "unmount, and name them with --lower and --upper"),
         }
     }
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use fuse_overlay::Mountpoint;
 use host::mount_table::{self, Entry};
-use host::{Context, Error, ErrorKind, Result, failure};
+use host::{Context, Error, ErrorKind, OrLog, Result, failure};
 use rustix::io::Errno;
 use terminal::output;
 
@@ -101,7 +101,7 @@ pub(super) fn diagnose(
             None | Some(Err(mpsc::RecvTimeoutError::Timeout)) => Silence::Unresponsive,
             Some(Ok(Err(Errno::NOTCONN | Errno::CONNABORTED))) => Silence::Dead,
             Some(Ok(Ok(()))) => Silence::Unreachable,
-            // It is covered, or closed to us.
+            // The mount is covered, or closed to us.
             Some(_) => by_socket.unwrap_or(Silence::Unreachable),
         };
         let (owner, Entry { path, device, .. }) = (mount.owner(), mount);
@@ -126,9 +126,7 @@ fn probe(mount: &Entry) -> Probe {
         let on_top = Mountpoint::find(&path).is_ok_and(|top| top.device_number() == device);
         on_top.then(|| sender.send(rustix::fs::statfs(&path).map(drop)))
     });
-    if let Err(error) = started {
-        log::debug!("cannot probe {}: {error}", mount.path.display());
-    }
+    started.or_debug(format_args!("probe {}", mount.path.display()));
     receiver
 }
 

@@ -75,12 +75,9 @@ impl Daemon {
     }
 
     pub(super) fn check_protocol(&self) -> Result<()> {
-        ensure!(
-            self.report.protocol == PROTOCOL,
-            Unsupported,
-            "its daemon is of version {}, and speaks another protocol; run `tricklefs upgrade`, or remount",
-            self.report.version
-        );
+        ensure!(self.report.protocol == PROTOCOL, Unsupported,
+            "its daemon is of version {}, and speaks another protocol", self.report.version;
+            "run `tricklefs upgrade`, or remount");
         Ok(())
     }
 }

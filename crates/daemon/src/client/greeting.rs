@@ -36,16 +36,14 @@ impl Silence {
         let path = mountpoint.display();
         match self {
             Self::Dead => {
-                failure!(Other, "the daemon of {path} is dead; unmount it and mount again")
+                failure!(Other, "the daemon of {path} is dead"; "unmount it and mount again")
             }
             Self::Unresponsive => {
-                failure!(TimedOut, "the daemon of {path} does not answer; is it stopped?")
+                failure!(TimedOut, "the daemon of {path} does not answer"; "is it stopped?")
             }
-            Self::Unreachable => failure!(
-                PermissionDenied,
-                "cannot reach the daemon of {path}; only its owner and root can, \
-                 only where they share its /run or /tmp, and only with a version that it knows"
-            ),
+            Self::Unreachable => failure!(PermissionDenied, "cannot reach the daemon of {path}";
+                "only its owner and root can, only where they share its /run or /tmp, and only \
+                 with a version that it knows"),
         }
     }
 

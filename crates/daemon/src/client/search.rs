@@ -50,10 +50,8 @@ pub fn find(path: &Path, patience: Duration) -> Result<Found> {
         Ok(mountpoint) => mountpoint,
         Err(error) => {
             return by_name()?.ok_or_else(|| {
-                failure!(
-                    NotFound,
-                    "{error}, and no daemon is draining for it; `tricklefs status` lists both kinds"
-                )
+                failure!(NotFound, "{error}, and no daemon is draining for it";
+                    "`tricklefs status` lists both kinds")
             });
         }
     };
@@ -80,11 +78,8 @@ pub fn find(path: &Path, patience: Duration) -> Result<Found> {
         }
     }
     by_name()?.ok_or_else(|| {
-        failure!(
-            NotFound,
-            "{} is not a tricklefs mount; `tricklefs status` lists them",
-            path.display()
-        )
+        failure!(NotFound, "{} is not a tricklefs mount", path.display();
+            "`tricklefs status` lists them")
     })
 }
 
@@ -139,11 +134,8 @@ pub fn the_one_elsewhere(mut census: Census, path: &Path) -> Result<Daemon> {
     let shown = path.display();
     census.daemons.retain(Daemon::is_mounted);
     let count = census.daemons.len() + census.silent.len();
-    ensure!(
-        count < 2,
-        InvalidInput,
-        "{count} mounts in other namespaces are named {shown}; {REMEDY}"
-    );
+    ensure!(count < 2, InvalidInput, "{count} mounts in other namespaces are named {shown}";
+        "{REMEDY}");
     if let Some(silent) = census.silent.first() {
         return Err(silent.explain());
     }
@@ -151,17 +143,10 @@ pub fn the_one_elsewhere(mut census: Census, path: &Path) -> Result<Daemon> {
         bail!(NotFound, "{shown} is no longer mounted")
     };
     // Jobs in namespaces of their own often use one path, and must not hit their neighbour's.
-    ensure!(
-        mount_table::is_that_of_init(),
-        NotFound,
-        "{shown} is not mounted here, only in another namespace; {REMEDY}"
-    );
-    ensure!(
-        trust::owns_path(daemon.uid(), daemon.mountpoint()),
-        PermissionDenied,
-        "{shown} is not mounted here, only in a namespace of user {}; {REMEDY}",
-        daemon.uid()
-    );
+    ensure!(mount_table::is_that_of_init(), NotFound,
+        "{shown} is not mounted here, only in another namespace"; "{REMEDY}");
+    ensure!(trust::owns_path(daemon.uid(), daemon.mountpoint()), PermissionDenied,
+        "{shown} is not mounted here, only in a namespace of user {}", daemon.uid(); "{REMEDY}");
     Ok(daemon)
 }
 

@@ -41,7 +41,7 @@ impl Daemon {
         let sent = descriptors::send(&self.socket, &[0], &[proof.as_fd(), binary.as_fd()]);
         sent.map_err(|errno| explain(errno.into()))?;
         if let Reply::Failed(reason) = receive::<()>(&self.socket, Some(PATIENCE))? {
-            bail!(Other, "{}; the old daemon goes on serving", shortened(reason));
+            bail!(Other, "{}", shortened(reason); "the old daemon goes on serving");
         }
         // The next server closes the connection, so this read ends in an error, as intended.
         self.socket.set_read_timeout(Some(PATIENCE))?;
@@ -49,11 +49,9 @@ impl Daemon {
         let socket =
             self.reconnect().context("the new daemon did not start; see the mount's log")?;
         let report: Report = exchange(&socket, &Request::Status, Some(PATIENCE), |_| Ok(()))?;
-        ensure!(
-            report.history.upgrades > self.report.history.upgrades,
-            Other,
-            "the new binary could not be started, and the old one goes on serving; see the mount's log"
-        );
+        ensure!(report.history.upgrades > self.report.history.upgrades, Other,
+            "the new binary could not be started, and the old one goes on serving";
+            "see the mount's log");
         Ok(report)
     }
 }

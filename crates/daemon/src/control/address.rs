@@ -19,6 +19,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use host::OrLog;
 use host::privacy::{is_private, private_to};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
@@ -128,9 +129,7 @@ pub fn listen(device: u64, mountpoint: Option<&Path>) -> io::Result<(UnixListene
         outcome = claim_base(base).and_then(|()| listen_in(&base.join(device.to_string()), device));
         if let Ok((_, address)) = &outcome {
             // The socket is of use without it.
-            if let Err(error) = write_location(address, mountpoint) {
-                log::debug!("cannot record where the mount is: {error}");
-            }
+            write_location(address, mountpoint).or_debug("record where the mount is");
             break;
         }
     }
@@ -146,7 +145,7 @@ fn claim_base(base: &Path) -> io::Result<()> {
 }
 
 fn listen_in(directory: &Path, device: u64) -> io::Result<(UnixListener, Address)> {
-    // This clears away what killed daemons left, so leftovers never outnumber device numbers.
+    // What killed daemons left is cleared away, so leftovers never outnumber device numbers.
     for mut path in entries(directory).map(|entry| entry.path()) {
         if path.extension() == Some(LOCATION.as_ref()) {
             path.set_extension("");
@@ -219,7 +218,7 @@ impl Base {
         Some(Self { owner: private_to(&path)?, path })
     }
 
-    /// Those of one device number, or all.
+    /// The sockets of one device number, or all.
     fn sockets(self, device: Option<u64>) -> Vec<Socket> {
         let most = if trust::is_us(self.owner) { usize::MAX } else { MOST_ENTRIES };
         let number = |entry: fs::DirEntry| entry.file_name().to_str()?.parse().ok();

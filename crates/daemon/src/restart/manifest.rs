@@ -50,11 +50,9 @@ impl Manifest {
         let text = io::read_to_string(from)?;
         let Head { format, version } =
             serde_json::from_str(&text).context("cannot read the manifest")?;
-        ensure!(
-            format == FORMAT,
-            Unsupported,
-            "version {version} saves its state in format {format}, and this one reads {FORMAT}; remount"
-        );
+        ensure!(format == FORMAT, Unsupported,
+            "version {version} saves its state in format {format}, and this one reads {FORMAT}";
+            "remount");
         serde_json::from_str(&text).context("cannot read the manifest")
     }
 }

@@ -26,7 +26,7 @@ pub struct SharedState {
     pub stage: AtomicU32,
     /// The descriptor of the saved state, or 0 until the mount has one.
     pub state: AtomicI32,
-    /// Whether the kernel can send the requests of a dead server again.
+    /// Whether the kernel can send the requests of the last server again.
     pub can_resend: AtomicU32,
     pub device: AtomicU64,
     /// The descriptors of an upgrade.

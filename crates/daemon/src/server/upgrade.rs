@@ -47,7 +47,7 @@ fn check(server: &Server, has_turn: bool) -> Result<(&Supervised, RawFd)> {
     ensure!(server.mount.state() == State::Mounted, NotFound, "it is no longer mounted");
     let supervised = server.supervised.as_ref();
     let supervised = supervised.context("it has no supervisor, as with restart=off; remount it")?;
-    ensure!(supervised.has_supervisor(), NotFound, "its supervisor has died; remount it");
+    ensure!(supervised.has_supervisor(), NotFound, "its supervisor has died"; "remount it");
     let state = server.mount.state_descriptor();
     Ok((supervised, state.context("its state could not be saved; remount it")?))
 }

@@ -15,7 +15,7 @@ use super::state::State;
 use crate::node::Node;
 use crate::options::IoMode;
 use crate::sync::Mutex;
-use crate::sys::{Errno, Filesystem, Result, ResultExt};
+use crate::sys::{Errno, Filesystem, OrLog, Result, ResultExt};
 use crate::upper::Predecessors;
 
 /// An engine that deletes the upper does so this soon after the unmount, which saves writing it.
@@ -27,7 +27,7 @@ pub struct InheritedBacklog {
     /// Held while they are being entered in the tracker.
     adopting: Mutex<()>,
     unadopted: AtomicBool,
-    /// Their daemon has died or can no longer find them, so nobody else is going to write them.
+    /// The daemon that made the changes has died or lost them, so nobody else is going to write them.
     orphaned: AtomicBool,
     /// Directories that were renamed meanwhile, and so may have escaped the walk.
     moved_dirs: Mutex<Option<HashMap<u64, Arc<Node>>>>,

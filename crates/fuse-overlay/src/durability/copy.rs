@@ -20,7 +20,7 @@ use crate::upper::TempFile;
 pub enum Purpose {
     /// The copy has none.
     NoData,
-    /// It stays that of the lower file of the same name, from which recovery can get it again.
+    /// The data stays that of the lower file of the same name, from which recovery can get it again.
     SameData,
     /// The data or the name is about to change.
     Change,

@@ -1,6 +1,6 @@
 //! What a filesystem promises about the order in which changes reach its disk.
 //!
-//! That depends on its type and on its mount options. What is not known to be safe gets an fsync.
+//! The promise depends on the type and on the mount options. What is not known to be safe gets an fsync.
 
 use layer::Layer;
 

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use writeback::FileId;
 
 use crate::sync::Mutex;
-use crate::sys::{Errno, GONE, Handle, Result, ResultExt};
+use crate::sys::{Errno, GONE, Handle, OrLog, Result, ResultExt};
 use crate::upper::{OwnSession, random};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -207,7 +207,7 @@ impl Drop for AwaitingInheritedData {
                         .unless(&[Errno::EXIST])?;
                 }
             }
-            Ok(())
+            Result::Ok(())
         };
         note().or_log("note a write error in the workdir");
     }

@@ -15,7 +15,7 @@ use super::records::{RecordKind, failure_name, old_name_record};
 use super::{Durability, Guarantee};
 use crate::lower::LowerEntry;
 use crate::node::Node;
-use crate::sys::{Access, Errno, Handle, Name, RenameFlags, Result, ResultExt, Stat};
+use crate::sys::{Access, Errno, Handle, Name, OrLog, RenameFlags, Result, ResultExt, Stat};
 use crate::upper::{Copied, Original, Session, Slot, Staged};
 
 /// Where the incomplete files go that a rollback takes out of the upper.
@@ -37,7 +37,7 @@ impl RecordedFile {
 
 /// Whether a file still needs its record after recovery.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Record {
+enum Outcome {
     Done,
     Needed,
 }
@@ -62,7 +62,7 @@ impl Durability {
                     outcomes.push(self.recover_file(session, names)?);
                 }
             }
-            if !outcomes.contains(&Record::Needed) {
+            if !outcomes.contains(&Outcome::Needed) {
                 session.remove().or_log("clear a dead daemon's staging files");
             }
         }
@@ -96,14 +96,14 @@ impl Durability {
         Ok(by_inode)
     }
 
-    fn recover_file(&self, session: &Session, names: Vec<RecordedFile>) -> Result<Record> {
+    fn recover_file(&self, session: &Session, names: Vec<RecordedFile>) -> Result<Outcome> {
         match names.first().map(|file| file.pending.risk) {
             // A recorded copy has one name, since a link releases it from its record.
             Some(Risk::Copy { data_bytes }) => self.recover_copy(session, &names[0], data_bytes),
             Some(Risk::Replacement { data_bytes }) => {
-                self.recover_replacement(session, names, data_bytes).map(|()| Record::Done)
+                self.recover_replacement(session, names, data_bytes).map(|()| Outcome::Done)
             }
-            None => Ok(Record::Done),
+            None => Ok(Outcome::Done),
         }
     }
 
@@ -176,9 +176,9 @@ impl Durability {
         session: &Session,
         file: &RecordedFile,
         expected: Option<u64>,
-    ) -> Result<Record> {
+    ) -> Result<Outcome> {
         if !file.is_unchanged() {
-            return Ok(Record::Done);
+            return Ok(Outcome::Done);
         }
         let (upper, size) = (self.tree.writable()?, file.pending.size);
         let dir = self.tree.upper_dir(&file.parent)?;
@@ -188,7 +188,7 @@ impl Durability {
         let present = copy.data_bytes(file.stat.size)?;
         let has = |bytes| writes == Writes::Complete && file.stat.size == size && present >= bytes;
         if has(expected.unwrap_or(size)) {
-            return Ok(Record::Done);
+            return Ok(Outcome::Done);
         }
         let below = file.parent.stack().map(|stack| stack.lookup(&file.name)).transpose()?;
         let below = below.flatten().filter(|entry| entry.stat.size == size);
@@ -199,9 +199,9 @@ impl Durability {
             below.and_then(LowerEntry::into_regular_file).map(|it| it.open_data()).transpose()?;
         let data = match data {
             // Cached zeros may have been counted as data, and be holes on the disk.
-            Some(data) if has(0) && copy.has_data_of(&*data)? => return Ok(Record::Done),
+            Some(data) if has(0) && copy.has_data_of(&*data)? => return Ok(Outcome::Done),
             Some(data) if expected.is_none() && has(data.data_bytes(size)?) => {
-                return Ok(Record::Done);
+                return Ok(Outcome::Done);
             }
             Some(data) if is_original || data.contains_data_of(&copy)? => data,
             _ => {
@@ -210,7 +210,7 @@ impl Durability {
                      mount with the lowers that it had, or delete the file",
                     slot.place().describe()
                 );
-                return Ok(Record::Needed);
+                return Ok(Outcome::Needed);
             }
         };
         log::warn!("restoring {:?}, whose copy-up did not reach the disk", slot.place().describe());
@@ -218,7 +218,7 @@ impl Durability {
         self.tree.keeping_times(&file.parent, &dir, || {
             upper.rename(whole.slot(), slot, RenameFlags::empty())
         })?;
-        dir.fsync().unless(&[Errno::BADF]).map(|_| Record::Done)
+        dir.fsync().unless(&[Errno::BADF]).map(|_| Outcome::Done)
     }
 
     /// A durable copy of the upper file `damaged`, with the data of `data`.

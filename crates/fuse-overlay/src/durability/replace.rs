@@ -16,7 +16,7 @@ use super::tracking::RemoveGuard;
 use super::{Durability, Guarantee};
 use crate::node::{Node, Passthrough};
 use crate::sys::{
-    Access, Errno, Extent, Filesystem, Handle, NO_ROOM, RenameFlags, Result, ResultExt, Stat,
+    Access, Errno, Extent, Filesystem, Handle, NO_ROOM, OrLog, RenameFlags, Result, ResultExt, Stat,
 };
 use crate::upper::{Arrival, Occupant, Slot, Staged};
 
@@ -161,7 +161,8 @@ impl Durability {
         if self.guarantee() == Guarantee::Volatile {
             return Ok(0);
         }
-        Ok(delayed_bytes(&self.tree.upper_file(node, Access::Read)?.extents().unwrap_or_default()))
+        let extents = self.tree.upper_file(node, Access::Read)?.extents();
+        Ok(extents.or_debug("map a file").map_or(0, |extents| delayed_bytes(&extents)))
     }
 
     /// How many bytes of data the file has on the disk once it is whole there. `None` if no record

@@ -10,13 +10,14 @@ impl Durability {
     pub fn wait_for_reaper(&self) {
         let (sender, receiver) = mpsc::channel::<()>();
         self.writeback.reap(Box::new(sender));
-        receiver.recv().unwrap_or_default();
+        // Nothing is sent. The wait ends when the reaper drops the sender.
+        receiver.recv().ok();
     }
 
     /// Makes each unfinished replacement durable, so that its record frees the old file. Returns how
     /// many there were. The caller holds no lock of a node.
     pub fn free_replaced_files(&self) -> usize {
-        let ids = self.records().map(|records| records.replacements()).unwrap_or_default();
+        let ids = self.records.as_ref().map(|records| records.replacements()).unwrap_or_default();
         if ids.is_empty() {
             return 0;
         }

@@ -19,10 +19,10 @@ use crate::node::{self, DurabilityTag, Node, UpperFile};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
-    /// Its name may depend on copy-ups and renames that are not durable, so an fsync has to cover
+    /// The file's name may depend on copy-ups and renames that are not durable, so an fsync has to cover
     /// its directories too.
     Unsynced,
-    /// Its note may name a record. It must be released from that before its data or name changes.
+    /// The file's note may name a record, from which it must be released before its data or name changes.
     Recorded,
     /// An fsync of this file alone makes it durable under its name.
     Synced,
@@ -114,7 +114,7 @@ impl States {
         UpperFile::new(id, self.tag(if has_record { State::Recorded } else { State::Unsynced }))
     }
 
-    /// It has been renamed or linked.
+    /// The file has been renamed or linked.
     pub fn moved(&self, node: &mut node::State) {
         self.change(node, |state| match state {
             State::New => State::NewElsewhere,
@@ -123,12 +123,12 @@ impl States {
         });
     }
 
-    /// Its note names a record now. The caller holds the node's copy-up lock.
+    /// The file's note names a record now. The caller holds the node's copy-up lock.
     pub fn recorded(&self, node: &Node) {
         self.change(&mut node.state(), |_| State::Recorded);
     }
 
-    /// Its data is written, and it has lost the marker that pointed to a record or to lower data.
+    /// The file's data is written, and it has lost the marker that pointed to a record or to lower data.
     /// An fdatasync would not make that loss durable. The caller holds the node's copy-up lock.
     pub fn released(&self, node: &mut node::State) {
         self.change(node, |_| State::Unsynced);
@@ -139,7 +139,7 @@ impl States {
         self.change(&mut node.state(), State::promised);
     }
 
-    /// It has been fsynced, and so have the directories that its name depends on.
+    /// The file has been fsynced, and so have the directories that its name depends on.
     pub fn fsynced(&self, node: &Node) {
         self.change(&mut node.state(), |state| match state {
             State::Recorded => state,

@@ -12,7 +12,7 @@ use super::records::Records;
 use super::state::State;
 use super::{Durability, Placement};
 use crate::node::{self, DurabilityTag, Node, UpperFile};
-use crate::sys::{Access, Errno, Filesystem, Handle, ResultExt, TIME_NOW};
+use crate::sys::{Access, Errno, Filesystem, Handle, OrLog, ResultExt, TIME_NOW};
 use crate::tree::Tree;
 use crate::upper::{Session, Upper};
 

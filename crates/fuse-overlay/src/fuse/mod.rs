@@ -35,7 +35,7 @@ use crate::options::{Access, Feature};
 use crate::overlay::Overlay;
 use crate::saved::SINGLE;
 use crate::saved::schema::{Connection, Handshake};
-use crate::sys::{self, ResultExt};
+use crate::sys::{self, OrLog};
 use crate::tree::Stale;
 
 /// How long an upgrade waits for a quiet moment.
@@ -169,9 +169,7 @@ impl Server {
     fn wake_a_reader(&self) {
         let Some((root, device)) = self.mounted.clone() else { return };
         let ask = move || sys::on_own_mount(&root, device, |root| root.statvfs().map(drop));
-        if let Err(error) = Builder::new().spawn(ask) {
-            log::debug!("cannot wake a reader: {error}");
-        }
+        Builder::new().spawn(ask).or_debug("wake a reader");
     }
 
     /// Brings pages that are dirty in the mount's own cache, as of shared mappings, to the upper.

@@ -112,7 +112,7 @@ impl LowerFile {
         self.names == Names::Lost
     }
 
-    /// Its attributes now, [confirmed](Self::confirm).
+    /// The file's attributes now, [confirmed](Self::confirm).
     pub fn stat(&self) -> Result<Stat> {
         self.with_place(|layer, place| {
             let now = layer.stat(place)?;

@@ -2,7 +2,7 @@
 //!
 //! The daemon hears of no read from the kernel's cache, so it goes by time: an entry that has
 //! changed since the mount, or since a `refresh` of it, is in doubt. Sightings correct that rule.
-//! They excuse what `apply` wrote and what only lost a link, and they reveal what leaves no time
+//! Sightings excuse what `apply` wrote and what only lost a link, and they reveal what leaves no time
 //! behind: a name that is gone, and the old files in a directory that was moved here.
 
 use std::collections::VecDeque;

@@ -157,6 +157,11 @@ impl Stack {
         self.lookup_within(name, &mut Effort::default())
     }
 
+    /// The attributes of the topmost entry alone. No marker of a directory is read.
+    pub fn stat_top(self: &Arc<Self>, name: &Name) -> Result<Option<Stat>> {
+        Ok(self.search_from_top(name, &mut Effort::default())?.map(|(_, stat)| stat))
+    }
+
     /// Looks up a path that starts here.
     pub fn walk(self: &Arc<Self>, path: &[OsString]) -> Result<Option<LowerEntry>> {
         self.walk_within(path, &mut Effort::default())

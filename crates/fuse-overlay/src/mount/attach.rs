@@ -37,8 +37,8 @@ impl Device {
     /// Takes over a device that is already mounted.
     pub fn adopt(fd: OwnedFd) -> Result<Self> {
         let refusal = |problem: &str| {
-            failure!(InvalidInput, "the descriptor to serve is {problem}")
-                .remedy(format!("pass one of {DEVICE} that has been given to mount(2)"))
+            failure!(InvalidInput, "the descriptor to serve is {problem}";
+                "pass one of {DEVICE} that has been given to mount(2)")
         };
         let device = Self::checked(fd).ok_or_else(|| refusal("not the FUSE device"))?;
         if !device.is_connected() {

@@ -59,7 +59,7 @@ pub(super) fn attach(
     let bound = sys::on_own_mount(top.as_ref(), number, |top| {
         let clone = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
         let tree = open_tree(top, Root::NAME, clone)?;
-        // This fetches the true inode number, for those who only ask what is cached.
+        // The call fetches the true inode number, for those who only ask what is cached.
         statx(&tree, "", AtFlags::EMPTY_PATH, StatxFlags::INO)?;
         move_mount(tree, "", CWD, path, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)
     });

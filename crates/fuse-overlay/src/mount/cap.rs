@@ -1,11 +1,11 @@
 //! The handle's methods for the cap on the upper layer.
 
-use host::{Result, failure};
+use host::{Result, bail};
 
 use super::Mount;
 use crate::options::Cap;
 use crate::quota::Usage;
-use crate::sys::ResultExt;
+use crate::sys::OrLog;
 
 impl Mount {
     /// The cap in force.
@@ -22,18 +22,12 @@ impl Mount {
         let _paused = overlay.tree.pause();
         let is_first = cap.is_set() && !quota.cap().is_set() && !overlay.tree.is_read_only();
         if is_first && overlay.options.writeback_cache {
-            return Err(failure!(
-                Unsupported,
-                "under writeback=1 a write past a cap could not be refused"
-            )
-            .remedy("mount again with the cap"));
+            bail!(Unsupported, "under writeback=1 a write past a cap could not be refused";
+                "mount again with the cap");
         }
         if is_first && !self.server.backed_nodes().is_empty() {
-            return Err(failure!(
-                InUse,
-                "files are open for io=passthrough, whose writes no cap sees"
-            )
-            .remedy("close them, or mount again with the cap"));
+            bail!(InUse, "files are open for io=passthrough, whose writes no cap sees";
+                "close them, or mount again with the cap");
         }
         let io = self.server.io_mode();
         quota.set_cap(cap);

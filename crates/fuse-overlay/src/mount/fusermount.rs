@@ -71,7 +71,7 @@ pub(super) fn unmount(path: &Path, lazy: bool) -> Result<()> {
 fn run(problem: &str, start: impl Fn(&mut Command) -> io::Result<Output>) -> Result<Output> {
     let program = ["fusermount3", "fusermount"].into_iter().find_map(host::find_program);
     let program = program
-        .ok_or_else(|| failure!(NotFound, "{problem}: fusermount3 is missing").remedy(INSTALL))?;
+        .ok_or_else(|| failure!(NotFound, "{problem}: fusermount3 is missing"; "{INSTALL}"))?;
     let outcome = start(Command::new(program).env("LC_ALL", "C"));
     outcome.map_err(|error| {
         Error::io(format!("{problem}: cannot run fusermount3"), error).remedy(INSTALL)
@@ -83,7 +83,7 @@ fn failure(problem: &str, output: &Output) -> Error {
     let said = stderr.lines().last().map_or_else(|| output.status.to_string(), str::to_owned);
     let known = REMEDIES.iter().find(|(symptom, _)| said.contains(symptom));
     let remedy = known.map_or("see `tricklefs doctor`, or work inside `unshare -Urm`", |it| it.1);
-    failure!(Other, "{problem}: {said}").remedy(remedy)
+    failure!(Other, "{problem}: {said}"; "{remedy}")
 }
 
 /// The helper has exited, so the descriptor is there now or never.

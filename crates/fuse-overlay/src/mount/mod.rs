@@ -17,7 +17,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 pub(crate) use attach::Device;
-use host::{Error, ErrorKind, Result, failure};
+use host::{Error, ErrorKind, Result, bail, failure};
 pub use mountpoint::Mountpoint;
 use parking_lot::{RwLock, RwLockReadGuard};
 pub use selected::Selected;
@@ -30,6 +30,7 @@ use crate::options::Options;
 use crate::overlay::Overlay;
 use crate::saved::schema::Tuning;
 use crate::saved::{SINGLE, Saved};
+use crate::sys::OrLog;
 
 /// A mounted overlay, served by threads of this process.
 ///
@@ -106,11 +107,9 @@ impl Mount {
     /// Checks that the kernel has no known fault for which mounts take a slower, safe mode.
     pub fn check_kernel() -> Result<()> {
         match crate::fuse::kernel::no_open_can_deadlock() {
-            true => Err(failure!(
-                Unsupported,
-                "it has CVE-2025-68821, so each open of a file costs a request"
-            )
-            .remedy("upgrade it, or mount with no_open=on if its maker has fixed that")),
+            true => Err(failure!(Unsupported,
+                "it has CVE-2025-68821, so each open of a file costs a request";
+                "upgrade it, or mount with no_open=on if its maker has fixed that")),
             false => Ok(()),
         }
     }
@@ -303,8 +302,8 @@ impl Mount {
     fn open_lowers(&self) -> Result<RwLockReadGuard<'_, bool>> {
         let closed = self.lowers_are_closed.read_recursive();
         if *closed {
-            return Err(failure!(NotFound, "the overlay is no longer mounted")
-                .remedy("name its layers with --lower and --upper"));
+            bail!(NotFound, "the overlay is no longer mounted";
+                "name its layers with --lower and --upper");
         }
         Ok(closed)
     }
@@ -337,9 +336,7 @@ impl Drop for Mount {
                 log::error!("{}", lost(error));
             }
         });
-        if let Err(error) = drain {
-            log::warn!("cannot drain a dropped mount: {error}");
-        }
+        drain.or_log("drain a dropped mount");
     }
 }
 
@@ -356,8 +353,8 @@ fn lost(error: writeback::WriteError) -> Error {
 
 fn below_root(path: &Path) -> Result<PathBuf> {
     if path.components().any(|part| part == Component::ParentDir) {
-        return Err(failure!(InvalidInput, "the path {} contains ..", path.display())
-            .remedy("give it from the mount's root"));
+        bail!(InvalidInput, "the path {} contains ..", path.display();
+            "give it from the mount's root");
     }
     Ok(path.components().filter(|part| matches!(part, Component::Normal(_))).collect())
 }

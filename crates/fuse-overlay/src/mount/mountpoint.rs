@@ -3,7 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use host::{Error, Result, failure, mount_table};
+use host::{Error, Result, bail, failure, mount_table};
 use nix::errno::Errno;
 use nix::mount::{MntFlags, umount2};
 use rustix::fs::{AtFlags, CWD, Statx, StatxAttributes, StatxFlags, makedev, statx};
@@ -25,7 +25,7 @@ impl Mountpoint {
         let path = resolve(given).map_err(|error| unreachable(given, error))?;
         let found = glance(&path)?;
         if !found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT) {
-            return Err(failure!(NotFound, "nothing is mounted on {}", given.display()));
+            bail!(NotFound, "nothing is mounted on {}", given.display());
         }
         Ok(Self { path, device_number: device_number(&found) })
     }

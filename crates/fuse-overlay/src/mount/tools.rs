@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use host::{Error, Result, failure};
+use host::{Error, Result, bail};
 
 use super::Mount;
 use crate::tools::{self, Applied, Change, Request, Review, Selection, SharedLower, Usage};
@@ -46,8 +46,8 @@ impl Mount {
         if let Err(error) = self.barrier()?.finish()
             && self.overlay.durability.has_damaged_files()
         {
-            return Err(failure!(NotDurable, "a damaged file could replace a sound one: {error}")
-                .remedy("delete or replace the files that the log names, and apply again"));
+            bail!(NotDurable, "a damaged file could replace a sound one: {error}";
+                "delete or replace the files that the log names, and apply again");
         }
         let (applied, stale) = tools::apply(&self.overlay, request, || self.server.backed_nodes());
         let expired = self.server.expire(stale);

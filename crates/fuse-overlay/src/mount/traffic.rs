@@ -6,7 +6,6 @@ use crate::fuse::Server;
 
 /// Only what reaches the daemon counts: no read from the kernel's cache, and no passthrough.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
 #[non_exhaustive]
 pub struct Traffic {
     /// The bytes that READ requests were answered with.

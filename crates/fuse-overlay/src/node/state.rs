@@ -61,9 +61,9 @@ impl DurabilityTag {
 pub struct UpperFile {
     id: FileId,
     pub(super) locator: Option<Box<Locator>>,
-    /// It has no name left in the upper layer, so its data is not worth writing.
+    /// The file has no name left in the upper layer, so its data is not worth writing.
     pub(super) unlinked: bool,
-    /// Its number was worked out from the lower file of the same name, and is stored nowhere.
+    /// The node's number was worked out from the lower file of the same name, and is stored nowhere.
     number_inferred: bool,
     durability: DurabilityTag,
 }

@@ -11,7 +11,7 @@ use crate::base::{Initial, Record, Role, Trust, Version};
 use crate::lower::Lower;
 use crate::node::Node;
 use crate::overlay::Overlay;
-use crate::sys::{Errno, NO_ROOM, Result, ResultExt, Stat};
+use crate::sys::{Errno, NO_ROOM, OrLog, Result, ResultExt, Stat};
 use crate::upper::{Copied, Original};
 
 /// A hash of the data tells a new or lost hard link, which moves the ctime, from an edit that put

@@ -14,7 +14,7 @@ use crate::durability::{CopyGuard, Purpose};
 use crate::lower::{Lower, LowerFile, OpenLower};
 use crate::node::{Content, Locator, Node, UpperFile};
 use crate::overlay::Overlay;
-use crate::sys::{Access, Errno, Name, Result, ResultExt, Stat, timespec};
+use crate::sys::{Access, Errno, Name, OrLog, Result, ResultExt, Stat, timespec};
 use crate::tree::Tree;
 use crate::upper::{Original, Slot, TempFile};
 

@@ -12,7 +12,7 @@ use crate::node::{Locator, Node, State, UpperFile};
 use crate::overlay::Overlay;
 use crate::sys::process::{self, Owner};
 use crate::sys::{
-    Access, Errno, FileType, Handle, Name, Result, ResultExt, SETGID, Stat, XattrFlags,
+    Access, Errno, FileType, Handle, Name, OrLog, Result, ResultExt, SETGID, Stat, XattrFlags,
 };
 use crate::tree::{Entry, Step, Tree, check_name};
 use crate::upper::{Arrival, FileSpec, Occupant, SETID, Slot, TempFile};
@@ -49,7 +49,7 @@ impl Overlay {
         let upper = self.tree.writable()?;
         check_name(name)?;
         match new.spec.kind {
-            // It would be a whiteout.
+            // Such a device would be a whiteout.
             FileType::CharacterDevice if new.spec.rdev == 0 => return Err(Errno::PERM),
             FileType::Unknown => return Err(Errno::INVAL),
             _ => {}

@@ -10,7 +10,7 @@ use super::copy_up::{CopyUp, FinishedCopy};
 use crate::base::Role;
 use crate::node::{Link, Node};
 use crate::overlay::Overlay;
-use crate::sys::{Errno, Name, Result, ResultExt};
+use crate::sys::{Errno, Name, OrLog, Result, ResultExt};
 use crate::upper::{Index, Occupant, Slot};
 
 /// Moves a copy into the index. The caller holds the node's copy-up lock.

@@ -11,7 +11,7 @@ use super::copy_up::CopyUp;
 use crate::node::Node;
 use crate::overlay::Overlay;
 use crate::sync::MutexGuard;
-use crate::sys::{Access, Handle, Result, ResultExt, XattrFlags};
+use crate::sys::{Access, Handle, OrLog, Result, XattrFlags};
 use crate::tree::Tree;
 use crate::upper::Upper;
 
@@ -80,12 +80,12 @@ fn fill(upper: &Upper, file: &Handle, data: &dyn Data) -> Result<()> {
         file.fallocate(PUNCH_HOLE, 0, before.size).or_log("free the blocks of a failed copy");
     }
     let restore = || {
-        file.set_times(before.atime, before.mtime)?;
+        file.restore_times(&before)?;
         if file.stat()?.perm != before.perm {
             file.chmod(before.perm)?;
         }
         let set = |value| upper.set_xattr(file, capability, value, XattrFlags::empty());
         capabilities.as_deref().map_or(Ok(()), set)
     };
-    filled.and(restore().or_else(|_| restore()))
+    filled.and(restore())
 }

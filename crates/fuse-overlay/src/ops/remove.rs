@@ -9,7 +9,7 @@ use super::{Need, lock_entries, still_leads_to};
 use crate::node::{Locator, Node, State};
 use crate::overlay::Overlay;
 use crate::sync::MutexGuard;
-use crate::sys::{Access, Errno, Filesystem, Result, ResultExt};
+use crate::sys::{Access, Errno, Filesystem, OrLog, Result};
 use crate::tree::Step;
 use crate::upper::{Slot, Staged};
 

@@ -4,15 +4,14 @@ use std::fmt;
 
 use host::{Result, failure};
 use serde::{Deserialize, Serialize};
-use writeback::{format_size, parse_size};
+use writeback::{format_size, parse_limit, parse_size};
 
 use super::values::Parsed;
 
 /// The most that the upper layer may hold. `None` is no limit.
 ///
-/// It displays as a list of options, each of which [`Cap::set`] reads back.
+/// A cap displays as a list of options, each of which [`Cap::set`] reads back.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
 #[non_exhaustive]
 pub struct Cap {
     /// Bytes of disk.
@@ -32,17 +31,17 @@ impl Cap {
             "max_inodes" => self.set_inodes(value),
             _ => Err("it is neither max_size nor max_inodes".into()),
         };
-        set.map_err(|why| failure!(InvalidInput, "{option} cannot be {value:?}").remedy(why))
+        set.map_err(|why| failure!(InvalidInput, "{option} cannot be {value:?}"; "{why}"))
     }
 
     pub(super) fn set_size(&mut self, value: &str) -> Parsed<()> {
-        let size = limit(value, |text| parse_size(text).filter(|&bytes| bytes >= 64 << 10));
+        let size = parse_limit(value, |text| parse_size(text).filter(|&bytes| bytes >= 64 << 10));
         self.max_size = size.ok_or("expected a size of at least 64K, such as 10G, or off")?;
         Ok(())
     }
 
     pub(super) fn set_inodes(&mut self, value: &str) -> Parsed<()> {
-        let count = limit(value, |text| text.trim().parse().ok());
+        let count = parse_limit(value, |text| text.trim().parse().ok());
         self.max_inodes = count.ok_or("expected a whole number, such as 50000, or off")?;
         Ok(())
     }
@@ -51,12 +50,6 @@ impl Cap {
     pub fn is_set(&self) -> bool {
         *self != Self::default()
     }
-}
-
-/// The words for "no limit" are those of the writeback budget.
-fn limit(text: &str, parse: impl Fn(&str) -> Option<u64>) -> Option<Option<u64>> {
-    let is_off = ["off", "none", "unlimited"].iter().any(|word| text.eq_ignore_ascii_case(word));
-    if is_off || parse_size(text) == Some(0) { Some(None) } else { parse(text).map(Some) }
 }
 
 impl fmt::Display for Cap {

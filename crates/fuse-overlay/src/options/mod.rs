@@ -15,7 +15,7 @@ use std::time::Duration;
 
 pub use cap::Cap;
 pub(crate) use flags::{Access, MountFlags};
-use host::{Result, failure};
+use host::{Result, bail};
 use layer::format::OwnerOverride;
 pub use table::{OptionGroup, OptionSpec};
 
@@ -215,19 +215,15 @@ impl Options {
     /// Checks that the options fit together, without looking at any directory.
     pub fn check(&self) -> Result<()> {
         if self.lowers.is_empty() {
-            return Err(failure!(InvalidInput, "no lower layer is given")
-                .remedy("name one with lowerdir=DIR"));
+            bail!(InvalidInput, "no lower layer is given"; "name one with lowerdir=DIR");
         }
         if self.upper.is_some() && self.work.is_none() {
-            return Err(failure!(InvalidInput, "upperdir needs a workdir")
-                .remedy("add workdir=DIR, an empty directory on the same filesystem"));
+            bail!(InvalidInput, "upperdir needs a workdir";
+                "add workdir=DIR, an empty directory on the same filesystem");
         }
         if self.io == IoMode::Passthrough && self.writeback_cache {
-            return Err(failure!(
-                InvalidInput,
-                "io=passthrough cannot be combined with writeback=1"
-            )
-            .remedy("drop one of them"));
+            bail!(InvalidInput, "io=passthrough cannot be combined with writeback=1";
+                "drop one of them");
         }
         Ok(())
     }
@@ -281,7 +277,7 @@ pub enum Feature {
     /// Telling the time of birth, which costs a request for each file whose `statx` asks for it.
     Statx,
     Idmap,
-    /// Having the kernel send the requests of a dead server again.
+    /// Having the kernel send the requests of the last server again.
     Resend,
     /// Mounting a directory of a filesystem that is attached nowhere.
     BindRoot,

@@ -11,7 +11,7 @@ use super::syntax::{self, Item, Value};
 use super::table::{Action, OptionSpec};
 use super::values::{self, Parsed};
 
-/// Its presence in the environment asks fuse-overlayfs for `.wh.` files.
+/// This variable, if it is set, asks fuse-overlayfs for `.wh.` files.
 const WHITEOUT_FILES_VARIABLE: &str = "FUSE_OVERLAYFS_DISABLE_OVL_WHITEOUT";
 
 impl Options {
@@ -37,6 +37,12 @@ impl Options {
         Ok(warnings)
     }
 
+    /// Each name of each option.
+    pub fn known() -> impl Iterator<Item = (&'static str, &'static OptionSpec)> {
+        let specs = Self::REFERENCE.iter().flat_map(|group| group.options);
+        specs.flat_map(|spec| spec.names().map(move |name| (name, spec)))
+    }
+
     /// Applies the environment variable that fuse-overlayfs reads,
     /// `FUSE_OVERLAYFS_DISABLE_OVL_WHITEOUT`.
     pub fn read_environment(&mut self) {
@@ -44,13 +50,8 @@ impl Options {
     }
 }
 
-fn known() -> impl Iterator<Item = (&'static str, &'static OptionSpec)> {
-    let specs = Options::REFERENCE.iter().flat_map(|group| group.options);
-    specs.flat_map(|spec| spec.names.iter().map(move |&name| (name, spec)))
-}
-
 fn find(wanted: &[u8]) -> Option<(&'static str, &'static OptionSpec)> {
-    known().find(|(name, _)| match name.strip_suffix('*') {
+    Options::known().find(|(name, _)| match name.strip_suffix('*') {
         Some(prefix) => wanted.starts_with(prefix.as_bytes()),
         None => wanted == name.as_bytes(),
     })
@@ -69,7 +70,9 @@ fn apply(
         }
         (Action::Refuse(reason), _) => return Err((*reason).into()),
         (Action::Flag(set), None) => set(options, name),
-        (Action::Kernel(flag), None) => options.mount.switch(*flag, name == spec.names[0]),
+        (Action::Kernel(flag), None) => {
+            options.mount.switch(*flag, spec.names().next() == Some(name))
+        }
         (Action::Flag(_) | Action::Kernel(_), Some(_)) => {
             return Err(format!("it takes no value; write {name}"));
         }
@@ -87,7 +90,7 @@ fn apply(
             options.mount.contexts.push((name, values::label(value)?));
         }
         (Action::Value(_) | Action::Budget | Action::Context, None) => {
-            return Err(format!("it needs a value; write {name}={}", spec.value));
+            return Err(format!("it needs a value; write {name}={}", spec.value()));
         }
     }
     Ok(())
@@ -95,7 +98,7 @@ fn apply(
 
 fn unknown(item: &Item) -> String {
     let typed = String::from_utf8_lossy(item.name).to_lowercase();
-    let nearest = known()
+    let nearest = Options::known()
         .filter(|(_, spec)| !matches!(spec.action, Action::Refuse(_)))
         .map(|(name, _)| (strsim::jaro_winkler(&typed, name), name))
         .filter(|&(likeness, _)| likeness > 0.8)

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
-use host::{Result, failure};
+use host::{Result, bail, failure};
 
 /// A backslash before any other byte is an ordinary character.
 const ESCAPABLE: &[u8] = b",:\\\"";
@@ -43,7 +43,7 @@ impl<'a> Value<'a> {
 /// Splits at commas and drops empty options.
 pub(super) fn split(mut text: &[u8]) -> Result<Vec<Item<'_>>> {
     if text.contains(&0) {
-        return Err(failure!(InvalidInput, "the mount options contain a NUL byte"));
+        bail!(InvalidInput, "the mount options contain a NUL byte");
     }
     let mut items = Vec::new();
     while !text.is_empty() {
@@ -69,10 +69,8 @@ fn take_value<'a>(name: &[u8], text: &'a [u8]) -> Result<(Value<'a>, &'a [u8])> 
     };
     match find(quoted, b"\"").map(|end| (&quoted[..end], &quoted[end + 1..])) {
         Some((value, rest @ ([] | [b',', ..]))) => Ok((Value(value), rest)),
-        _ => {
-            Err(failure!(InvalidInput, "the quote in option {} is unbalanced", name.escape_ascii())
-                .remedy("quote the whole value, or write \\\" for a quote character"))
-        }
+        _ => Err(failure!(InvalidInput, "the quote in option {} is unbalanced",
+                name.escape_ascii(); "quote the whole value, or write \\\" for a quote character")),
     }
 }
 

@@ -23,8 +23,7 @@ fn paths<const N: usize>(names: [&str; N]) -> Vec<PathBuf> {
 }
 
 fn names() -> Vec<&'static str> {
-    let specs = Options::REFERENCE.iter().flat_map(|group| group.options);
-    specs.flat_map(|spec| spec.names).copied().collect()
+    Options::known().map(|(name, _)| name).collect()
 }
 
 #[test]

@@ -9,7 +9,6 @@ use crate::options::RedirectDir;
 
 /// Counters of an overlay, and the fallbacks that its upper filesystem made it choose.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
 #[non_exhaustive]
 pub struct Facts {
     /// Files and directories copied up since mounting.

@@ -25,7 +25,7 @@ use crate::quota::Quota;
 use crate::saved::SINGLE;
 use crate::saved::schema::UpperLock;
 use crate::sync::Mutex;
-use crate::sys::{Errno, Handle, Result, ResultExt};
+use crate::sys::{Errno, Handle, OrLog, Result};
 use crate::tree::{Reloaded, Stale, Tree};
 use crate::upper::Baseline;
 

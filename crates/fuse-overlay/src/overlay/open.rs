@@ -5,11 +5,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use host::ids::IdKind;
-use host::{Error, Result, failure};
+use host::{Error, Result, bail};
 use layer::format::Override;
 use layer::format::names::Namespace;
 use layer::{
-    Covered, DirLayer, Exclusions, Inode, Reading, Records, Role, StandIn, has_temporary_modes,
+    Covered, DirLayer, Exclusions, Inode, OverrideTrust, Reading, Role, StandIn,
+    has_temporary_modes,
 };
 use writeback::Writeback;
 
@@ -24,7 +25,7 @@ use crate::quota::{Quota, SavedCount};
 use crate::saved::schema::{self, Fd};
 use crate::saved::{SINGLE, Saved};
 use crate::sys::process::{self, Owner};
-use crate::sys::{Access, Errno, Handle, NO_ROOM, ResultExt, XattrFlags};
+use crate::sys::{Access, Errno, Handle, NO_ROOM, OrLog, ResultExt, XattrFlags};
 use crate::tree::{LayerSet, Top, Tree};
 use crate::upper::{
     Abilities, Baseline, Index, OwnSession, Predecessors, STATE_DIR, Session, Upper,
@@ -155,11 +156,8 @@ fn open_index(work: Option<&Root>, abilities: Option<Abilities>) -> Result<Optio
         None => work.handle.open_dir(name).found(),
         Some(Abilities { markers: Some(_), .. }) => work.handle.ensure_dir(name).map(Some),
         Some(_) => {
-            return Err(failure!(
-                Unsupported,
-                "index=on needs xattrs, which the upper filesystem lacks"
-            )
-            .remedy("mount with index=off, or move the upper"));
+            bail!(Unsupported, "index=on needs xattrs, which the upper filesystem lacks";
+                "mount with index=off, or move the upper");
         }
     };
     Ok(dir.map_err(|errno| cannot_write(&work.path, errno))?.map(|dir| Index { dir }))
@@ -241,7 +239,7 @@ impl Overlay {
             }),
             follow_redirects: options.redirect_dir != RedirectDir::NoFollow,
             lowers_change: options.expects_lower_changes(),
-            records: Records::new(options.xattr_permissions.is_some(), overflow),
+            trust: OverrideTrust::new(options.xattr_permissions.is_some(), overflow),
             exclusions: Exclusions::new(covered, hidden),
         });
 

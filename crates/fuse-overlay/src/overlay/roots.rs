@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use host::{Error, Result, failure};
+use host::{Error, Result, bail, failure};
 use layer::{Inode, Layer, Reading, Role};
 
 use crate::fds;
@@ -66,15 +66,9 @@ impl Root {
     fn must_be_outside(&self, others: &[&Self]) -> Result<()> {
         let lineage = if others.is_empty() { Vec::new() } else { self.lineage() };
         match others.iter().find(|other| lineage.contains(&other.stat.identity())) {
-            Some(outer) => Err(failure!(
-                InvalidInput,
-                "the {} directory {:?} is, or lies inside, the {} directory {:?}",
-                self.role,
-                self.path,
-                outer.role,
-                outer.path
-            )
-            .remedy("use separate directories, side by side")),
+            Some(outer) => Err(failure!(InvalidInput,
+                "the {} directory {:?} is, or lies inside, the {} directory {:?}", self.role,
+                self.path, outer.role, outer.path; "use separate directories, side by side")),
             None => Ok(()),
         }
     }
@@ -98,20 +92,17 @@ impl Roots {
     pub fn descriptor_budget(options: &Options) -> Result<usize> {
         let count = options.lowers.len() + options.data_lowers.len();
         if options.lowers.is_empty() {
-            return Err(
-                failure!(InvalidInput, "no lower directory was given").remedy("add lowerdir=DIR")
-            );
+            bail!(InvalidInput, "no lower directory was given"; "add lowerdir=DIR");
         }
         if count > MOST_LAYERS {
-            return Err(failure!(InvalidInput, "{count} lower layers are more than {MOST_LAYERS}")
-                .remedy("merge some of them"));
+            bail!(InvalidInput, "{count} lower layers are more than {MOST_LAYERS}";
+                "merge some of them");
         }
         let (limit, needed) = (process::descriptor_limit(), count as u64 + fds::RESERVE);
         let descriptors = limit.saturating_sub(needed).min(fds::MOST);
         if descriptors < FEWEST_DESCRIPTORS {
-            let problem = format!("a limit of {limit} open files is too low for {count} layers");
-            return Err(failure!(InvalidInput, "{problem}")
-                .remedy(format!("run `ulimit -n {}`", needed + 200)));
+            bail!(InvalidInput, "a limit of {limit} open files is too low for {count} layers";
+                "run `ulimit -n {}`", needed + 200);
         }
         Ok(descriptors as usize)
     }
@@ -153,8 +144,8 @@ impl Roots {
     fn check_writable(&self) -> Result<()> {
         let Some(upper) = &self.upper else { return Ok(()) };
         let work = self.work.as_ref().ok_or_else(|| {
-            failure!(InvalidInput, "an upper directory needs a work directory")
-                .remedy("add workdir=DIR, on the same filesystem")
+            failure!(InvalidInput, "an upper directory needs a work directory";
+                "add workdir=DIR, on the same filesystem")
         })?;
         upper.must_be_outside(&[work])?;
         work.must_be_outside(&[upper])?;
@@ -163,9 +154,10 @@ impl Roots {
         let dot = OsStr::new(".");
         let moved = work.handle.rename(dot, &upper.handle, dot, crate::sys::RenameFlags::empty());
         if upper.stat.dev != work.stat.dev || moved == Err(Errno::XDEV) {
-            return Err(failure!(InvalidInput, "the upper directory {:?} and the work directory {:?} are on different filesystems or mounts",
-                upper.path, work.path)
-            .remedy("put them side by side in one directory"));
+            bail!(InvalidInput,
+                "the upper directory {:?} and the work directory {:?} are on different \
+                 filesystems or mounts", upper.path, work.path;
+                "put them side by side in one directory");
         }
         self.lowers.iter().try_for_each(|lower| lower.must_be_outside(&[upper, work]))
     }

@@ -10,7 +10,7 @@ use writeback::FileId;
 use super::meter::Meter;
 use crate::node::Node;
 use crate::options::Cap;
-use crate::sys::{Handle, Place, RawEntry, Result, ResultExt, Stat};
+use crate::sys::{Handle, OrLog, Place, RawEntry, Result, ResultExt, Stat};
 use crate::tree::Tree;
 
 /// The charges of this many files are remembered at least, and of twice as many at most.

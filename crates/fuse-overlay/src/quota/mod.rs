@@ -23,7 +23,7 @@ use writeback::FileId;
 use crate::node::Node;
 use crate::options::Cap;
 use crate::sync::Mutex;
-use crate::sys::{Place, Result, ResultExt, Stat, StatVfs};
+use crate::sys::{OrLog, Place, Result, ResultExt, Stat, StatVfs};
 use crate::tree::Tree;
 
 /// The kernel says that a deleted file is closed only after `unlink` or `close` has returned. So a

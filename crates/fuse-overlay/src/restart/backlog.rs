@@ -4,7 +4,7 @@ use std::ffi::OsString;
 
 use crate::durability::RecordKind;
 use crate::overlay::Overlay;
-use crate::sys::{Result, ResultExt};
+use crate::sys::{OrLog, Result, ResultExt};
 
 /// The records that the last server left in the session's directory.
 pub struct OldRecords(Vec<OsString>);

@@ -25,7 +25,7 @@ pub use crate::saved::schema::FORMAT;
 use crate::saved::schema::{Attachment, ControlSocket, Fd, Tuning};
 use crate::saved::{SINGLE, Saved, SavedDescriptors};
 pub use crate::sys::Allocator;
-use crate::sys::{self, Errno};
+use crate::sys::{self, Errno, OrLog};
 
 /// What the last server has left.
 pub struct Restart {
@@ -96,7 +96,7 @@ impl Mount {
             overlay.durability.writeback().tune(tuned.budget);
             overlay.quota.set_cap(tuned.cap);
         }
-        // This costs a MiB for each thread. Where one server has died, another may.
+        // Populating costs a MiB for each thread. Where one server has died, another may.
         if restart.cause != RestartCause::Upgrade {
             sys::populate_request_buffers();
         }
@@ -109,9 +109,9 @@ impl Mount {
         let catching_up = overlay.clone();
         let thread = std::thread::Builder::new().name("catch-up".into());
         // Without this thread, nodes are still woken when they are needed, and a barrier finds the backlog.
-        if let Err(error) = thread.spawn(move || backlog::catch_up(&catching_up, records)) {
-            log::warn!("cannot look for the last server's backlog: {error}");
-        }
+        thread
+            .spawn(move || backlog::catch_up(&catching_up, records))
+            .or_log("look for the last server's backlog");
         let path = mountpoint.as_ref().map(Mountpoint::path);
         let layout = Layout::new(options, path, attachment.current_dir.as_ref());
         Ok((Self::of(overlay, server, device, mountpoint, layout), socket))

@@ -9,7 +9,7 @@ use crate::lower::Lower;
 use crate::node::{DurabilityTag, Locator, State, UpperFile};
 use crate::saved::SavedDescriptors;
 use crate::saved::schema::{SavedLocator, SavedNode, Summary, Whereabouts};
-use crate::sys::{Errno, FileType, Handle, Result, ResultExt, errno_of};
+use crate::sys::{Errno, FileType, Handle, OrLog, Result, errno_of};
 use crate::tree::Tree;
 
 /// Also clears away the last server's staging files, but for those that such a node needs.

@@ -1,7 +1,7 @@
 //! Finishing the changes of names during which the last server died.
 
 use crate::saved::schema::{NameChange, NameStep};
-use crate::sys::{Name, Result, ResultExt};
+use crate::sys::{Name, OrLog, Result};
 use crate::tree::Tree;
 use crate::upper::Slot;
 

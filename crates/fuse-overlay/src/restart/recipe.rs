@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use host::{Result, failure};
+use host::{Result, bail};
 use serde::{Deserialize, Serialize};
 
 use crate::options::Options;
@@ -38,8 +38,7 @@ impl Recipe {
         };
         let (again, warnings) = recipe.follow()?;
         if format!("{again:?}") != format!("{options:?}") {
-            return Err(failure!(Unsupported, "the mount's options cannot be passed on")
-                .remedy("remount it"));
+            bail!(Unsupported, "the mount's options cannot be passed on"; "remount it");
         }
         recipe.unknown = warnings.len();
         Ok(recipe)
@@ -49,7 +48,7 @@ impl Recipe {
     pub fn options(&self) -> Result<Options> {
         let (options, warnings) = self.follow()?;
         if warnings.len() > self.unknown {
-            return Err(failure!(Unsupported, "it would be {}", warnings.join(", and ")));
+            bail!(Unsupported, "it would be {}", warnings.join(", and "));
         }
         Ok(options)
     }

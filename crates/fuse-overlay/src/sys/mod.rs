@@ -3,5 +3,5 @@
 mod raw;
 
 pub use host::fs::*;
-pub use host::{credentials, process};
+pub use host::{OrLog, credentials, process};
 pub use raw::*;

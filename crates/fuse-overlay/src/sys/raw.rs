@@ -11,7 +11,7 @@ use libc::c_long;
 use rustix::ioctl::{self, opcode};
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 
-use super::{Errno, Handle, Result};
+use super::{Errno, Handle, OrLog, Result};
 
 fn outcome(returned: c_long) -> Result<usize> {
     usize::try_from(returned).map_err(|_| super::errno_of(&std::io::Error::last_os_error()))
@@ -20,7 +20,7 @@ fn outcome(returned: c_long) -> Result<usize> {
 /// Runs `work` on the directory `root`, if that is on `device`. `work` must use no descriptor that
 /// it has not opened itself, and must not log.
 ///
-/// Its calls may wait for our own FUSE server. If the process were killed meanwhile, a thread
+/// The calls of `work` may wait for our own FUSE server. If the process were killed meanwhile, a thread
 /// that shared its descriptor of /dev/fuse would keep the connection alive and wait for ever. So
 /// they are made by a thread that has none of the process's descriptors.
 pub fn on_own_mount<T: Send>(
@@ -173,9 +173,7 @@ impl RevocableBuffer {
 impl Drop for RevocableBuffer {
     fn drop(&mut self) {
         // SAFETY: this is the mapping made in `new`, and no call is using it.
-        if let Err(errno) = unsafe { mm::munmap(self.start(), self.capacity) } {
-            log::debug!("cannot unmap a buffer: {errno}");
-        }
+        unsafe { mm::munmap(self.start(), self.capacity) }.or_debug("unmap a buffer");
     }
 }
 
@@ -233,7 +231,7 @@ impl std::os::fd::AsFd for SharedMemory {
 impl Drop for SharedMemory {
     fn drop(&mut self) {
         // SAFETY: nothing borrows the mapping any more. Unmapping all of one cannot fail.
-        unsafe { rustix::mm::munmap(self.start, 8 * self.words) }.unwrap_or_default();
+        unsafe { rustix::mm::munmap(self.start, 8 * self.words) }.or_debug("unmap the saved state");
     }
 }
 

@@ -5,7 +5,6 @@ mod check;
 mod execute;
 mod faults;
 mod home;
-mod imports;
 mod layers;
 mod memory;
 mod model;

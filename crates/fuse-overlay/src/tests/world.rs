@@ -339,12 +339,14 @@ impl World {
             Fault::Error(call, _) => self.calls[call] == "unlinkat",
             Fault::Kill(_) => self.model.setup.index,
         };
+        let skips_times =
+            killed || matches!(fault, Fault::Error(call, _) if self.calls[call] == "utimensat");
         for model in possible {
             for (id, inode) in model.inodes.iter_mut().enumerate() {
                 let is_parent = ends.iter().any(|end| end.entry.is_some_and(|(dir, _)| dir == id));
                 let may_be_filled = inode.metacopy
                     || model.setup.metacopy && ends.iter().any(|end| end.node == Some(id));
-                if is_parent || killed && (inode.is_dir() || may_be_filled) {
+                if is_parent || skips_times && (inode.is_dir() || may_be_filled) {
                     inode.mtime = Mtime::Any;
                 }
             }

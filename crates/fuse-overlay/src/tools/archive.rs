@@ -14,9 +14,9 @@ const LARGEST_ID: u64 = 0o7777777;
 const LARGEST_NUMBER: u64 = 0o77777777777;
 
 #[derive(Default)]
-struct Records(Vec<u8>);
+struct PaxRecords(Vec<u8>);
 
-impl Records {
+impl PaxRecords {
     fn add(&mut self, key: &[u8], value: &[u8]) {
         // The length counts its own digits.
         let rest = key.len() + value.len() + 3;
@@ -61,7 +61,7 @@ pub fn write_header(
     kind: EntryType,
     attributes: &Attributes,
 ) -> io::Result<()> {
-    let (mut header, mut records) = (Header::new_ustar(), Records::default());
+    let (mut header, mut records) = (Header::new_ustar(), PaxRecords::default());
     header.set_entry_type(kind);
     header.set_mode(attributes.perm);
     records.text("path", name, &mut header.as_old_mut().name);

@@ -31,7 +31,7 @@ pub struct Change {
 pub enum ChangeKind {
     /// The lower layers lack it.
     Added,
-    /// It has another type, content, mode, owner, mtime or xattr, or new hard links. Or it is a
+    /// The entry has another type, content, mode, owner, mtime or xattr, or new hard links. Or it is a
     /// directory with a change somewhere below it.
     Changed,
     /// Only the lower layers have it. What it held is not listed.

@@ -64,7 +64,7 @@ enum Cure {
 /// What a repair does about a redirect that leads to nothing.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Dangling {
-    /// It may well be the lower layers that are wrong.
+    /// The redirect stays, since the wrong lower layers may have been named.
     Keep,
     Drop,
 }

@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use host::{Error, Result, failure};
+use host::{Error, Result, bail};
 use layer::Data;
 use layer::format::names;
 use tar::EntryType;
@@ -105,11 +105,8 @@ impl Exporter<'_> {
         }
         for (name, value) in std::mem::take(&mut attributes.xattrs) {
             if name.as_bytes().contains(&b'=') {
-                return Err(failure!(
-                    InvalidInput,
-                    "tar cannot hold the xattr {name:?} of {path:?}"
-                )
-                .remedy("give it a name without ="));
+                bail!(InvalidInput, "tar cannot hold the xattr {name:?} of {path:?}";
+                    "give it a name without =");
             }
             // Escaped, so that no xattr set inside the mount becomes a marker once it is unpacked.
             let stored = names::stored_xattr(&name, None);
@@ -122,8 +119,8 @@ impl Exporter<'_> {
         for offset in (0..size).step_by(BUFFER) {
             let piece = &mut self.buffer[..(size - offset).min(BUFFER as u64) as usize];
             if file.read_at(piece, offset).doing("read", path)? < piece.len() {
-                return Err(failure!(InUse, "{path:?} shrank while it was being exported")
-                    .remedy("stop whatever writes to it, and export again"));
+                bail!(InUse, "{path:?} shrank while it was being exported";
+                    "stop whatever writes to it, and export again");
             }
             self.out.write_all(piece).map_err(cannot_write)?;
         }
@@ -144,8 +141,8 @@ pub fn export(tree: &Tree, out: &mut dyn Write, latest_mtime: Option<i64>) -> Re
     changes.sort_unstable_by(|a, b| order(a).cmp(order(b)));
     let mut paths = changes.iter().map(|it| &it.change.path);
     if let Some(path) = paths.find(|it| it.file_name().is_some_and(names::looks_like_whiteout)) {
-        return Err(failure!(InvalidInput, "a layer would take {path:?} for a whiteout")
-            .remedy("leave names that start with .wh. out of the changes"));
+        bail!(InvalidInput, "a layer would take {path:?} for a whiteout";
+            "leave names that start with .wh. out of the changes");
     }
     let mut out = BufWriter::with_capacity(BUFFER, out);
     let mut exporter = Exporter {

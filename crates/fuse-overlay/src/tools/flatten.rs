@@ -35,7 +35,7 @@ struct Visited {
     dir: Arc<Node>,
     path: PathBuf,
     has_redirect: bool,
-    /// It was renamed, or lies in a directory that was.
+    /// The directory was renamed, or lies in a directory that was.
     moved: bool,
 }
 

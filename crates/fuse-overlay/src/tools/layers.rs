@@ -179,7 +179,7 @@ impl Layers {
 
     fn in_use(&self) -> Error {
         let upper = self.options.upper.as_deref().unwrap_or(Path::new(""));
-        failure!(InUse, "the upper layer {upper:?} is mounted").remedy("unmount it first")
+        failure!(InUse, "the upper layer {upper:?} is mounted"; "unmount it first")
     }
 
     fn refuse_if_served(&self) -> Result<()> {
@@ -198,7 +198,7 @@ impl Layers {
         (options.read_only, options.volatile, options.metacopy) = (false, false, false);
         options.cap = Default::default();
         let overlay = Overlay::open(&options, None)?;
-        // Its only warning is that a daemon has come since we looked.
+        // The overlay's only warning is that a daemon has come since we looked.
         let outcome = match overlay.tree.writable() {
             Ok(upper) if overlay.warnings().is_empty() => change(&overlay, upper),
             _ => Err(self.in_use()),

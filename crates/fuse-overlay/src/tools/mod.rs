@@ -62,8 +62,8 @@ impl<T> Context<T> for sys::Result<T> {
 }
 
 fn no_upper() -> Error {
-    failure!(InvalidInput, "there is no upper layer, and so no change")
-        .remedy("name one with upperdir=DIR")
+    failure!(InvalidInput, "there is no upper layer, and so no change";
+        "name one with upperdir=DIR")
 }
 
 fn names_in(listing: &Listing) -> impl Iterator<Item = OsString> {

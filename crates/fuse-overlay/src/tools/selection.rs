@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::path::{Component, Path, PathBuf};
 
-use host::{Result, failure};
+use host::{Result, bail, failure};
 
 use super::changes::{Changed, changed_nodes};
 use super::{Change, ChangeKind, Context, names_in};
@@ -58,7 +58,7 @@ impl Selection {
         Scope { is_named: !self.is_narrow(), is_excluded: false }
     }
 
-    /// That of `path`, whose directory has the scope `above`.
+    /// The scope of `path`, whose directory has the scope `above`.
     pub(super) fn scope(&self, above: Scope, path: &Path) -> Scope {
         let is_named = above.is_named || self.paths.contains(path);
         Scope { is_named, is_excluded: above.is_excluded || self.excludes(path) }
@@ -79,7 +79,7 @@ impl Selection {
         let mut unknown = Vec::new();
         for path in self.paths() {
             if path.components().any(|it| it == Component::ParentDir) {
-                return Err(failure!(InvalidInput, "{path:?} has `..` in it"));
+                bail!(InvalidInput, "{path:?} has `..` in it");
             }
             let names: Vec<_> = path.iter().skip(1).map(Into::into).collect();
             let mut merged = Some(tree.root.clone());
@@ -98,8 +98,8 @@ impl Selection {
         unknown.sort();
         match unknown.first() {
             Some(path) if unknown.len() == self.paths.len() => {
-                Err(failure!(NotFound, "neither the upper nor a lower layer has {path:?}")
-                    .remedy("`tricklefs diff` lists the changes"))
+                Err(failure!(NotFound, "neither the upper nor a lower layer has {path:?}";
+                    "`tricklefs diff` lists the changes"))
             }
             _ => {
                 unknown.iter().for_each(|path| {
@@ -136,7 +136,7 @@ pub enum Take {
 }
 
 impl Take {
-    /// That of a directory, once `child` is counted among its entries.
+    /// How much of a directory is taken, once `child` is counted among its entries.
     pub fn with_child(self, child: Self) -> Self {
         match (self, child) {
             (Self::Whole, Self::Whole) => Self::Whole,
@@ -150,7 +150,7 @@ impl Take {
 pub(super) struct Choice {
     pub changed: Changed,
     pub take: Take,
-    /// It lies in a lower directory that was removed, so `diff` does not list it by itself.
+    /// The entry lies in a lower directory that was removed, so `diff` does not list it by itself.
     pub is_inner: bool,
     parent: Option<usize>,
 }

@@ -3,7 +3,7 @@
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
-use host::{Error, Result, failure};
+use host::{Error, Result, bail, failure};
 use layer::format::names::{Marker, Namespace};
 
 use super::Context;
@@ -15,11 +15,9 @@ use crate::tree::Tree;
 use crate::upper::had_trusted_markers;
 
 fn written_with_privilege() -> Error {
-    failure!(
-        PermissionDenied,
-        "the upper layer was written by root or another user, whose markers only root can read"
-    )
-    .remedy("run this as root, or add -o userxattr if that mount had it")
+    failure!(PermissionDenied,
+        "the upper layer was written by root or another user, whose markers only root can read";
+        "run this as root, or add -o userxattr if that mount had it")
 }
 
 /// `trusted.` xattrs are not refused to others: they just seem to be absent.
@@ -69,18 +67,15 @@ pub(super) fn refuse_misread_markers(
         return Err(written_with_privilege());
     }
     if ignores_redirect(tree, dir.place()).doing("read", path)? {
-        return Err(failure!(
-            PermissionDenied,
-            "{path:?} was renamed by a mount without privilege"
-        )
-        .remedy("if you trust its user, add -o userxattr"));
+        bail!(PermissionDenied, "{path:?} was renamed by a mount without privilege";
+            "if you trust its user, add -o userxattr");
     }
     Ok(())
 }
 
 pub(super) fn dangling(path: &Path) -> Error {
-    failure!(InvalidInput, "{path:?} was renamed from a directory that no lower layer has")
-        .remedy("name all the lowers, or give it up with `tricklefs check --repair --force`")
+    failure!(InvalidInput, "{path:?} was renamed from a directory that no lower layer has";
+        "name all the lowers, or give it up with `tricklefs check --repair --force`")
 }
 
 /// Also refuses a directory whose origin is gone.
@@ -105,6 +100,6 @@ pub(super) fn refuse_unfollowed_redirect(tree: &Tree, dir: &Node, path: &Path) -
 }
 
 pub(super) fn lost_markers(path: &Path) -> Error {
-    failure!(InvalidInput, "{path:?} was renamed or replaced, and the xattr that said so is lost")
-        .remedy("use the original upper, or copy it with its xattrs, as `cp -a` does")
+    failure!(InvalidInput, "{path:?} was renamed or replaced, and the xattr that said so is lost";
+        "use the original upper, or copy it with its xattrs, as `cp -a` does")
 }

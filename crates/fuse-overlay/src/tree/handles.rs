@@ -95,7 +95,7 @@ impl Tree {
         // From the top down, so that no tree is too deep for the stack.
         let closed: Vec<_> = node.ancestors().take_while(|dir| cached(dir).is_none()).collect();
         for ancestor in closed.iter().rev() {
-            // One that is gone has lost this node to a rename, which the last step follows.
+            // An ancestor that is gone has lost this node to a rename, which the last step follows.
             if open(ancestor).is_err() {
                 break;
             }

@@ -18,6 +18,8 @@ use std::sync::Arc;
 use layer::{DirLayer, Reading};
 pub use name_change::Step;
 
+use crate::sys::OrLog;
+
 #[cfg(test)]
 pub use readdir::DirEntry;
 pub use reload::{Reloaded, Stale};
@@ -31,7 +33,7 @@ use crate::node::{DurabilityTag, Node, Pages, State, Table, UpperFile};
 use crate::options::Options;
 use crate::saved::Saved;
 use crate::sync::{RwLock, RwLockReadGuard};
-use crate::sys::{Errno, FileType, Handle, Result, ResultExt};
+use crate::sys::{Errno, FileType, Handle, Result};
 use crate::upper::{Index, Upper};
 
 type Listener = Box<dyn Fn(&Node) + Send + Sync>;

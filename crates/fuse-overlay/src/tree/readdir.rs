@@ -30,7 +30,7 @@ enum ForReader {
 }
 
 /// Whether libfuse or NFS has made this name, for a file that was deleted while we had it open.
-/// It goes away by itself, a moment after the close.
+/// Such a name goes away by itself, a moment after the close.
 fn stands_for_deleted_file(name: &OsStr) -> bool {
     [(".fuse_hidden", 16), (".nfs", 24)].into_iter().any(|(prefix, digits)| {
         let rest = name.as_encoded_bytes().strip_prefix(prefix.as_bytes());

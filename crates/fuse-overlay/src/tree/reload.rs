@@ -12,7 +12,7 @@ use super::resolve::Found;
 use crate::lower::{Lower, LowerFile};
 use crate::node::{Link, Node, State};
 use crate::sync::RwLockWriteGuard;
-use crate::sys::{FileType, Name, Result, ResultExt};
+use crate::sys::{FileType, Name, OrLog, Result};
 
 /// How long an attempt to pause holds up new requests.
 const FIRST_ATTEMPT: Duration = Duration::from_millis(50);
@@ -274,7 +274,7 @@ impl Tree {
             }
             drop(state);
             stale.push(Stale::Entry { parent, name });
-            let children = node.directory().map(|dir| dir.children()).unwrap_or_default();
+            let children = node.directory().map_or(Vec::new(), |dir| dir.children());
             waiting.extend(children.into_iter().map(|(name, child)| (child, node.id, name)));
         }
     }

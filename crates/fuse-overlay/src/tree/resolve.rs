@@ -211,7 +211,7 @@ impl Tree {
         let stored = stored.and_then(|origin| self.numbering.unseal(origin, stat));
         let stored = stored.or_else(|| self.numbering.unstored(id));
         let inferred = match stored {
-            None if index_entry.is_none() => self.infer_number(stack, name, stat, &marks),
+            None if index_entry.is_none() => self.infer_number(stack, name, stat, &marks)?,
             _ => None,
         };
         let metacopy = marks.metacopy && stat.is_file();
@@ -242,16 +242,20 @@ impl Tree {
         name: &Name,
         stat: &Stat,
         marks: &Marks,
-    ) -> Option<u64> {
+    ) -> Result<Option<u64>> {
         if stat.nlink != 1 || marks.origin.is_none() && self.can_index(stat) {
-            return None;
+            return Ok(None);
         }
-        // A passing error must not change the number. What stays wrong with a covered file does not matter.
-        let look = || look_below(stack, name);
-        let below = look().or_else(|_| look()).ok()??.stat;
-        let is_copy = marks.origin.is_some() || below.mtime == stat.mtime;
-        (is_copy && below.kind == stat.kind && below.nlink == 1)
-            .then(|| self.numbering.number(&below))
+        // A lower directory that is closed or gone must not hide the copy. Any other error may pass,
+        // and must not change the number meanwhile.
+        let below = stack.map_or(Ok(None), |stack| stack.stat_top(name));
+        let below = below.unless(&[Errno::ACCESS, Errno::STALE, Errno::NOENT])?.flatten();
+        let is_original = |below: &Stat| {
+            (marks.origin.is_some() || below.mtime == stat.mtime)
+                && below.kind == stat.kind
+                && below.nlink == 1
+        };
+        Ok(below.filter(is_original).map(|below| self.numbering.number(&below)))
     }
 
     pub fn metacopy_data(

@@ -1,6 +1,6 @@
 //! The file in the workdir that says what the lower layers had wherever the upper hides them.
 //!
-//! It is the base of `apply`'s three-way merge. A record is appended just before the upper hides an
+//! The baseline is the base of `apply`'s three-way merge. A record is appended just before the upper hides an
 //! entry, so a new file costs nothing. A record that is lost leaves `apply` to judge by times.
 
 use std::ffi::OsStr;

@@ -33,7 +33,7 @@ pub struct Original<'a> {
 
 pub struct Copied {
     pub temp: TempFile,
-    /// Those of the original, as far as the copy could be given them.
+    /// The original's attributes, as far as the copy could be given them.
     pub attributes: Initial,
     /// A hash of the data, if that went through memory in one piece.
     pub content: Option<u64>,

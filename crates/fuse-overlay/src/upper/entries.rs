@@ -10,7 +10,7 @@ use layer::format::names::{self, Marker};
 
 use super::abilities::SHARED_WHITEOUT;
 use super::{Slot, Staged, Upper};
-use crate::sys::{Errno, FileType, Handle, RenameFlags, Result, ResultExt};
+use crate::sys::{Errno, FileType, Handle, OrLog, RenameFlags, Result, ResultExt};
 
 /// What has a name in the upper directory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

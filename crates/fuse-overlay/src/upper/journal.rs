@@ -13,7 +13,7 @@ use crate::sys::{Access, Errno, Handle, RenameFlags, Result, ResultExt};
 
 const DIR: &str = "apply";
 const PENDING: &str = "journal";
-/// Its name once the upper needs no more mending.
+/// The journal's name once the upper needs no more mending.
 const SETTLED: &str = "journal.settled";
 const MODES: &str = "modes";
 
@@ -87,7 +87,7 @@ pub struct Journal {
 }
 
 impl Journal {
-    /// That of an apply which is under way, or did not finish.
+    /// The journal of an apply which is under way, or did not finish.
     pub fn find(work: &Handle) -> Result<Option<Self>> {
         let dir = work.open_dir(OsStr::new(STATE_DIR)).and_then(|it| it.open_dir(OsStr::new(DIR)));
         Ok(dir.found()?.map(|dir| Self { dir: Arc::new(dir) }))

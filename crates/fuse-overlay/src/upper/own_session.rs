@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::workdir::earliest_change;
 use super::{STATE_DIR, Session, Staged};
-use crate::sys::{Handle, NO_ROOM, Result, ResultExt};
+use crate::sys::{Handle, NO_ROOM, OrLog, Result, ResultExt};
 
 type Listener = Box<dyn Fn(&Session) + Send + Sync>;
 

@@ -24,7 +24,7 @@ pub struct FileSpec<'a> {
 pub struct TempFile {
     pub staged: Staged,
     pub handle: Handle,
-    /// Its attributes when it was created.
+    /// The file's attributes when it was created.
     pub stat: Stat,
 }
 

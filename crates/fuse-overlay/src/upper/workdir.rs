@@ -10,7 +10,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use layer::format::names::DEFAULT_ACL;
 
 use super::Slot;
-use crate::sys::{Errno, Handle, Result, ResultExt, XattrFlags};
+use crate::sys::{Errno, Handle, OrLog, Result, ResultExt, XattrFlags};
 
 /// The digit is the version of all that is inside.
 pub const STATE_DIR: &str = "tricklefs.1";
@@ -29,7 +29,7 @@ pub fn random() -> u64 {
 
 /// The second from which a daemon that starts now must count changes as not durable.
 pub(super) fn earliest_change(inherited: Option<i64>) -> i64 {
-    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+    let now = SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_secs());
     // File times come from a coarser clock.
     inherited.unwrap_or(i64::MAX).min(now.saturating_sub(1) as i64)
 }
@@ -59,7 +59,7 @@ impl Predecessors {
             let since = entry.name.to_str().and_then(|name| name.split_once('-')?.0.parse().ok());
             let Some(since) = since else { continue };
             found.since = Some(found.since.map_or(since, |earlier| earlier.min(since)));
-            // One that cannot be opened or locked may be alive, and is left alone.
+            // A session that cannot be opened or locked may be alive, and is left alone.
             found.dead.extend(Session::claim(state_dir, entry.name, since).ok().flatten());
         }
         Ok(found)
@@ -112,12 +112,12 @@ impl Session {
         Ok(names.filter_map(|name| Some((name.to_str()?.parse().ok()?, name))).collect())
     }
 
-    /// Takes over a name that the dead server had reserved.
+    /// Takes over a name that the last server had reserved.
     pub fn staged(self: &Arc<Self>, name: OsString) -> Staged {
         Staged { session: self.clone(), name: Some(name) }
     }
 
-    /// Removes what the dead server had staged. Nothing else may be staged yet.
+    /// Removes what the last server had staged. Nothing else may be staged yet.
     pub fn clear_staged(self: &Arc<Self>, in_use: &HashSet<OsString>) -> Result<()> {
         let left = self.staged_names()?.into_iter().filter(|(_, name)| !in_use.contains(name));
         left.for_each(|(_, name)| drop(self.staged(name)));

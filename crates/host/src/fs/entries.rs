@@ -38,7 +38,7 @@ impl Handle {
         })
     }
 
-    /// It takes the same time for a directory of any size.
+    /// Takes the same time for a directory of any size.
     pub fn is_empty(&self) -> Result<bool> {
         let reader = self.entry(OsStr::new(".")).open(Access::Read)?;
         call("getdents", || {
@@ -57,7 +57,7 @@ impl Handle {
         let flags = OFlags::CREATE | OFlags::EXCL | OFlags::RDWR | OFlags::CLOEXEC;
         let fd = call("openat", || fs::openat(self, name, flags, Mode::from_raw_mode(perm)))?;
         // Asked for at the open, a refusal would come after the file was made.
-        fs::fcntl_setfl(&fd, OFlags::NOATIME).unwrap_or_default();
+        fs::fcntl_setfl(&fd, OFlags::NOATIME).ok();
         Ok(Self::new(fd, Access::Write))
     }
 

@@ -126,7 +126,7 @@ impl Handle {
         Self::open(CWD, path, Access::Path, OFlags::empty())
     }
 
-    /// Takes over a descriptor that a dead server had opened.
+    /// Takes over a descriptor that the last server had opened.
     pub fn adopt(fd: OwnedFd) -> Result<Self> {
         let access = match fs::fcntl_getfl(&fd)? {
             flags if flags.contains(OFlags::PATH) => Access::Path,
@@ -216,10 +216,9 @@ impl Handle {
         })
     }
 
-    /// Undoes what a hidden change did to the times. A passing error must not leave it showing.
+    /// Undoes what a hidden change did to the times.
     pub fn restore_times(&self, before: &Stat) -> Result<()> {
-        let restore = || self.set_times(before.atime, before.mtime);
-        restore().or_else(|_| restore())
+        self.set_times(before.atime, before.mtime)
     }
 
     pub fn statvfs(&self) -> Result<StatVfs> {

@@ -51,9 +51,6 @@ pub trait ResultExt<T> {
     /// `None` for any of the `expected` errors.
     fn unless(self, expected: &[Errno]) -> Result<Option<T>>;
 
-    /// For a step whose failure leaves the merged tree right: logs it and goes on.
-    fn or_log(self, step: &str) -> Option<T>;
-
     /// `None` where the name does not exist.
     fn found(self) -> Result<Option<T>>
     where
@@ -70,10 +67,6 @@ impl<T> ResultExt<T> for Result<T> {
             Err(errno) if expected.contains(&errno) => Ok(None),
             Err(errno) => Err(errno),
         }
-    }
-
-    fn or_log(self, step: &str) -> Option<T> {
-        self.inspect_err(|errno| log::warn!("cannot {step}: {errno}")).ok()
     }
 }
 

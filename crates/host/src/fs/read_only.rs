@@ -7,8 +7,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use rustix::fs::StatVfsMountFlags;
 
-use super::{Access, Handle, Result, ResultExt, call};
-use crate::sys;
+use super::{Access, Handle, Result, call};
+use crate::{OrLog, sys};
 
 /// For each device, a file on a private read-only mount of it, or `None` if there can be none.
 #[derive(Default)]

@@ -12,11 +12,13 @@ use oci_spec::image::Digest;
 use parking_lot::Mutex;
 
 use super::{Cache, FACTS, FILES, Facts, Held, LAYERS, Memo, STAGING, read_json, write_json};
-use crate::Progress;
 use crate::digest::name_for;
 use crate::image::Image;
 use crate::layer::{Expected, Layer};
 use crate::source::{Blob, Slice, Source};
+
+/// Is told, from any thread, how many bytes of how many have been read.
+pub type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);
 
 /// Each takes two threads, and more would only compete for the disk.
 const MOST_AT_ONCE: usize = 4;
@@ -34,7 +36,7 @@ pub enum Pull {
 pub struct Unpacked {
     /// What there is to remember of it.
     pub image: Image,
-    /// Its layers, topmost first.
+    /// The image's layers, topmost first.
     pub lowers: Vec<PathBuf>,
     /// No layer is pruned while these are open, in this process or in one that inherits them.
     pub locks: Vec<File>,
@@ -71,7 +73,7 @@ enum Slot {
 impl Cache {
     /// Finds the image that `reference` names, and unpacks the layers that the cache lacks.
     ///
-    /// It may start threads, all of which it joins before it returns.
+    /// The call may start threads, all of which it joins before it returns.
     pub fn load(&self, reference: &OsStr, pull: Pull, progress: Progress) -> Result<Unpacked> {
         let load = || self.load_from(&Source::parse(reference)?, pull, progress);
         load().with_context(|| format!("cannot use the image {}", reference.display()))

@@ -12,13 +12,13 @@ use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use host::{Context, Result, ensure};
+use host::{Context, OrLog, Result, ensure};
 use oci_spec::image::Digest;
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
-pub use self::load::{Pull, Unpacked};
+pub use self::load::{Progress, Pull, Unpacked};
 pub use self::upkeep::{CachedLayer, Prune, Use};
 use crate::digest::name_for;
 use crate::image::Image;
@@ -123,7 +123,7 @@ impl Cache {
         let hold = || {
             let lock = File::open(&path)?;
             lock.lock_shared()?;
-            // It may have been pruned while we waited.
+            // The layer may have been pruned while we waited.
             let is_there = lock.metadata()?.ino() == path.metadata()?.ino();
             io::Result::Ok(is_there.then(|| Held { files: path.join(FILES), lock }))
         };
@@ -131,12 +131,8 @@ impl Cache {
             Err(error) if error.kind() == ErrorKind::NotFound => None,
             held => held.with_context(|| format!("cannot lock {}", path.display()))?,
         };
-        ensure!(
-            held.is_none() || path.join(FILES).is_dir() && path.join(FACTS).is_file(),
-            InvalidInput,
-            "{} has been partly removed; remove the rest of it",
-            path.display()
-        );
+        ensure!(held.is_none() || path.join(FILES).is_dir() && path.join(FACTS).is_file(),
+            InvalidInput, "{} has been partly removed", path.display(); "remove the rest of it");
         Ok(held)
     }
 
@@ -153,9 +149,7 @@ impl Cache {
                     } else {
                         fs::remove_file
                     };
-                    if let Err(error) = remove(entry.path()) {
-                        log::warn!("cannot remove {}: {error}", entry.path().display());
-                    }
+                    remove(entry.path()).or_log(format_args!("remove {}", entry.path().display()));
                 }
             }
             lock.lock_shared()?;

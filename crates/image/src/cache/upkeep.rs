@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
-use host::{Context, Result};
+use host::{Context, OrLog, Result};
 use serde::Serialize;
 
 use super::{Cache, FACTS, FILES, Facts, KEEPERS, LAYERS, Memo, SOURCES, read_json};
@@ -47,7 +47,7 @@ pub enum Use {
 /// Which layers to remove. A mounted one always stays.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Prune {
-    /// Those that nobody needs.
+    /// The layers that nobody needs.
     Unused,
     /// Kept ones too.
     Unmounted,
@@ -156,9 +156,7 @@ impl Cache {
             .into_iter()
             .filter(|link| matches!(link.try_exists(), Ok(false)) || is_last_link(link));
         for path in memos.chain(keepers) {
-            if let Err(error) = fs::remove_file(&path) {
-                log::debug!("cannot remove {}: {error}", path.display());
-            }
+            fs::remove_file(&path).or_debug(format_args!("remove {}", path.display()));
         }
         Ok(())
     }

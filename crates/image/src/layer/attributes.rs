@@ -55,11 +55,9 @@ pub fn describe_default(dir: &File, owners: Owners) -> Result<()> {
 
 fn record(file: &File, value: &str) -> Result<()> {
     match fs::fsetxattr(file, RECORD, value.as_bytes(), XattrFlags::empty()) {
-        Err(Errno::NOTSUP) => bail!(
-            Unsupported,
-            "the cache's filesystem has no user xattrs, in which owners are recorded; \
-             move the cache to one that has, such as ext4, XFS or btrfs"
-        ),
+        Err(Errno::NOTSUP) => bail!(Unsupported,
+            "the cache's filesystem has no user xattrs, in which owners are recorded";
+            "move the cache to one that has, such as ext4, XFS or btrfs"),
         outcome => Ok(outcome?),
     }
 }

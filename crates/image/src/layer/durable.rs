@@ -5,6 +5,7 @@ use std::io;
 use std::path::Path;
 use std::sync::mpsc::{SyncSender, sync_channel};
 
+use host::OrLog;
 use parking_lot::Mutex;
 use rustix::fs::{Advice, AtFlags, CWD, Dir, FileType, Mode, OFlags, fadvise, openat, statat};
 
@@ -15,9 +16,7 @@ const THREADS: usize = 16;
 
 /// Starts the writeback of a file that is complete, so that little is left for its fsync.
 pub fn start_writing(file: &File) {
-    if let Err(errno) = fadvise(file, 0, None, Advice::DontNeed) {
-        log::debug!("cannot start writeback: {errno}");
-    }
+    fadvise(file, 0, None, Advice::DontNeed).or_debug("start writeback");
 }
 
 pub fn sync_tree(root: &Path) -> io::Result<()> {
@@ -59,7 +58,7 @@ fn send_all(dir: File, sender: &SyncSender<File>) -> io::Result<()> {
                 let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
                 send(openat(dir, name, flags, Mode::empty())?.into())?;
             }
-            // These cannot be opened, and reach the disk with their directory.
+            // Symlinks and special files cannot be opened, and reach the disk with their directory.
             _ => {}
         }
     }

@@ -196,7 +196,7 @@ impl Unpacker {
             EntryType::Symlink if entry.link.is_empty() || entry.link.contains(&0) => {
                 bail!(InvalidInput, "it is a symlink without a valid target")
             }
-            // This is what a whiteout is to every overlay.
+            // Such a device is a whiteout to every overlay.
             EntryType::Char if entry.device == (0, 0) => {
                 self.create_file(parent, &[WHITEOUT, name].concat()).map(drop)
             }

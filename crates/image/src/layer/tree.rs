@@ -155,7 +155,7 @@ impl Tree {
         Ok(make(dir)?)
     }
 
-    /// One that is there already keeps its entries.
+    /// A directory that is there already keeps its entries.
     pub fn make_directory(&mut self, parent: &[&[u8]], name: &[u8]) -> Result<File> {
         let existing = statat(self.enter(parent)?, name, AtFlags::SYMLINK_NOFOLLOW).ok();
         match existing.filter(|found| FileType::from_raw_mode(found.st_mode).is_dir()) {

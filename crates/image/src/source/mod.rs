@@ -75,10 +75,8 @@ impl Source {
         }
         match fs::metadata(reference) {
             Err(error) if error.kind() != std::io::ErrorKind::NotFound => Err(error.into()),
-            _ => bail!(
-                InvalidInput,
-                "there is no such file or directory; for an image in a registry, put {REGISTRY} first"
-            ),
+            _ => bail!(InvalidInput, "there is no such file or directory";
+                "for an image in a registry, put {REGISTRY} first"),
         }
     }
 
@@ -112,10 +110,8 @@ impl Source {
         };
         match Store::open(File::open(path)?, path, scratch)? {
             Opened::RootFilesystem(_) if name.is_some() => {
-                bail!(
-                    InvalidInput,
-                    "it is a tar of a root filesystem, which has no name; give the path alone"
-                )
+                bail!(InvalidInput, "it is a tar of a root filesystem, which has no name";
+                    "give the path alone")
             }
             Opened::RootFilesystem(content) => {
                 let label = "it as a root filesystem".into();
@@ -125,13 +121,10 @@ impl Source {
             // Docker writes both kinds of list, and only its own has the full names.
             Opened::Image(store) if store.has(docker::MANIFEST) => docker::read(&store, name),
             Opened::Image(store) if store.has(oci::INDEX) => oci::read(&store, name),
-            Opened::Image(_) => bail!(
-                InvalidInput,
-                "it has neither {} nor {}, so it is no image, or one that is cut short; \
-                 a root filesystem in a directory is a layer as it is, for --lower",
-                oci::INDEX,
-                docker::MANIFEST
-            ),
+            Opened::Image(_) => bail!(InvalidInput,
+                "it has neither {} nor {}, so it is no image, or one that is cut short",
+                oci::INDEX, docker::MANIFEST;
+                "a root filesystem in a directory is a layer as it is, for --lower"),
         }
     }
 }
@@ -220,10 +213,7 @@ fn choose<T>(mut images: Vec<(Vec<String>, T)>, wanted: Option<&str>) -> Result<
         });
         ensure!(!images.is_empty(), NotFound, "it has no image named {wanted}, only: {names}");
     }
-    ensure!(
-        images.len() <= 1,
-        InvalidInput,
-        "it holds several images; put a colon and one of these names after the path: {names}"
-    );
+    ensure!(images.len() <= 1, InvalidInput, "it holds several images";
+        "put a colon and one of these names after the path: {names}");
     images.pop().map(|(_, image)| image).context("it holds no image")
 }

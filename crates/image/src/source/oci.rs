@@ -33,11 +33,8 @@ fn blob(store: &Store, descriptor: &Descriptor) -> Blob {
     let mut blob = Blob::named(store, &name, Some(digest.clone()));
     blob.content = blob.content.and_then(|content| {
         let (found, stated) = (content.len(), descriptor.size());
-        ensure!(
-            found == stated,
-            InvalidInput,
-            "it is damaged: it has {found} bytes, not {stated}; save or fetch the image again"
-        );
+        ensure!(found == stated, InvalidInput,
+            "it is damaged: it has {found} bytes, not {stated}"; "save or fetch the image again");
         Ok(content)
     });
     blob

@@ -186,11 +186,8 @@ fn members(archive: &mut Reader<impl Read>) -> Result<Option<HashMap<String, Mem
         members.extend(member.map(|member| (name.clone(), member)));
         last = name;
     }
-    ensure!(
-        archive.has_end_marker,
-        InvalidInput,
-        "it is cut short, in or after {last:?}; save or fetch the image again"
-    );
+    ensure!(archive.has_end_marker, InvalidInput, "it is cut short, in or after {last:?}";
+        "save or fetch the image again");
     archive.finish()?;
     let has = |name: &str| members.contains_key(name);
     let has_blobs = members.keys().any(|name| name.starts_with("blobs/sha"));

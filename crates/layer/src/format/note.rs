@@ -1,6 +1,6 @@
 //! The one xattr that holds all that tricklefs stores about a file beyond the kernel's format.
 //!
-//! It is binary, and at most 50 bytes, so that it fits inside an ext4 inode.
+//! The note is binary, and at most 50 bytes, so that it fits inside an ext4 inode.
 
 use host::fs::Timespec;
 

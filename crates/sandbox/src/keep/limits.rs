@@ -20,10 +20,8 @@ impl Limits {
             match word {
                 USER => limits.user = true,
                 NO_NET => limits.no_net = true,
-                _ => bail!(
-                    InvalidInput,
-                    "it has {word:?}; it takes `{USER}` and `{NO_NET}`, one to a line, in UTF-8"
-                ),
+                _ => bail!(InvalidInput, "it has {word:?}";
+                    "it takes `{USER}` and `{NO_NET}`, one to a line, in UTF-8"),
             }
         }
         Ok(limits)

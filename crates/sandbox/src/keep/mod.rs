@@ -1,6 +1,6 @@
 //! The directory of `tricklefs run --keep`, as docs/format.md describes it.
 //!
-//! Its files say which directories a command may write to, so they are believed only if nobody but
+//! The files in it say which directories a command may write to, so they are believed only if nobody but
 //! this user could have written them.
 
 mod limits;
@@ -58,9 +58,9 @@ impl Keep {
                 bail!(InvalidInput, "{} is not a directory", name.display())
             }
             Err(error) => {
-                // Its owner is the more useful thing to hear of.
+                // The directory's owner is the more useful thing to hear of.
                 let owner = real.metadata().with_context(cannot_open)?.uid();
-                ensure!(owner == geteuid().as_raw(), PermissionDenied, "{}", anothers(name, owner));
+                check_owner(name, owner)?;
                 return Err(error).with_context(cannot_open);
             }
             Ok(dir) => dir,
@@ -88,47 +88,32 @@ impl Keep {
         let found = self.dir.metadata()?;
         // Such as the root of a tmpfs, where nobody can replace another's entries.
         let is_public = found.mode() & libc::S_ISVTX != 0 && is_us_or_root(found.uid());
-        ensure!(
-            found.uid() == ours || is_public,
-            PermissionDenied,
-            "{}",
-            anothers(&self.name, found.uid())
-        );
-        ensure!(
-            is_public || !others_may_write(&self.path, &found, OwnGroup),
-            PermissionDenied,
-            "other users can write to {name}; if you trust what it holds, run `chmod go-w` on it"
-        );
+        if !is_public {
+            check_owner(&self.name, found.uid())?;
+        }
+        ensure!(is_public || !others_may_write(&self.path, &found, OwnGroup), PermissionDenied,
+            "other users can write to {name}";
+            "if you trust what it holds, run `chmod go-w` on it");
         for part in [UPPER, WORK] {
             let found = match self.path.join(part).symlink_metadata() {
                 Err(error) if error.kind() == ErrorKind::NotFound => {
                     let could_be_planted = is_public && is_keep_directory(&self.path);
-                    ensure!(
-                        !could_be_planted,
-                        NotFound,
-                        "{name}/{part} is missing; make that directory"
-                    );
+                    ensure!(!could_be_planted, NotFound, "{name}/{part} is missing";
+                        "make that directory");
                     continue;
                 }
                 found => found.with_context(|| format!("cannot examine {name}/{part}"))?,
             };
-            ensure!(
-                found.is_dir(),
-                InvalidInput,
-                "{name}/{part} is not a directory, and a symlink is not followed; \
-                 move the directory itself there"
-            );
+            ensure!(found.is_dir(), InvalidInput,
+                "{name}/{part} is not a directory, and a symlink is not followed";
+                "move the directory itself there");
             // A run can give its root directory to one of the user's subordinate ids.
             let is_subordinate = || {
                 let ranges = host::accounts::subordinate_ids(IdKind::User);
                 ours != 0 && part == UPPER && ranges.iter().any(|it| it.contains(&found.uid()))
             };
-            ensure!(
-                found.uid() == ours || is_subordinate(),
-                PermissionDenied,
-                "{}",
-                anothers(&self.name, found.uid())
-            );
+            check_owner(&self.name, found.uid())
+                .or_else(|error| is_subordinate().then_some(()).ok_or(error))?;
         }
         Ok(())
     }
@@ -149,7 +134,7 @@ impl Keep {
         match self.dir.try_lock() {
             Err(TryLockError::WouldBlock) => {
                 let name = self.name.display();
-                bail!(InUse, "{name} is in use by another tricklefs; wait for that one to end")
+                bail!(InUse, "{name} is in use by another tricklefs"; "wait for that one to end")
             }
             // NFS cannot lock a directory. The mount itself warns of a second daemon.
             Ok(()) | Err(TryLockError::Error(_)) => Ok(()),
@@ -188,26 +173,17 @@ impl Keep {
             let file = match File::options().read(true).custom_flags(flags).open(&path) {
                 Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
                 Err(error) if error.raw_os_error() == Some(libc::ELOOP) => {
-                    bail!(
-                        InvalidInput,
-                        "it is a symlink, which is not followed; put the file itself there"
-                    )
+                    bail!(InvalidInput, "it is a symlink, which is not followed";
+                        "put the file itself there")
                 }
                 file => file?,
             };
             let found = file.metadata()?;
             ensure!(found.is_file(), InvalidInput, "it is not a regular file");
-            ensure!(
-                found.uid() == geteuid().as_raw(),
-                PermissionDenied,
-                "{}",
-                anothers(&self.name, found.uid())
-            );
-            ensure!(
-                !others_may_write(&path, &found, OwnGroup),
-                PermissionDenied,
-                "other users can write to it; if you trust what it says, run `chmod go-w` on it"
-            );
+            check_owner(&self.name, found.uid())?;
+            ensure!(!others_may_write(&path, &found, OwnGroup), PermissionDenied,
+                "other users can write to it";
+                "if you trust what it says, run `chmod go-w` on it");
             ensure!(found.len() <= LONGEST_FILE, InvalidInput, "it is longer than 1 MiB");
             let mut content = Vec::new();
             file.take(LONGEST_FILE).read_to_end(&mut content)?;
@@ -244,11 +220,8 @@ impl Keep {
             let ours = [UPPER, STAGED, "lost+found"].iter().any(|known| entry == *known)
                 || ([WORK, IMAGE, OVERLAID, LIMITS].iter().any(|part| entry == *part)
                     && self.path.join(UPPER).is_dir());
-            ensure!(
-                ours,
-                InvalidInput,
-                "{name} holds other files; give --keep a new or empty directory"
-            );
+            ensure!(ours, InvalidInput, "{name} holds other files";
+                "give --keep a new or empty directory");
         }
         Ok(())
     }
@@ -262,12 +235,11 @@ impl Keep {
     }
 }
 
-fn anothers(dir: &Path, owner: u32) -> String {
-    format!(
-        "{} is from a run by user {owner}, whose files stand for root's there; \
-         run this as that user, and unpack an export if another is to have the changes",
-        dir.display()
-    )
+fn check_owner(dir: &Path, owner: u32) -> Result<()> {
+    ensure!(owner == geteuid().as_raw(), PermissionDenied,
+        "{} is from a run by user {owner}, whose files stand for root's there", dir.display();
+        "run this as that user, and unpack an export if another is to have the changes");
+    Ok(())
 }
 
 /// Whether `path` names `dir`, and no other user can make it name something else.

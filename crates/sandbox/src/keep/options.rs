@@ -21,11 +21,8 @@ pub struct KeptOptions {
 
 impl KeptOptions {
     pub(super) fn parse(text: &[u8]) -> Result<Self> {
-        ensure!(
-            !text.contains(&0),
-            InvalidInput,
-            "it has NUL bytes, as UTF-16 does; save it as UTF-8"
-        );
+        ensure!(!text.contains(&0), InvalidInput, "it has NUL bytes, as UTF-16 does";
+            "save it as UTF-8");
         let (mut layers, mut others) = (Options::new(), Vec::new());
         let mut comments = Vec::new();
         for item in items(without_bom(text)) {
@@ -38,11 +35,9 @@ impl KeptOptions {
                 item => others.push(item.to_owned()),
             }
         }
-        ensure!(
-            layers.upper_dir().or(layers.work_dir()).is_none(),
-            InvalidInput,
-            "a keep directory has its own upper and work directory; remove upperdir= and workdir="
-        );
+        ensure!(layers.upper_dir().or(layers.work_dir()).is_none(), InvalidInput,
+            "a keep directory has its own upper and work directory";
+            "remove upperdir= and workdir=");
         let lowers = layers.lower_dirs().to_vec();
         ensure!(
             lowers.iter().all(|it| it.is_absolute()),

@@ -12,13 +12,13 @@ use crate::images;
 use crate::keep::{KeptOptions, Limits};
 
 pub struct Base {
-    /// Its lowers lie above the image's.
+    /// The lowers in here lie above the image's.
     pub options: KeptOptions,
     pub image: Option<Unpacked>,
     /// The only directories that can be changed, unless there are none.
     pub writable: Vec<PathBuf>,
     pub limits: Limits,
-    /// That of a kept image. It is opened outside the user namespace, where its owner shows.
+    /// A kept image's cache, opened outside the user namespace, where its owner shows.
     cache: Option<Cache>,
     pub kept: Option<Kept>,
 }
@@ -76,12 +76,11 @@ impl Base {
         let knows_base = image.is_some() || !lowers.is_empty();
         if self.is_empty() {
             ensure!(
-                kept.options.is_some() && knows_base
-                    || kept.options.is_none() && !kept.keep.has_changes(),
+                kept.options.is_some() && knows_base || kept.options.is_none() && !kept.keep.has_changes(),
                 InvalidInput,
                 "{dir}/options is missing or has no lowerdir=, so nothing says what the changes \
-                 in {dir} were made on; name that with --image, or with --lower, which may be /"
-            );
+                 in {dir} were made on";
+                "name that with --image, or with --lower, which may be /");
             let cannot_resume = |flag| format!("cannot resume {dir} without {flag}");
             self.options.lowers = resolve(lowers).with_context(|| cannot_resume("--lower"))?;
             let image = image.as_ref().map(images::reload).transpose();
@@ -133,11 +132,8 @@ fn resolve(lowers: &[PathBuf]) -> Result<Vec<PathBuf>> {
     let resolve = |lower: &PathBuf| {
         let shown = lower.display();
         let path = lower.canonicalize().with_context(|| format!("cannot use the lower {shown}"))?;
-        ensure!(
-            path.is_dir(),
-            InvalidInput,
-            "the lower {shown} is not a directory; an archive goes with --image"
-        );
+        ensure!(path.is_dir(), InvalidInput, "the lower {shown} is not a directory";
+            "an archive goes with --image");
         Ok(path)
     };
     lowers.iter().map(resolve).collect()

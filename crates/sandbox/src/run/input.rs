@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, Seek, SeekFrom};
 use std::path::Path;
 
+use host::OrLog;
 use rustix::fs::{FileType, OFlags, fcntl_getfl, fstat};
 use rustix::mount::{UnmountFlags, unmount};
 
@@ -49,10 +50,8 @@ impl GuardedInput {
 impl Drop for GuardedInput {
     /// The caller's next reader goes on where the command stopped.
     fn drop(&mut self) {
-        let handed_back = rustix::fs::tell(&self.0)
-            .and_then(|offset| rustix::fs::seek(io::stdin(), rustix::fs::SeekFrom::Start(offset)));
-        if let Err(errno) = handed_back {
-            log::debug!("standard input has no position: {errno}");
-        }
+        rustix::fs::tell(&self.0)
+            .and_then(|offset| rustix::fs::seek(io::stdin(), rustix::fs::SeekFrom::Start(offset)))
+            .or_debug("hand back the position in stdin");
     }
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use fuse_overlay::{Change, Options};
 use host::namespace::Ids;
 use host::scratch::{self, Scratch};
-use host::{Context, Result};
+use host::{Context, OrLog, Result};
 
 use super::base::Base;
 use super::kept::Kept;
@@ -35,9 +35,7 @@ impl Layers {
         let scratch = Scratch::new(&parent, PREFIX)?;
         let lock = File::open(scratch.path())?;
         // The lock waits for a run that is just looking for abandoned directories.
-        if let Err(error) = lock.lock() {
-            log::debug!("cannot lock {}: {error}", scratch.path().display());
-        }
+        lock.lock().or_debug(format_args!("lock {}", scratch.path().display()));
         let layers = Self { base, scratch, _lock: lock };
         fs::create_dir(layers.mountpoint())?;
         if layers.base.kept.is_none() {

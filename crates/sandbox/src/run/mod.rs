@@ -96,11 +96,9 @@ pub fn run(job: &Job, setup: Setup, summarize: impl FnOnce(Result<Vec<Change>>))
 fn refuse_nesting() -> Result<()> {
     let is_overlay =
         |entry: &mount_table::Entry| entry.path == Path::new("/") && entry.is_overlay();
-    ensure!(
-        Path::new("/dev/fuse").exists() || !mount_table::visible().iter().any(is_overlay),
+    ensure!(Path::new("/dev/fuse").exists() || !mount_table::visible().iter().any(is_overlay),
         Unsupported,
-        "this is already inside `tricklefs run` or a container on tricklefs, and has no /dev/fuse; \
-         start the command directly, or start this run from outside"
-    );
+        "this is already inside `tricklefs run` or a container on tricklefs, and has no /dev/fuse";
+        "start the command directly, or start this run from outside");
     Ok(())
 }

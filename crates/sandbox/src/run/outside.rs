@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::io::{self, IsTerminal, Read, Write};
 use std::os::unix::net::UnixStream;
 
-use host::{Context, Result, child};
+use host::{Context, OrLog, Result, child};
 use nix::sched::CloneFlags;
 use nix::sys::signal::{SigSet, Signal, kill, killpg, raise};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
@@ -166,9 +166,7 @@ impl InitProcess {
     }
 
     fn send(&mut self, byte: u8) {
-        if let Err(error) = self.channel.write_all(&[byte]) {
-            log::debug!("init has already exited: {error}");
-        }
+        self.channel.write_all(&[byte]).or_debug("reach init");
     }
 
     fn reap(&mut self) -> io::Result<u8> {
@@ -206,7 +204,5 @@ fn in_foreground(group: Pid) -> bool {
 }
 
 fn give_terminal(group: Pid) {
-    if let Err(errno) = tcsetpgrp(io::stdin(), group) {
-        log::debug!("the terminal is gone: {errno}");
-    }
+    tcsetpgrp(io::stdin(), group).or_debug("pass on the terminal");
 }

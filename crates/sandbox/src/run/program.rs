@@ -33,7 +33,7 @@ impl Program {
             (Some(program), _) => {
                 (Vec::from_iter((!program.is_empty()).then(|| program.to_owned())), Vec::new())
             }
-            // That is how a Dockerfile takes an entrypoint away.
+            // An empty word is how a Dockerfile takes an entrypoint away.
             (None, Some(image)) if image.entrypoint == [""] => (Vec::new(), owned(&image.command)),
             (None, Some(image)) => (owned(&image.entrypoint), owned(&image.command)),
             (None, None) => Default::default(),
@@ -42,7 +42,7 @@ impl Program {
         if words.is_empty() {
             let lack =
                 if image.is_some() { "the image has no command" } else { "there is no command" };
-            bail!(Usage, "{lack}; give one after --");
+            bail!(Usage, "{lack}"; "give one after --");
         }
         let caller = stays_user.then(Account::current);
         Ok(Self { words, image: image.cloned(), caller, directory: env::current_dir().ok() })

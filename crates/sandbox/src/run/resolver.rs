@@ -7,6 +7,8 @@ use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
+use host::OrLog;
+
 /// Makes the layer `dir`, unless the image's /etc is something that a directory would hide.
 pub fn make_layer(dir: &Path, image: &[PathBuf]) -> io::Result<Option<PathBuf>> {
     let original =
@@ -47,9 +49,7 @@ fn imitate(original: &Path, etc: &Path) -> io::Result<()> {
     let found = original.metadata()?;
     let (uid, gid, mode) =
         image_layers::recorded_owner(original).unwrap_or((found.uid(), found.gid(), found.mode()));
-    if let Err(error) = chown(etc, Some(uid), Some(gid)) {
-        log::debug!("/etc stays root's: {error}");
-    }
+    chown(etc, Some(uid), Some(gid)).or_debug("give away /etc");
     File::open(etc)?.set_modified(found.modified()?)?;
     fs::set_permissions(etc, Permissions::from_mode(mode))
 }

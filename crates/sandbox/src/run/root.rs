@@ -106,10 +106,8 @@ fn make_mount_point(root: &Path, name: &str) -> Result<()> {
     let path = root.join(name);
     match fs::symlink_metadata(&path) {
         Ok(found) if found.is_dir() => Ok(()),
-        Ok(_) => bail!(
-            InvalidInput,
-            "/{name} is not a directory in the layers; put a lower with an empty `{name}` directory first"
-        ),
+        Ok(_) => bail!(InvalidInput, "/{name} is not a directory in the layers";
+            "put a lower with an empty `{name}` directory first"),
         // Only a whiteout gets here: the bottom layer supplies what the others lack.
         Err(_) => fs::create_dir(&path).with_context(|| format!("cannot make /{name}")),
     }

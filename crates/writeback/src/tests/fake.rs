@@ -11,8 +11,8 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use crate::device::{Device, Status, Transfer};
-use crate::engine::Engine;
-use crate::flusher::{Activity, Flusher, Next};
+use crate::engine::{Activity, Engine};
+use crate::flusher::{Flusher, Next};
 use crate::policy::Cost;
 use crate::ranges::{PAGE, whole_pages};
 use crate::share::Share;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::MIB;
 use super::fake::{Program, Rig};
 use crate::device::Device;
-use crate::flusher::Activity;
+use crate::engine::Activity;
 use crate::policy::{FILES_PER_WRITE, MAX_FILES};
 use crate::ranges::PAGE;
 

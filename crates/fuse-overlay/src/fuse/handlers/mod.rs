@@ -112,7 +112,7 @@ impl Handlers {
     ) {
         let _timer = self.counters.latency.start();
         self.serve_without_node(op, || {
-            // These dirty one more inode without a write, so nothing else would bound the tracker.
+            // These requests dirty one more inode without a write, so nothing else would bound the tracker.
             if matches!(op, Op::Create | Op::Mknod | Op::Mkdir | Op::Setattr | Op::Setxattr) {
                 self.transport.held.hold_here(self.overlay.durability.writeback().throttle(0));
             }

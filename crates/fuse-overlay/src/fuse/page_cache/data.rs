@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::{Guard, PageCache, PageRange};
 use crate::lower::LowerFile;
 use crate::node::{Node, Pages};
-use crate::sys::{Errno, Result, ResultExt};
+use crate::sys::{Errno, OrLog, Result};
 use crate::tree::Entered;
 
 /// What listing a directory costs, in the time of one GETATTR: this, and more for its entries.

@@ -7,15 +7,14 @@ use std::sync::Arc;
 
 use super::{PageCache, PageRange};
 use crate::node::{Link, Node};
+use crate::sys::OrLog;
 use crate::tree::Stale;
 
 /// A negative offset spares all pages.
 const NO_PAGES: i64 = -1;
 
 fn log_failure(sent: io::Result<()>) {
-    if let Err(error) = sent {
-        log::debug!("cannot expire the kernel's cache: {error}");
-    }
+    sent.or_debug("expire the kernel's cache");
 }
 
 impl PageCache {

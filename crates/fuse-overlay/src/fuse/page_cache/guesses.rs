@@ -57,7 +57,7 @@ pub struct Scans {
 pub struct Guesses<'a> {
     scans: &'a mut Scans,
     table: &'a Table,
-    /// Its scan is the latest.
+    /// The directory that was scanned last.
     dir: Arc<Node>,
     files_left: usize,
     crossings_left: usize,

@@ -22,7 +22,7 @@ use super::guesses::Scans;
 use crate::fuse::workarounds;
 use crate::node::{Node, Pages};
 use crate::sync::{Counted, Counter};
-use crate::sys::{Result, ResultExt, RevocableBuffer};
+use crate::sys::{OrLog, Result, RevocableBuffer};
 use crate::tree::{Entered, Tree};
 
 /// The kernel reads this much of a file with one request.

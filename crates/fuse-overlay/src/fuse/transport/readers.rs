@@ -70,7 +70,7 @@ impl Readers {
         self.reading.fetch_sub(1, SeqCst);
         self.taken_up.fetch_add(1, SeqCst);
         if self.watchdog_sleeps.load(SeqCst) && self.watchdog_sleeps.swap(false, SeqCst) {
-            // This fails only if the counter is full, which wakes the watchdog as well.
+            // The write fails only if the counter is full, which wakes the watchdog as well.
             rustix::io::write(&self.wake_watchdog, &1_u64.to_ne_bytes()).ok();
         }
     }

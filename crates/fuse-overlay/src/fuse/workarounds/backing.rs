@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use fuser::BackingId;
 
-use crate::sys::{self, Handle};
+use crate::sys::{self, Handle, OrLog};
 
 /// A file that is registered with the kernel. That lasts until this is dropped.
 pub struct Backing {
@@ -29,8 +29,6 @@ impl Backing {
 
 impl Drop for Backing {
     fn drop(&mut self) {
-        if let Err(errno) = sys::close_backing(self.device.as_fd(), self.id) {
-            log::debug!("cannot close a backing file: {errno}");
-        }
+        sys::close_backing(self.device.as_fd(), self.id).or_debug("close a backing file");
     }
 }

@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
-use host::{Result, failure};
+use host::{Result, bail};
 use layer::Layer;
 use layer::format::{Override, acl, names};
 
@@ -40,10 +40,9 @@ impl Lost {
             || self.xattrs && wanted.needs_xattrs
             || (self.owner || self.group) && wanted.needs_owner && is_named
         {
-            let problem =
-                format!("the lower layer cannot take the owner, mode or xattrs of {path:?}");
-            return Err(failure!(Unsupported, "{problem}")
-                .remedy("run as root, or keep the lower on a filesystem like the upper's"));
+            bail!(Unsupported,
+                "the lower layer cannot take the owner, mode or xattrs of {path:?}";
+                "run as root, or keep the lower on a filesystem like the upper's");
         }
         Ok(self)
     }
@@ -149,7 +148,7 @@ impl Losses {
         self.0[4].push(path.into());
     }
 
-    /// Those that can be told without trying.
+    /// The losses that can be told without trying.
     pub fn foreseen(merge: &Merge) -> Self {
         let (mut losses, is_privileged) = (Self::default(), process::may_give_away_files());
         let is_new = |item: &&Item| {

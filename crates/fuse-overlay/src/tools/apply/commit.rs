@@ -99,7 +99,7 @@ impl Attempt<'_> {
         if !done.real_dirs.contains(&at) && !item.is_changed {
             return Ok(());
         }
-        // Its new mode may keep us out.
+        // The directory's new mode may keep us out.
         let Some(dir) = self.real.dir(&item.path).unless(&[Errno::ACCESS])? else { return Ok(()) };
         self.confirm_dir(at, &dir)?;
         done.real_dirs.insert(at);

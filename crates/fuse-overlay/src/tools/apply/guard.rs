@@ -3,7 +3,7 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use host::{Result, failure};
+use host::{Result, bail, failure};
 use layer::Layer;
 use serde::{Deserialize, Serialize};
 
@@ -49,23 +49,19 @@ pub fn check(lowers: &Lowers, shared: SharedLower, selection: &Selection) -> Res
         other.is_absolute() && (other.starts_with(&path) || path.starts_with(&other))
     };
     if let Some(other) = others.iter().find(|other| overlaps(other.describe())) {
-        let problem =
-            format!("changing the lower {:?} would also change {:?}", top.path, other.layer().path);
-        return Err(
-            failure!(InvalidInput, "{problem}").remedy("use separate directories, side by side")
-        );
+        bail!(InvalidInput, "changing the lower {:?} would also change {:?}", top.path,
+            other.layer().path; "use separate directories, side by side");
     }
     let problem = match shared {
         SharedLower::Change => return Ok(()),
         _ if is_machine_root(top) && !selection.is_narrow() => {
-            return Err(failure!(Conflict, "the topmost lower is /, this machine's own root")
-                .remedy("name the paths to keep, such as `.`, or take all with --force"));
+            bail!(Conflict, "the topmost lower is /, this machine's own root";
+                "name the paths to keep, such as `.`, or take all with --force");
         }
         _ if is_in_engine_store(&path) => format!(
             "the topmost lower {path:?} is in a container engine's store, where others share it"
         ),
         _ => return Ok(()),
     };
-    Err(failure!(Conflict, "{problem}")
-        .remedy("export the changes instead, or insist with --force"))
+    Err(failure!(Conflict, "{problem}"; "export the changes instead, or insist with --force"))
 }

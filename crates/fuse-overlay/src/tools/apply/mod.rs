@@ -29,7 +29,7 @@ use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 pub use guard::SharedLower;
-use host::{Error, Result, failure};
+use host::{Error, Result, bail, failure};
 use layer::{Cursor, DirLayer};
 use order::Step;
 pub(super) use plan::Plan;
@@ -57,12 +57,11 @@ use crate::upper::{Journal, Upper};
 pub struct Applied {
     /// The files, of any type but directory, that got their place in the lower layer without a copy.
     pub moved: u64,
-    /// Those that had to be copied.
+    /// The files that had to be copied.
     pub copied: u64,
     /// The deletions that were carried out.
     pub deleted: u64,
     /// The directories that were renamed.
-    #[serde(default)]
     pub renamed: u64,
 }
 
@@ -111,8 +110,8 @@ impl From<Error> for Failure {
 pub fn check_live_apply(overlay: &Overlay) -> Result<()> {
     let upper = overlay.tree.writable().map_err(|_| read_only())?;
     if overlay.shares_upper() {
-        return Err(failure!(InUse, "another mount is using the upper layer")
-            .remedy("unmount that one, and close its files"));
+        bail!(InUse, "another mount is using the upper layer";
+            "unmount that one, and close its files");
     }
     let session = upper.session.get().map_err(cannot_write_workdir)?;
     let state_dir = session.state_dir.place().describe();
@@ -167,7 +166,7 @@ fn apply_paused(
     let mut has_index = plan::has_index_entries(tree).doing("read the index of", root)?;
     while std::mem::take(&mut has_index) || !plan.to_flatten.is_empty() {
         if let Some(path) = plan.to_flatten.iter().find(|&path| !flattened.insert(path.clone())) {
-            return Err(failure!(Conflict, "{path:?} keeps changing").remedy("apply again"));
+            bail!(Conflict, "{path:?} keeps changing"; "apply again");
         }
         let stranded = plan.merge.stranded.iter().map(|it| it.key).collect();
         let flatten = || make_self_contained(overlay, upper, &plan.to_flatten);
@@ -255,8 +254,8 @@ fn lock_top_lower(top: &DirLayer, selection: &Selection) -> Result<Option<Handle
     let lock = top.root.place().open(Access::Read).doing("open", &top.path)?;
     match lock.lock_soon() {
         Ok(true) => Ok(Some(lock)),
-        Ok(false) => Err(failure!(InUse, "another apply or a mount is writing to {:?}", top.path)
-            .remedy("wait for it to end")),
+        Ok(false) => Err(failure!(InUse, "another apply or a mount is writing to {:?}", top.path;
+            "wait for it to end")),
         // NFS cannot lock a directory that is open for reading. The lock in the staging directory
         // then fails in the same way, before any real name changes.
         Err(_) => Ok(None),
@@ -308,11 +307,11 @@ fn cannot_write_workdir(errno: Errno) -> Error {
 }
 
 fn read_only() -> Error {
-    failure!(InvalidInput, "the mount is read-only").remedy("unmount it, and name its layers")
+    failure!(InvalidInput, "the mount is read-only"; "unmount it, and name its layers")
 }
 
 /// A look at our own mount would wait for the apply to end.
 fn mounted_inside() -> Error {
-    failure!(InvalidInput, "the overlay is mounted on or inside its own upper or work directory")
-        .remedy("unmount it, and name its layers")
+    failure!(InvalidInput, "the overlay is mounted on or inside its own upper or work directory";
+        "unmount it, and name its layers")
 }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use host::{Error, Result, failure};
+use host::{Error, Result, bail};
 
 use crate::lower::{Lower, LowerEntry};
 use crate::node::Node;
@@ -102,7 +102,7 @@ impl Permit<'_> {
             (Some(real), Some(renamed)) if leaves && to_flatten.contains(&renamed.path) => {
                 self.check_tree(real, &item.real_path)?;
             }
-            // Its `..` changes.
+            // The moved directory's `..` changes.
             (Some(real), Some(renamed)) if leaves && renamed.parent != item.parent => {
                 check_writable(real).map_err(|errno| refusal("move", &item.real_path, errno))?;
             }
@@ -135,8 +135,8 @@ impl Permit<'_> {
             || entry.stat.is_mountpoint
             || entry.stat.is_dir() && is_covered(&entry.stat)
         {
-            return Err(failure!(InvalidInput, "cannot remove {path:?} from the lower layer")
-                .remedy("it holds a mount, the upper or the workdir; move that out first"));
+            bail!(InvalidInput, "cannot remove {path:?} from the lower layer";
+                "it holds a mount, the upper or the workdir; move that out first");
         }
         let is_protected = || Ok(dir.stat.perm & STICKY != 0 && !is_ours(dir)? && !is_ours(entry)?);
         match entry.stat.is_locked || is_protected().doing("read", path)? {

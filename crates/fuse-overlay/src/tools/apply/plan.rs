@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use host::{Error, Result, failure};
+use host::{Error, Result, bail, failure};
 
 use super::order::{self, Step};
 use super::{SharedLower, guard, permit};
@@ -40,7 +40,7 @@ pub struct Request<'a> {
 
 pub struct Plan<'a> {
     pub merge: Merge<'a>,
-    /// They can be taken only if nothing is left to flatten.
+    /// The steps can be taken only if nothing is left to flatten.
     pub(super) steps: Vec<Step>,
     /// The upper's entries that would lose the lower ones that they rely on.
     pub to_flatten: HashSet<PathBuf>,
@@ -61,7 +61,7 @@ impl<'a> Plan<'a> {
 }
 
 impl<'a> Request<'a> {
-    /// One that keeps the run's times, and has no helper.
+    /// A request that keeps the run's times, and has no helper.
     pub fn new(selection: &'a Selection, shared: SharedLower, usage: Usage) -> Self {
         Self { selection, shared, usage, times: Times::OfTheRun, outside: None }
     }
@@ -119,11 +119,9 @@ fn refuse_part_of_deeper_directory(merge: &Merge) -> Result<()> {
             && item.real_in_top().is_none()
     };
     merge.items.iter().find(is_partly_removed).map_or(Ok(()), |Item { path, .. }| {
-        Err(failure!(
-            InvalidInput,
-            "{path:?} was removed as a whole, and is not in the topmost lower"
-        )
-        .remedy("take all of that directory, or none of it"))
+        Err(failure!(InvalidInput,
+            "{path:?} was removed as a whole, and is not in the topmost lower";
+            "take all of that directory, or none of it"))
     })
 }
 
@@ -137,11 +135,8 @@ fn refuse_split_links(merge: &Merge) -> Result<()> {
         let first: &Item = first_names.entry(stat.identity()).or_insert(item);
         if first.take != item.take {
             let path = if item.is_taken() { &item.path } else { &first.path };
-            return Err(failure!(
-                InvalidInput,
-                "{path:?} has a hard link that would be left behind"
-            )
-            .remedy("take all of its names, or unmount first"));
+            bail!(InvalidInput, "{path:?} has a hard link that would be left behind";
+                "take all of its names, or unmount first");
         }
     }
     Ok(())
@@ -154,12 +149,10 @@ pub(super) fn has_index_entries(tree: &Tree) -> sys::Result<bool> {
 pub(super) fn refusal(conflicts: &[PathBuf]) -> Error {
     // Git's files make sense only together, so neither side can have just some of them.
     if let Some(path) = conflicts.iter().find(|path| path.ends_with(REPOSITORY)) {
-        let problem =
-            format!("the repository {path:?} has changed on both sides, so nothing was applied");
-        return failure!(Conflict, "{problem}").remedy(
-            "leave all of it out with --exclude .git, and bring the run's commits over with git itself, \
-             such as by `git bundle` inside the overlay",
-        );
+        return failure!(Conflict,
+            "the repository {path:?} has changed on both sides, so nothing was applied";
+            "leave all of it out with --exclude .git, and bring the run's commits over with git \
+             itself, such as by `git bundle` inside the overlay");
     }
     let subject = match conflicts {
         [first, others @ ..] if !others.is_empty() => {
@@ -167,6 +160,7 @@ pub(super) fn refusal(conflicts: &[PathBuf]) -> Error {
         }
         _ => format!("{:?} has", conflicts.first().map_or(Path::new("/"), PathBuf::as_path)),
     };
-    failure!(Conflict, "{subject} changed in the lower layer meanwhile, so nothing was applied")
-        .remedy("leave that out with --exclude, or take the run's version with --force, which saves the other")
+    failure!(Conflict, "{subject} changed in the lower layer meanwhile, so nothing was applied";
+        "leave that out with --exclude, or take the run's version with --force, which saves the \
+         other")
 }

@@ -48,7 +48,7 @@ fn remove_or_enter(slot: Slot<'_>, protected: &[(u64, u64)]) -> Result<Option<(H
     if protected.contains(&stat.identity()) {
         return Err(Errno::BUSY);
     }
-    // This is what fails on a mountpoint.
+    // The rmdir is what fails on a mountpoint.
     if slot.dir.rmdir(slot.name).unless(&[Errno::NOTEMPTY, Errno::EXIST])?.is_some() {
         return Ok(None);
     }

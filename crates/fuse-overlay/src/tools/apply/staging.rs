@@ -26,7 +26,7 @@ pub struct Staging {
     /// Makes files and markers as they would be made in an upper on this filesystem.
     pub lower: Upper,
     pub session: Arc<Session>,
-    /// That of the session.
+    /// The session's directory.
     pub dir: Arc<Handle>,
     pub is_beside_upper: bool,
     /// No journal keeps its changes in order with those of the upper.

@@ -14,7 +14,7 @@ use super::sweep::{Slots, fingerprint, sweep};
 use super::widen::with_rights;
 use super::{Attempt, Failure};
 use crate::fds::Pin;
-use crate::sys::{Access, Errno, GONE, Handle, RenameFlags, Result, ResultExt, XattrFlags};
+use crate::sys::{Access, Errno, GONE, Handle, OrLog, RenameFlags, Result, ResultExt, XattrFlags};
 use crate::tools::Context;
 use crate::upper::Slot;
 
@@ -39,7 +39,7 @@ impl Spot {
 }
 
 pub enum Undo {
-    /// They are renamed back together, unless `guard` no longer has that fingerprint.
+    /// The renames are taken back together, unless `guard` no longer has that fingerprint.
     Renames {
         renames: Vec<(Spot, Spot, RenameFlags)>,
         guard: Option<(Spot, u64)>,

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use layer::format::inode_key;
 
-use crate::sys::{Errno, Handle, Result, ResultExt};
+use crate::sys::{Errno, Handle, OrLog, Result, ResultExt};
 use crate::upper::{Journal, JournalEntry};
 
 const OWNERS_RIGHTS: u32 = 0o700;

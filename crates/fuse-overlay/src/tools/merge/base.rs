@@ -41,7 +41,7 @@ pub(super) struct Surroundings {
 pub struct Bases {
     pub contents: Contents,
     by_key: HashMap<PathKey, SmallVec<[usize; 1]>>,
-    /// These were copied since the baseline began, so their inodes and ctimes say nothing.
+    /// Whether the layers were copied since the baseline began, so their inodes and ctimes say nothing.
     pub upper_is_copy: bool,
     pub lower_is_copy: bool,
     lower_born: Option<i64>,

@@ -16,7 +16,7 @@ fn parts_of(attributes: &Wanted) -> [u32; 6] {
     parts(attributes.perm, attributes.uid, attributes.gid, attributes.digests())
 }
 
-/// Those of the base, where they are known and may differ from those that the real directory has `now`.
+/// The base's attributes, where they are known and may differ from the real directory's `now`.
 fn parts_of_base(base: &Base, real: &LowerEntry, now: &Wanted) -> Option<[u32; 6]> {
     let record = base.record?;
     let base = record.lower?;

@@ -70,7 +70,7 @@ pub struct Item {
     pub base: Base,
     /// The real path of `real`, for a renamed directory.
     pub renamed_from: Option<PathBuf>,
-    /// It lies in a renamed directory.
+    /// The item lies in a renamed directory.
     pub is_carried: bool,
     /// The removal that frees its name.
     pub replaces: Option<usize>,
@@ -78,14 +78,14 @@ pub struct Item {
     pub renamed_to: Option<usize>,
     /// Of all that the topmost lower has at and below it.
     pub fingerprint: u64,
-    /// It holds the upper or the workdir.
+    /// The real directory holds the upper or the workdir.
     pub holds_layers: bool,
 
     pub take: Take,
     pub action: Action,
     /// The attributes that it is to have in the real tree.
     pub wanted: Option<Wanted>,
-    /// Those of a real directory that gets others.
+    /// The present attributes of a real directory that gets others.
     pub replaced_attributes: Option<Wanted>,
     /// The run has given a directory attributes that the real one lacks.
     pub has_new_attributes: bool,
@@ -142,7 +142,7 @@ pub struct Merge<'a> {
 }
 
 impl<'a> Merge<'a> {
-    /// It reads the layers anew, whatever a mount has cached of them.
+    /// Reads the layers anew, whatever a mount has cached of them.
     pub fn new(
         overlay: &'a Overlay,
         selection: &Selection,

@@ -18,7 +18,7 @@ const CLOSED: &[Errno] = &[Errno::ACCESS];
 /// A real entry that has changed since the base, and will not be at its new path.
 pub struct Stranded {
     pub key: PathKey,
-    /// Its old path, if the selection takes that.
+    /// The entry's old path, if the selection takes that.
     pub conflict: Option<PathBuf>,
 }
 

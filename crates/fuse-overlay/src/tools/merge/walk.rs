@@ -21,11 +21,11 @@ use crate::tools::{Context, names_in};
 /// A directory whose entries have yet to get their items.
 struct Visit {
     item: usize,
-    /// Its position in the scan. `None` for a removed directory.
+    /// The directory's position in the scan. `None` for a removed directory.
     scanned: Option<usize>,
     /// The upper hides all of the real directory, not just the names that it has.
     hides_all: bool,
-    /// It is new, and the records below its path are about the directory that it replaces.
+    /// The directory is new, and the records below its path are about the directory that it replaces.
     is_fresh: bool,
     hidden_at: Option<i64>,
 }
@@ -177,7 +177,7 @@ impl Walk<'_, '_> {
             return Err(lost_markers(&path));
         }
         let mut added = self.merge.items[first_child..].iter();
-        // Its origin has gone from the topmost lower, or else was in a layer that is not named now.
+        // The directory's origin has gone from the topmost lower, or else was in a layer that is not named now.
         let was_in_top = |item: &Item| {
             let mut bases = self.merge.bases.records(item.key).filter_map(|record| record.lower);
             bases.any(|it| it.is_in_top_lower) && !self.merge.bases.lower_is_copy
@@ -348,7 +348,7 @@ impl Walk<'_, '_> {
 }
 
 impl Item {
-    /// It was renamed from a directory that the real tree lacks.
+    /// Whether the item was renamed from a directory that the real tree lacks.
     pub fn is_dangling(&self) -> bool {
         let has_redirect = self.upper.as_ref().is_some_and(|it| it.marks.redirect.is_some());
         self.is_dir() && has_redirect && self.real.is_none()

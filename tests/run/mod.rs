@@ -1,5 +1,9 @@
 //! `tricklefs run`: what the command sees, and what is left afterwards.
 
+mod keep;
+mod limits;
+mod terminal;
+
 use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};

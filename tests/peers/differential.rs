@@ -4,10 +4,9 @@
 //! `PROPTEST_CASES` and `PROPTEST_RNG_SEED` choose a longer or a different run.
 
 use std::cell::Cell;
-use std::fs;
-use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
+use std::{fs, io};
 
 use proptest::collection::vec;
 use proptest::prelude::*;

@@ -7,7 +7,7 @@ use serde_json::json;
 use crate::harness::*;
 use crate::images::build::{Layout, Tar};
 
-const README: &str = include_str!("../README.md");
+const README: &str = include_str!("../../README.md");
 
 #[test]
 fn the_readmes_commands_work() {

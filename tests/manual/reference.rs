@@ -34,13 +34,19 @@ fn section(title: &str) -> &'static str {
 }
 
 #[test]
-fn every_mount_option_is_in_the_manual_and_the_help() {
-    let (help, (_, reference)) =
-        (help(&["mount"]), MANUAL.split_once("\n## Mount options").unwrap());
-    let options = Options::REFERENCE.iter().flat_map(|group| group.options);
-    for name in options.flat_map(|option| option.names) {
+fn every_mount_option_is_in_the_manual() {
+    let (_, reference) = MANUAL.split_once("\n## Mount options").unwrap();
+    for (name, _) in Options::known() {
         assert!(mentions(reference, name), "docs/commands.md lacks the option {name}");
-        assert!(help.contains(name), "--help lacks the option {name}");
+    }
+}
+
+#[test]
+fn the_help_has_the_options_that_engines_pass_with_their_values() {
+    let help = help(&["mount"]);
+    for form in ["lowerdir=DIR[:DIR]...", "upperdir=DIR", "uidmapping=DISK:", "ro, rw", "volatile"]
+    {
+        assert!(help.lines().any(|line| line.trim_start().starts_with(form)), "{form}: {help}");
     }
 }
 

@@ -1,0 +1,6 @@
+//! The manual is true.
+
+mod architecture;
+mod readme;
+mod reference;
+mod semantics;

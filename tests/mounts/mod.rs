@@ -1,0 +1,6 @@
+//! What holds only for some mounts, or concerns their cost. The rest is in `behaviour`.
+
+mod calls;
+mod owners;
+mod passthrough;
+mod requests;
