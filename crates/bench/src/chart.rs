@@ -51,11 +51,8 @@ const HEADLINES: [&str; 14] = [
 
 pub fn draw(results: &Results) -> String {
     let all_fit = results.figures.len() <= HEADLINES.len();
-    let figures: Vec<_> = results
-        .figures
-        .iter()
-        .filter(|figure| all_fit || HEADLINES.contains(&&*figure.name))
-        .collect();
+    let is_shown = |figure: &&Figure| all_fit || HEADLINES.contains(&&*figure.name);
+    let figures: Vec<_> = results.figures.iter().filter(is_shown).collect();
     let panel_height = PANEL_TITLE + results.contenders.len() * ROW + PANEL_GAP;
     let width = 2 * MARGIN + COLUMNS * PANEL_WIDTH;
     let height = HEADER + figures.len().div_ceil(COLUMNS) * panel_height;
@@ -74,30 +71,25 @@ pub fn draw(results: &Results) -> String {
     for (index, figure) in figures.iter().enumerate() {
         let (x, y) =
             (MARGIN + index % COLUMNS * PANEL_WIDTH, HEADER + index / COLUMNS * panel_height);
-        svg += &format!(
-            "<g transform=\"translate({x} {y})\">\n{}</g>\n",
-            panel(figure, &results.contenders)
-        );
+        let panel = panel(figure, &results.contenders);
+        svg += &format!("<g transform=\"translate({x} {y})\">\n{panel}</g>\n");
     }
     svg + "</svg>\n"
 }
 
 fn panel(figure: &Figure, contenders: &[(String, Family)]) -> String {
-    let rows: Vec<_> = contenders
-        .iter()
-        .enumerate()
-        .filter_map(|(index, (name, family))| Some((name, *family, figure.summary(index)?)))
-        .collect();
+    let summaries = contenders.iter().enumerate().map(|(at, it)| (it, figure.summary(at)));
+    let rows: Vec<_> =
+        summaries.filter_map(|((name, family), it)| Some((name, *family, it?))).collect();
     let medians = rows.iter().map(|(_, _, summary)| summary.median);
     let largest = medians.filter(|median| median.is_finite()).fold(f64::MIN_POSITIVE, f64::max);
     // Ranges are cut at the panel's edge, so that one outlier does not flatten every bar.
     let x_of = |value: f64| LABEL_WIDTH as f64 + (value / largest * 0.9).min(1.0) * LONGEST_BAR;
 
+    let (scenario, title, unit) =
+        (figure.scenario.name(), escape(&figure.title), figure.unit.symbol());
     let mut svg = format!(
-        "<text y=\"4\">{}: <tspan class=\"strong\">{}</tspan> ({})</text>\n",
-        figure.scenario.name(),
-        escape(&figure.title),
-        figure.unit.symbol()
+        "<text y=\"4\">{scenario}: <tspan class=\"strong\">{title}</tspan> ({unit})</text>\n"
     );
     for (row, (name, family, summary)) in rows.iter().enumerate() {
         let top = PANEL_TITLE + row * ROW;
@@ -114,11 +106,8 @@ fn panel(figure: &Figure, contenders: &[(String, Family)]) -> String {
                 top + 1
             );
             end = x_of(summary.most);
-            svg += &format!(
-                r#"<path class="range" d="M{:.1} {}H{end:.1}"/>"#,
-                x_of(summary.least),
-                top + 6
-            );
+            let (start, middle) = (x_of(summary.least), top + 6);
+            svg += &format!(r#"<path class="range" d="M{start:.1} {middle}H{end:.1}"/>"#);
             end += 5.0;
         }
         svg += &text(end, &number(summary.median));

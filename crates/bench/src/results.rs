@@ -147,10 +147,8 @@ impl Results {
         let scale =
             if self.scale == 1.0 { String::new() } else { format!(", scale {}", self.scale) };
         let rounds = output::count(self.rounds.into(), "round", "rounds");
-        format!(
-            "Linux {}, {} CPUs, {}, {user}, {rounds}{scale}",
-            self.kernel, self.cpus, self.filesystem
-        )
+        let Self { kernel, cpus, filesystem, .. } = self;
+        format!("Linux {kernel}, {cpus} CPUs, {filesystem}, {user}, {rounds}{scale}")
     }
 
     /// An infinite number becomes `null`.

@@ -83,20 +83,14 @@ fn files(contender: &Contender, scale: Scale) -> Result<Vec<Sample>> {
         // The first read fills the cache, and makes the second fetch a new atime.
         mean(2, |_| read_whole(&path, &mut buffer))?;
         let each = mean(scale.of(1000), |_| read_whole(&path, &mut buffer))?;
-        samples.push(Sample::micros(
-            format!("read_{name}"),
-            format!("read a warm {size} file"),
-            each,
-        ));
+        let title = format!("read a warm {size} file");
+        samples.push(Sample::micros(format!("read_{name}"), title, each));
     }
     for (bytes, name, size) in FILE_SIZES {
         let write = |index| fill(&mounted.path.join(format!("{name}-{index}")), bytes).map(drop);
         let each = mean(scale.of(200), write)?;
-        samples.push(Sample::micros(
-            format!("write_{name}"),
-            format!("write a new {size} file"),
-            each,
-        ));
+        let title = format!("write a new {size} file");
+        samples.push(Sample::micros(format!("write_{name}"), title, each));
     }
     Ok(samples)
 }

@@ -54,27 +54,14 @@ pub fn storm(contender: &Contender, scale: Scale) -> Result<Vec<Sample>> {
     let durable =
         |left| if left == 0 { Value::Measured(finished.as_secs_f64() * 1e3) } else { Value::Never };
     let slowest = |times: Vec<Duration>| times.into_iter().max().unwrap_or_default();
+    let (durable, unwritten) = (counted(&left, &durable), counted(&left, &mebibytes));
+    let forced = counted(&forced, &mebibytes);
     Ok(vec![
         Sample::millis("unmount", format!("slowest of {MOUNTS} unmounts"), slowest(unmounts)),
-        Sample::new(
-            "durable",
-            "until their data is on disk",
-            Unit::Millis,
-            counted(&left, &durable),
-        ),
-        Sample::new(
-            "unwritten",
-            "data left unwritten",
-            Unit::Mebibytes,
-            counted(&left, &mebibytes),
-        ),
+        Sample::new("durable", "until their data is on disk", Unit::Millis, durable),
+        Sample::new("unwritten", "data left unwritten", Unit::Mebibytes, unwritten),
         Sample::millis("neighbour_fsync", "neighbour's slowest fsync", slowest(commits)),
-        Sample::new(
-            "neighbour_forced",
-            "neighbour's data forced out",
-            Unit::Mebibytes,
-            counted(&forced, &mebibytes),
-        ),
+        Sample::new("neighbour_forced", "neighbour's data forced out", Unit::Mebibytes, forced),
     ])
 }
 
@@ -142,17 +129,10 @@ pub fn mounts(contender: &Contender, scale: Scale) -> Result<Vec<Sample>> {
         let times: Vec<f64> = mounts.iter().map(|mounted| mounted.took.as_secs_f64()).collect();
         Duration::from_secs_f64(median(&times))
     };
+    let (first, last) = (typical(&mounts[..tenth]), typical(&mounts[count - tenth..]));
     let mut samples = vec![
-        Sample::millis(
-            "mount_first",
-            format!("mount, first {tenth} of {count}"),
-            typical(&mounts[..tenth]),
-        ),
-        Sample::millis(
-            "mount_last",
-            format!("mount, last {tenth} of {count}"),
-            typical(&mounts[count - tenth..]),
-        ),
+        Sample::millis("mount_first", format!("mount, first {tenth} of {count}"), first),
+        Sample::millis("mount_last", format!("mount, last {tenth} of {count}"), last),
     ];
     let memory = match contender.family {
         Family::Tricklefs | Family::FuseOverlayfs => Some(daemon_memory()? as f64 / count as f64),

@@ -25,11 +25,7 @@ pub fn print(results: &Results, out: &mut impl Write) -> io::Result<()> {
             let summaries: Vec<_> =
                 (0..results.contenders.len()).map(|index| figure.summary(index)).collect();
             let title = format!("  {} ({})", figure.title, figure.unit.symbol());
-            row(
-                out,
-                &title,
-                summaries.iter().map(|summary| summary.as_ref().map_or("-".to_owned(), cell)),
-            )?;
+            row(out, &title, summaries.iter().map(|it| it.as_ref().map_or("-".into(), cell)))?;
             let ratio =
                 |summary: &Option<Summary>| Some(format!("{}×", number(summary.as_ref()?.ratio?)));
             let ratios = summaries[1..].iter().map(|summary| ratio(summary).unwrap_or_default());

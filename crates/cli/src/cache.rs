@@ -1,7 +1,6 @@
 //! `tricklefs cache`
 
 use std::io::{self, Write};
-use std::process::ExitCode;
 
 use host::{Result, bail};
 use image_layers::{CachedLayer, Prune, Use};
@@ -38,24 +37,21 @@ enum Action {
     Prune,
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
+pub fn run(args: Args) -> Result<()> {
     let layers = match (args.action, args.all) {
         (Action::List, true) => bail!(Usage, "--all goes with `cache prune`"),
         (Action::List, false) => images::cache()?.list()?,
         (Action::Prune, false) => images::cache()?.prune(Prune::Unused)?,
         (Action::Prune, true) => images::cache()?.prune(Prune::Unmounted)?,
     };
-    let total = format!(
-        "{} ({})",
-        count(layers.len() as u64, "layer", "layers"),
-        size(layers.iter().map(|layer| layer.bytes).sum())
-    );
+    let bytes = size(layers.iter().map(|layer| layer.bytes).sum());
+    let total = format!("{} ({bytes})", count(layers.len() as u64, "layer", "layers"));
     match args.action {
         _ if args.json => print_json(&layers)?,
         Action::List => print(&layers, &total)?,
         Action::Prune => writeln!(output::stdout(), "{total} removed")?,
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
 
 fn print(layers: &[CachedLayer], total: &str) -> io::Result<()> {
@@ -79,9 +75,6 @@ fn print_json(layers: &[CachedLayer]) -> io::Result<()> {
     let object = |layer: &CachedLayer| {
         Ok(crate::json::json_with_path(serde_json::to_value(layer)?, &layer.path))
     };
-    writeln!(
-        io::stdout(),
-        "{}",
-        layers.iter().map(object).collect::<io::Result<serde_json::Value>>()?
-    )
+    let objects: io::Result<serde_json::Value> = layers.iter().map(object).collect();
+    writeln!(io::stdout(), "{}", objects?)
 }

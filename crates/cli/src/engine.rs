@@ -2,7 +2,6 @@
 
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
 use host::Result;
@@ -57,7 +56,7 @@ impl Args {
     }
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
+pub fn run(args: Args) -> Result<()> {
     let Args { options: mut lists, foreground, debug, single_threaded, first, second } = args;
     if let Some(options) = remount::requested(&lists) {
         return remount::run(&options, second.as_ref().unwrap_or(&first));
@@ -73,7 +72,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         return daemon::serve(setup, &mountpoint, || ());
     }
     daemon::spawn(setup, &mountpoint)?;
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
 
 /// Whether the arguments are in this form, rather than one of `commands` or a slip for one.

@@ -2,7 +2,6 @@
 
 use std::io::Write;
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use clap_complete::Shell;
 use host::{Context, Result};
@@ -32,7 +31,7 @@ enum What {
     },
 }
 
-pub fn run(args: Args, mut commands: clap::Command) -> Result<ExitCode> {
+pub fn run(args: Args, mut commands: clap::Command) -> Result<()> {
     match args.what {
         What::Completions { shell } => {
             // The generator panics on a closed pipe.
@@ -44,5 +43,5 @@ pub fn run(args: Args, mut commands: clap::Command) -> Result<ExitCode> {
             .and_then(|()| clap_mangen::generate_to(commands, &dir))
             .with_context(|| format!("cannot write to {}", dir.display()))?,
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }

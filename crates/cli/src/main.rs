@@ -85,8 +85,8 @@ enum Command {
 
 impl Command {
     fn run(self) -> Result<ExitCode> {
-        match self {
-            Self::Run(args) => run::run(args),
+        let done = match self {
+            Self::Run(args) => return run::run(args),
             Self::Mount(args) => mount::run(args),
             Self::Unmount(args) => unmount::run(args),
             Self::Sync(args) => sync::run(args),
@@ -98,12 +98,15 @@ impl Command {
             Self::Apply(args) => tools::apply::run(args),
             Self::Refresh(args) => refresh::run(args),
             Self::Flatten(args) => tools::flatten::run(args),
-            Self::Check(args) => tools::check::run(args),
+            Self::Check(args) => return tools::check::run(args),
             Self::Cache(args) => cache::run(args),
-            Self::Doctor(args) => doctor::run(args),
-            Self::Bench(args) => mount_options::parse(&args.options).and_then(|_| bench::run(args)),
+            Self::Doctor(args) => return doctor::run(args),
+            Self::Bench(args) => {
+                return mount_options::parse(&args.options).and_then(|_| bench::run(args));
+            }
             Self::Generate(args) => generate::run(args, Cli::command()),
-        }
+        };
+        done.map(|()| ExitCode::SUCCESS)
     }
 }
 
@@ -116,11 +119,11 @@ fn dispatch() -> Result<ExitCode> {
     host::child::notice_child_exits()?;
     let arguments: Vec<_> = std::env::args_os().collect();
     if arguments.get(1).is_some_and(|first| first == daemon::UPGRADE_ARGUMENT) {
-        return daemon::finish_upgrade(&arguments[2..]);
+        return daemon::finish_upgrade(&arguments[2..]).map(|()| ExitCode::SUCCESS);
     }
     let commands = || Cli::command().get_subcommands().map(|it| it.get_name().into()).collect();
     if engine::recognises(&arguments, commands) {
-        engine::run(engine::Args::from_arguments(&arguments))
+        engine::run(engine::Args::from_arguments(&arguments)).map(|()| ExitCode::SUCCESS)
     } else {
         Cli::parse_from(arguments).command.run()
     }

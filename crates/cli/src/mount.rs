@@ -4,7 +4,6 @@ use std::fs::{self, Permissions};
 use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 
 use daemon::Setup;
 use host::scratch::NewDirs;
@@ -46,7 +45,7 @@ pub struct Args {
     settings: MountOptions,
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
+pub fn run(args: Args) -> Result<()> {
     let Setup { options, warnings, .. } = args.settings.to_setup()?;
     let image = args.image.reference().map(images::load).transpose()?;
     let mut options = images::stack(options, &args.lower, image.as_ref());
@@ -73,7 +72,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     }
     daemon::spawn(setup, &args.mountpoint)?;
     created.keep();
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
 
 /// `UPPER.work`

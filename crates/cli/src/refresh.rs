@@ -1,7 +1,6 @@
 //! `tricklefs refresh`
 
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 
 use daemon::client::{self, Request};
 use fuse_overlay::Mountpoint;
@@ -25,7 +24,7 @@ pub struct Args {
     paths: Vec<PathBuf>,
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
+pub fn run(args: Args) -> Result<()> {
     let daemon = client::reach(&args.mountpoint)?;
     let layout = &daemon.report.status.layout;
     let known = layout.mountpoint.iter().chain(&layout.lowers).map(PathBuf::from);
@@ -43,8 +42,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         meanings.dedup();
         paths.extend(meanings.into_iter().map(PathBuf::into_os_string));
     }
-    daemon.ask::<()>(&Request::Refresh(paths))?;
-    Ok(ExitCode::SUCCESS)
+    daemon.ask::<()>(&Request::Refresh(paths))
 }
 
 fn climbs(path: &Path) -> bool {

@@ -2,7 +2,6 @@
 
 use std::ffi::OsString;
 use std::path::Path;
-use std::process::ExitCode;
 
 use daemon::client::{self, Found};
 use host::{Context, Result, bail, ensure};
@@ -33,7 +32,7 @@ pub fn requested(lists: &[OsString]) -> Option<Vec<String>> {
     options.iter().any(|option| option == "remount").then_some(options)
 }
 
-pub fn run(options: &[String], path: &Path) -> Result<ExitCode> {
+pub fn run(options: &[String], path: &Path) -> Result<()> {
     let shown = path.display();
     let Found::Live(_, daemon) = client::find(path, client::PATIENCE)? else {
         bail!(NotFound, "cannot remount {shown}: no daemon serves it here";
@@ -60,10 +59,8 @@ pub fn run(options: &[String], path: &Path) -> Result<ExitCode> {
             bail!(InUse, "{shown} has files that are open for writing"; "close them first")
         }
         Err(Errno::PERM) => {
-            bail!(
-                PermissionDenied,
-                "remounting {shown} needs root in the namespace that mounted it"
-            )
+            bail!(PermissionDenied,
+                "remounting {shown} needs root in the namespace that mounted it"; "run it there")
         }
         other => other.with_context(|| format!("cannot remount {shown}"))?,
     }
@@ -71,5 +68,5 @@ pub fn run(options: &[String], path: &Path) -> Result<ExitCode> {
     if read_only && !daemon.report.status.layout.volatile {
         sync::until_durable(&daemon, Deadline::after(None), Progress::Shown)?;
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }

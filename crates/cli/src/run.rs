@@ -63,11 +63,9 @@ pub struct Args {
 pub fn run(args: Args) -> Result<ExitCode> {
     let setup = args.options.to_setup()?;
     let given = &setup.options;
-    ensure!(
-        given.lower_dirs().is_empty() && given.upper_dir().or(given.work_dir()).is_none(),
-        Usage,
-        "run takes its layers from --lower and --keep, not from -o"
-    );
+    ensure!(given.lower_dirs().is_empty() && given.upper_dir().or(given.work_dir()).is_none(),
+        Usage, "run takes its layers from --lower and --keep, not from -o";
+        "drop lowerdir=, upperdir= and workdir=");
     let job = Job {
         image: args.image.reference(),
         lowers: &args.lower,

@@ -1,7 +1,6 @@
 //! `tricklefs sync`, and the waiting that `unmount --wait` shares with it.
 
 use std::path::PathBuf;
-use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use daemon::client::{self, Backlog, Daemon, Request};
@@ -23,20 +22,25 @@ pub struct Args {
     /// Stop waiting after this long, with exit status 3; the flushing goes on
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     timeout: Option<Duration>,
-    /// Every mount that `status` lists
-    #[arg(short, long, conflicts_with = "mountpoint")]
-    all: bool,
-    /// The mount
-    #[arg(required_unless_present = "all")]
-    mountpoint: Option<PathBuf>,
+    #[command(flatten)]
+    which: Mounts,
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
+#[derive(clap::Args)]
+pub struct Mounts {
+    /// Every mount that `status` lists
+    #[arg(short, long, conflicts_with = "mountpoint")]
+    pub all: bool,
+    /// The mount
+    #[arg(required_unless_present = "all")]
+    pub mountpoint: Option<PathBuf>,
+}
+
+pub fn run(args: Args) -> Result<()> {
     let deadline = Deadline::after(args.timeout);
-    let mounts = client::select(args.mountpoint.as_deref(), deadline.patience())?;
+    let mounts = client::select(args.which.mountpoint.as_deref(), deadline.patience())?;
     let bar = if mounts.daemons.len() == 1 { Progress::Shown } else { Progress::Hidden };
-    mounts.ask_each(|daemon| until_durable(daemon, deadline, bar), |_, _| Ok(()))?;
-    Ok(ExitCode::SUCCESS)
+    mounts.ask_each(|daemon| until_durable(daemon, deadline, bar), |_, _| Ok(()))
 }
 
 pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {

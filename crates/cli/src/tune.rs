@@ -2,7 +2,6 @@
 
 use std::io::Write;
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use daemon::client::{self, Daemon, Request, Tuned};
 use fuse_overlay::Cap;
@@ -37,7 +36,7 @@ pub struct Args {
     budget: BudgetFlags,
 }
 
-pub fn run(mut args: Args) -> Result<ExitCode> {
+pub fn run(mut args: Args) -> Result<()> {
     if let Some(first) = args.mountpoint.take_if(|_| args.all) {
         args.options.splice(..0, first.to_string_lossy().split(',').map(Into::into));
     }
@@ -52,8 +51,7 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         let cap = if cap.is_set() { format!(",{cap}") } else { String::new() };
         let name = output::printable(&format!("{}: ", mountpoint.display()));
         Ok(writeln!(output::stdout(), "{}{budget}{cap}", if args.all { &name } else { "" })?)
-    })?;
-    Ok(ExitCode::SUCCESS)
+    })
 }
 
 fn settings(args: &Args) -> Result<Vec<(String, String)>> {

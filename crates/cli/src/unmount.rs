@@ -1,7 +1,6 @@
 //! `tricklefs unmount`
 
 use std::path::PathBuf;
-use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use daemon::client::{self, Daemon, Found, Request, Silence};
@@ -40,7 +39,7 @@ pub struct Args {
     mountpoint: PathBuf,
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
+pub fn run(args: Args) -> Result<()> {
     let deadline = Deadline::after(args.timeout);
     let patience = if args.wait { deadline.patience() } else { SILENCE };
     let unmount_here = |mountpoint: &Mountpoint| {
@@ -83,7 +82,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
                 "mount again and run `tricklefs sync`");
         }
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
 
 /// Linux 6.1 and 6.12 drop the pages of a closed mapping that are still queued at an unmount.

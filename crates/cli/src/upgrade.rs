@@ -2,11 +2,12 @@
 
 use std::io::Write;
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use daemon::client::{self, Daemon, Report};
 use host::Result;
 use terminal::output;
+
+use crate::sync::Mounts;
 
 /// Hand live mounts over to this binary, without their users noticing
 ///
@@ -18,21 +19,16 @@ Examples:
   tricklefs upgrade merged
   /opt/new/tricklefs upgrade --all")]
 pub struct Args {
-    /// Every mount that `status` lists
-    #[arg(short, long, conflicts_with = "mountpoint")]
-    all: bool,
-    /// The mount
-    #[arg(required_unless_present = "all")]
-    mountpoint: Option<PathBuf>,
+    #[command(flatten)]
+    which: Mounts,
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
-    let mut mounts = client::select(args.mountpoint.as_deref(), client::PATIENCE)?;
+pub fn run(args: Args) -> Result<()> {
+    let mut mounts = client::select(args.which.mountpoint.as_deref(), client::PATIENCE)?;
     // A daemon that is draining is about to exit.
-    mounts.daemons.retain(|daemon| daemon.is_mounted() || !args.all);
+    mounts.daemons.retain(|daemon| daemon.is_mounted() || !args.which.all);
     mounts.ask_each(Daemon::upgrade, |mountpoint, report: Report| {
         let line = format!("{}: version {}", mountpoint.display(), report.version);
         Ok(writeln!(output::stdout(), "{}", output::printable(&line))?)
-    })?;
-    Ok(ExitCode::SUCCESS)
+    })
 }

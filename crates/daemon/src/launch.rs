@@ -5,7 +5,6 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, PipeWriter, Write};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::path::Path;
-use std::process::ExitCode;
 use std::sync::Arc;
 
 use fuse_overlay::Mount;
@@ -27,14 +26,14 @@ use crate::sys;
 const MOUNTED: u8 = 0;
 
 /// Mounts, calls `mounted`, and serves in the foreground until the overlay is unmounted.
-pub fn serve(setup: Setup, mountpoint: &Path, mounted: impl FnOnce()) -> Result<ExitCode> {
+pub fn serve(setup: Setup, mountpoint: &Path, mounted: impl FnOnce()) -> Result<()> {
     setup.options.check().map_err(|error| error.with_kind(ErrorKind::Usage))?;
     let ready = || {
         mounted();
         Ok(())
     };
     let settings = Settings { setup, patience: Patience::Brief, stop: Stop::OnSignal };
-    live(settings, mountpoint, Sink::Stderr, ready).map(|()| ExitCode::SUCCESS)
+    live(settings, mountpoint, Sink::Stderr, ready)
 }
 
 /// Starts a daemon, and returns its pid once the overlay is mounted.
@@ -172,7 +171,7 @@ fn restore(settings: Arc<Settings>, supervised: Supervised, restart: Restart) ->
 }
 
 /// What a new binary does when a supervisor has run it, given the arguments after the first.
-pub fn finish_upgrade(arguments: &[OsString]) -> Result<ExitCode> {
+pub fn finish_upgrade(arguments: &[OsString]) -> Result<()> {
     restart::finish(arguments, restore)
 }
 

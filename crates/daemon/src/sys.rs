@@ -154,13 +154,8 @@ impl<T: Default + Sync> Watch<T> {
         self.owner.fetch_and(!futex::WAITERS, SeqCst);
         futex::wake(&self.owner, futex::Flags::empty(), 1).ok();
         // An answer and a timeout both end the wait.
-        futex::wait(
-            &self.answered,
-            futex::Flags::empty(),
-            0,
-            Some(&Timespec { tv_sec: 1, tv_nsec: 0 }),
-        )
-        .ok();
+        let second = Timespec { tv_sec: 1, tv_nsec: 0 };
+        futex::wait(&self.answered, futex::Flags::empty(), 0, Some(&second)).ok();
     }
 
     pub fn answer(&self) {

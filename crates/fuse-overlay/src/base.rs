@@ -211,13 +211,8 @@ impl Header {
     pub fn encode(&self) -> [u8; RECORD_BYTES] {
         let mut words = [0; WORDS];
         let [upper, lower] = self.roots;
-        words[..5].copy_from_slice(&[
-            VERSION,
-            self.history as u64,
-            self.since as u64,
-            upper,
-            lower,
-        ]);
+        let (history, since) = (self.history as u64, self.since as u64);
+        words[..5].copy_from_slice(&[VERSION, history, since, upper, lower]);
         seal(words)
     }
 

@@ -104,10 +104,8 @@ impl Mapper {
                 inside = inside.saturating_add(range.len() as u32);
             }
             let mut shell = Command::new("/bin/sh");
-            shell
-                .args(["-c", r#"read -r go && exec "$0" "$@""#])
-                .arg(program)
-                .args(numbers.iter().map(u32::to_string));
+            shell.args(["-c", r#"read -r go && exec "$0" "$@""#]).arg(program);
+            shell.args(numbers.iter().map(u32::to_string));
             shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().ok()
         });
         Self { kind, own_id, waiting }

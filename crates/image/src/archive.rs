@@ -136,11 +136,8 @@ impl<R: Read> Reader<R> {
     pub fn finish(&mut self) -> Result<()> {
         let mut rest = self.input.by_ref().take(limits::TRAILING_BYTES + 1);
         let length = io::copy(&mut rest, &mut io::sink()).map_err(explain)?;
-        ensure!(
-            length <= limits::TRAILING_BYTES,
-            InvalidInput,
-            "more than 16 MiB follow the end of the archive"
-        );
+        ensure!(length <= limits::TRAILING_BYTES, InvalidInput,
+            "more than 16 MiB follow the end of the archive"; "save the image again");
         Ok(())
     }
 
@@ -193,31 +190,24 @@ impl<R: Read> Reader<R> {
         match header {
             Some(header) if has_valid_checksum(header) => Ok(Some(header.clone())),
             _ if at == 0 => bail!(InvalidInput, "it is not a tar archive"),
-            Some(_) => bail!(
-                InvalidInput,
-                "it is damaged: the tar header at byte {at} has a wrong checksum"
-            ),
+            Some(_) => bail!(InvalidInput,
+                "it is damaged: the tar header at byte {at} has a wrong checksum";
+                "save or fetch the image again"),
             None => Err(cut_short()),
         }
     }
 
     fn expect_header_bytes(&self, start: u64, more: u64) -> Result<()> {
         let total = (self.position - start).saturating_add(more);
-        ensure!(
-            total <= limits::HEADER_BYTES,
-            InvalidInput,
-            "an entry's headers pass the limit of 1 MiB"
-        );
+        ensure!(total <= limits::HEADER_BYTES, InvalidInput,
+            "an entry's headers pass the limit of 1 MiB"; "give the entry fewer xattrs");
         Ok(())
     }
 
     fn expect_data(&mut self, size: u64) -> Result<()> {
         let end = self.position.saturating_add(size);
-        ensure!(
-            end <= limits::ARCHIVE_BYTES,
-            InvalidInput,
-            "the archive passes the limit of 64 GiB"
-        );
+        ensure!(end <= limits::ARCHIVE_BYTES, InvalidInput,
+            "the archive passes the limit of 64 GiB"; "split it into layers");
         self.next_header = end.next_multiple_of(BLOCK);
         Ok(())
     }
@@ -261,11 +251,8 @@ impl<R: Read> Reader<R> {
         let (size, extents) = self.layout(header, &pax, stored, start)?;
         let link = pax.get("linkpath").map(<[u8]>::to_vec);
         let link = link.or_else(|| header.link_name_bytes().map(Into::into)).unwrap_or_default();
-        ensure!(
-            path.len().max(link.len()) <= limits::PATH_BYTES,
-            InvalidInput,
-            "a name passes the limit of 4,095 bytes"
-        );
+        ensure!(path.len().max(link.len()) <= limits::PATH_BYTES, InvalidInput,
+            "a name passes the limit of 4,095 bytes"; "shorten it in the image");
         let xattr = |(key, value): &(Vec<u8>, Vec<u8>)| {
             Some((key.strip_prefix(b"SCHILY.xattr.")?.to_vec(), value.clone()))
         };

@@ -1,6 +1,7 @@
 //! One layer on its own: what its entries are, in any of the formats that tricklefs reads.
 #![allow(missing_docs, reason = "the crate is internal, and promises no stable interface")]
 
+mod access;
 mod cursor;
 mod data;
 mod directory;

@@ -4,39 +4,36 @@
 //! the true modes meanwhile, so that not even a kill leaves them changed.
 
 use std::cell::Cell;
-use std::collections::HashMap;
 use std::ffi::OsStr;
-use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 
 use host::OrLog;
-use host::fs::{Access, Errno, FileType, Handle, NO_ROOM, Place, Result, ResultExt, Stat};
-use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
+use host::fs::{Access, FileType, Handle, NO_ROOM, Place, Result, ResultExt, Stat};
+use parking_lot::ReentrantMutex;
 
 use crate::format::inode_key;
-use crate::{Cursor, DirLayer, Layer, LayerPlace, Role};
 
 /// The file has two words for each entry: the inode key, and the true mode.
-const NOTES: &str = "modes";
+pub const NOTES: &str = "modes";
 
 #[derive(Default)]
 pub struct TemporaryModes {
     /// Has whether an outer call of this thread is going to remove the notes.
-    lock: ReentrantMutex<Cell<bool>>,
-    begun: AtomicU64,
-    ended: AtomicU64,
+    pub lock: ReentrantMutex<Cell<bool>>,
+    pub begun: AtomicU64,
+    pub ended: AtomicU64,
     /// Where the notes are kept.
-    state_dir: OnceLock<Arc<Handle>>,
+    pub state_dir: OnceLock<Arc<Handle>>,
 }
 
 /// Puts the mode back when dropped.
-struct TemporaryMode {
+pub struct TemporaryMode {
     file: Handle,
     perm: u32,
 }
 
-fn owners_rights(stat: &Stat) -> u32 {
+pub fn owners_rights(stat: &Stat) -> u32 {
     if stat.is_dir() { 0o700 } else { 0o600 }
 }
 
@@ -52,7 +49,7 @@ pub fn has_temporary_modes(state_dir: &Handle) -> Result<bool> {
 }
 
 impl TemporaryModes {
-    fn widen(&self, place: Place<'_>) -> Option<TemporaryMode> {
+    pub fn widen(&self, place: Place<'_>) -> Option<TemporaryMode> {
         let file = place.open(Access::Path).ok()?;
         let stat = file.stat().ok()?;
         let needed = owners_rights(&stat);
@@ -74,7 +71,7 @@ impl TemporaryModes {
     }
 
     /// Runs `work`, which has put back all modes when it returns.
-    fn during<T>(&self, work: impl FnOnce() -> T) -> T {
+    pub fn during<T>(&self, work: impl FnOnce() -> T) -> T {
         let is_nested = self.lock.lock();
         let was_nested = is_nested.replace(true);
         self.begun.fetch_add(1, SeqCst);
@@ -85,109 +82,5 @@ impl TemporaryModes {
             self.change_notes(|dir| dir.unlink(OsStr::new(NOTES)));
         }
         outcome
-    }
-}
-
-impl Layer {
-    /// From now on modes are noted in `state_dir`, and widened in a frozen upper too.
-    pub fn note_modes_in(&self, state_dir: Arc<Handle>) {
-        self.temporary_modes.state_dir.get_or_init(|| state_dir);
-    }
-
-    /// Runs `operation`, and again with access to `places` and their directories if it lacks that.
-    pub fn with_access<T>(
-        &self,
-        places: &[Place<'_>],
-        operation: impl Fn() -> Result<T>,
-    ) -> Result<T> {
-        let modes = &self.temporary_modes;
-        match operation() {
-            Err(Errno::ACCESS) if self.role == Role::Upper || modes.state_dir.get().is_some() => {}
-            other => return other,
-        }
-        modes.during(|| {
-            // A mode that cannot be widened shows as the operation's own EACCES.
-            let mut widened = Vec::new();
-            for &place in places {
-                if let Place::Entry(dir, _) = place {
-                    widened.extend(modes.widen(dir.place()));
-                }
-                widened.extend(modes.widen(place));
-            }
-            operation()
-        })
-    }
-
-    /// Like [`Self::with_access`], in any kind of layer.
-    pub(crate) fn with_access_to<T>(
-        &self,
-        place: LayerPlace<'_>,
-        operation: impl Fn() -> Result<T>,
-    ) -> Result<T> {
-        self.with_access(place.on_disk().as_slice(), operation)
-    }
-
-    /// Held to change a mode, so that restoring a temporary one cannot undo the change.
-    pub fn lock_modes(&self) -> ReentrantMutexGuard<'_, impl Sized> {
-        self.temporary_modes.lock.lock()
-    }
-
-    /// Runs `read` so that it sees no temporary mode of another thread.
-    pub(crate) fn with_true_modes<T>(&self, read: impl Fn() -> T) -> T {
-        let ended = self.temporary_modes.ended.load(SeqCst);
-        let seen = read();
-        if self.temporary_modes.begun.load(SeqCst) == ended {
-            return seen;
-        }
-        let _modes = self.lock_modes();
-        read()
-    }
-}
-
-impl DirLayer {
-    /// Puts back the modes that a killed process has left widened. Nobody else uses the layer.
-    pub fn restore_modes(&self) -> Result<()> {
-        let open = |dir: &Arc<Handle>| dir.entry(OsStr::new(NOTES)).open(Access::Read).found();
-        let Some(file) = self.temporary_modes.state_dir.get().map(open).transpose()?.flatten()
-        else {
-            return Ok(());
-        };
-        let bytes = file.read_all()?;
-        let words: Vec<_> = bytes.as_chunks().0.iter().map(|it| u64::from_le_bytes(*it)).collect();
-        let noted = words.as_chunks().0.iter().map(|&[inode, perm]| (inode, perm as u32));
-        self.temporary_modes.during(|| self.find_and_restore(noted.collect()))
-    }
-
-    /// A note has no path, since the call that it is for may be a rename.
-    fn find_and_restore(&self, mut noted: HashMap<u64, u32>) -> Result<()> {
-        let (cursor, mut waiting) = (Cursor::new(self), vec![PathBuf::from("/")]);
-        let mut restore = |place: Place<'_>| {
-            // Our own mount may be on top of a directory, and does not answer yet.
-            let stat = match place {
-                Place::Entry(dir, _) => self.with_access(&[dir.place()], || place.stat_cached()),
-                Place::Open(_) => place.stat(),
-            }?;
-            let perm = noted.remove(&inode_key(&stat));
-            if let Some(perm) = perm.filter(|perm| stat.perm == perm | owners_rights(&stat)) {
-                self.open(place, Access::Path)?.chmod(perm)?;
-            }
-            Ok(stat.is_dir() && !stat.is_mountpoint)
-        };
-        restore(self.root.place())?;
-        while let Some(path) = waiting.pop() {
-            let list =
-                |dir: Arc<Handle>| Ok((self.with_access(&[dir.place()], || dir.entries())?, dir));
-            // What another user has closed holds nothing that we have widened.
-            let Some((entries, dir)) = cursor.dir(&path).and_then(list).unless(&[Errno::ACCESS])?
-            else {
-                continue;
-            };
-            for entry in entries {
-                if restore(dir.entry(&entry.name)).unless(&[Errno::ACCESS])? == Some(true) {
-                    waiting.push(path.join(entry.name));
-                }
-            }
-        }
-        Ok(())
     }
 }

@@ -33,11 +33,8 @@ pub enum TrustLevel {
 
 impl OverrideTrust {
     pub fn new(vouched_for: bool, overflow: Owner) -> Self {
-        Self {
-            vouched_for,
-            ours: Owner::current().uid,
-            unmapped: host::ids::in_user_namespace().then_some(overflow.uid),
-        }
+        let unmapped = host::ids::in_user_namespace().then_some(overflow.uid);
+        Self { vouched_for, ours: Owner::current().uid, unmapped }
     }
 
     /// `real` is the file as it is on the disk, and `read_acl` gives its access ACL.

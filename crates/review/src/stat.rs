@@ -68,12 +68,9 @@ impl Table {
             };
             writeln!(out, " {name:width$} | {}", amount.trim_end())?;
         }
-        writeln!(
-            out,
-            " {} changed, {}(+), {}(-)",
-            count(self.0.len() as u64, "file", "files"),
-            count(lines.clone().map(|(added, _)| added).sum(), "insertion", "insertions"),
-            count(lines.map(|(_, removed)| removed).sum(), "deletion", "deletions")
-        )
+        let files = count(self.0.len() as u64, "file", "files");
+        let added = count(lines.clone().map(|(added, _)| added).sum(), "insertion", "insertions");
+        let removed = count(lines.map(|(_, removed)| removed).sum(), "deletion", "deletions");
+        writeln!(out, " {files} changed, {added}(+), {removed}(-)")
     }
 }

@@ -69,11 +69,8 @@ fn showing_progress(unpack: impl FnOnce(Progress) -> Result<Unpacked>) -> Result
 fn await_single_thread() -> Result<()> {
     let start = Instant::now();
     while fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() > 1) {
-        ensure!(
-            start.elapsed() < Duration::from_secs(30),
-            Other,
-            "a thread of the unpacker has not ended"
-        );
+        ensure!(start.elapsed() < Duration::from_secs(30), Other,
+            "a thread of the unpacker has not ended"; "try again");
         std::thread::sleep(Duration::from_micros(100));
     }
     Ok(())

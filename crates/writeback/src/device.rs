@@ -83,10 +83,8 @@ impl Kernel {
         if transfer == Transfer::Start {
             return Ok(());
         }
-        let writable = File::options()
-            .read(true)
-            .write(true)
-            .open(format!("/proc/self/fd/{}", file.as_raw_fd()));
+        let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+        let writable = File::options().read(true).write(true).open(path);
         match writable.and_then(|file| sys::Window::map(file.as_fd(), range)) {
             Ok(window) => window.msync(),
             Err(_) => self.fsync(file, true),
@@ -149,14 +147,8 @@ impl Device for Kernel {
         let Err(error) = sys::sync_file_range(file, range, flags) else { return Ok(()) };
         match error.raw_os_error() {
             // The call is not available, which loses pacing but no data.
-            Some(
-                libc::ENOSYS
-                | libc::EPERM
-                | libc::EINVAL
-                | libc::ESPIPE
-                | libc::EOPNOTSUPP
-                | libc::EINTR,
-            ) => {
+            Some(libc::ENOSYS | libc::EPERM | libc::EINVAL | libc::ESPIPE)
+            | Some(libc::EOPNOTSUPP | libc::EINTR) => {
                 if transfer == Transfer::Whole {
                     self.fsync(file, true)
                 } else {

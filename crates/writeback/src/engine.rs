@@ -128,12 +128,9 @@ impl Engine {
 
     pub fn begin_fsync(&self, state: &mut State, id: FileId) -> PendingFsync {
         let key = state.tracker.key(id);
-        PendingFsync {
-            id,
-            key,
-            covers: self.mark(state),
-            bytes: key.map_or(0, |key| state.tracker.submit_all(key)),
-        }
+        let (covers, bytes) =
+            (self.mark(state), key.map_or(0, |key| state.tracker.submit_all(key)));
+        PendingFsync { id, key, covers, bytes }
     }
 
     /// Runs the fsync. A failed file is retired too: the kernel has dropped its pages, so a retry proves nothing.

@@ -88,20 +88,16 @@ impl Errors {
 
     pub fn take_unreported(&mut self, file: FileId) -> Option<io::Error> {
         let unreported = self.failed.get_mut(&file).and_then(Option::take);
-        unreported
-            .inspect(|_| self.tell(file, Failure::Reported))
-            .or(self.overflow)
-            .map(io::Error::from_raw_os_error)
+        let unreported = unreported.inspect(|_| self.tell(file, Failure::Reported));
+        unreported.or(self.overflow).map(io::Error::from_raw_os_error)
     }
 
     pub fn forget(&mut self, file: FileId) {
         if self.failed.remove(&file).is_some() {
             self.tell(file, Failure::Discarded);
         }
-        self.calls
-            .iter_mut()
-            .filter(|call| call.file == Some(file))
-            .for_each(|call| call.file = None);
+        let calls = self.calls.iter_mut().filter(|call| call.file == Some(file));
+        calls.for_each(|call| call.file = None);
     }
 
     pub fn begin_call(&mut self, file: FileId) -> u64 {

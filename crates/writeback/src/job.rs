@@ -59,10 +59,8 @@ pub(crate) fn open_source(engine: &Engine, source: &dyn Source) -> io::Result<Op
 }
 
 fn is_transient(error: &io::Error) -> bool {
-    matches!(
-        error.raw_os_error(),
-        Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::EINTR | libc::EAGAIN)
-    )
+    let passing = [libc::EMFILE, libc::ENFILE, libc::ENOMEM, libc::EINTR, libc::EAGAIN];
+    error.raw_os_error().is_some_and(|errno| passing.contains(&errno))
 }
 
 /// Opens a tracked file. One that is gone or cannot be opened is retired.
@@ -98,10 +96,8 @@ fn write(engine: &Engine, files: Vec<(Key, Vec<Range<u64>>)>) -> Outcome {
     };
     let mut started = Vec::new();
     for (key, ranges) in files {
-        let cost = ranges
-            .iter()
-            .map(|range| Cost::of_write(range.end - range.start))
-            .fold(Cost::default(), Cost::plus);
+        let costs = ranges.iter().map(|range| Cost::of_write(range.end - range.start));
+        let cost = costs.fold(Cost::default(), Cost::plus);
         match open(engine, key) {
             Ok(open) => {
                 let has_started = transfer(key, &open, &ranges, Transfer::Start);

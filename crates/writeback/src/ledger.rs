@@ -138,11 +138,8 @@ impl LedgerFile {
 
     /// Wakes the process that waits with `ticket`, or else all.
     pub fn wake(&self, ticket: Option<u32>) {
-        self.state
-            .lock()
-            .futex
-            .wake(ticket.map_or(NonZeroU32::MAX, group_of))
-            .or_debug("pass on the turn");
+        let waiters = ticket.map_or(NonZeroU32::MAX, group_of);
+        self.state.lock().futex.wake(waiters).or_debug("pass on the turn");
     }
 }
 
@@ -171,13 +168,9 @@ impl State {
 
 fn open_private(path: &Path) -> io::Result<(File, Arc<FileFutex>)> {
     let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK | libc::O_NOCTTY;
-    let file = File::options()
-        .read(true)
-        .write(true)
-        .create(true)
-        .mode(0o600)
-        .custom_flags(flags)
-        .open(path)?;
+    let mut how = File::options();
+    let file =
+        how.read(true).write(true).create(true).mode(0o600).custom_flags(flags).open(path)?;
     let status = file.metadata()?;
     let is_private =
         status.uid() == rustix::process::geteuid().as_raw() && status.mode() & 0o077 == 0;

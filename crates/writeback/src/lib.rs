@@ -269,11 +269,8 @@ impl Writeback {
     pub fn stats(&self) -> Stats {
         let state = self.engine.state.lock();
         let now = self.engine.device.now();
-        let oldest = state
-            .tracker
-            .outstanding(Generation::MAX)
-            .next()
-            .map_or(now, |entry| entry.oldest.time);
+        let oldest = state.tracker.outstanding(Generation::MAX).next();
+        let oldest = oldest.map_or(now, |entry| entry.oldest.time);
         let milliseconds = |duration: Duration| duration.as_millis().try_into().unwrap_or(u64::MAX);
         Stats {
             dirty_bytes: state.tracker.bytes(),

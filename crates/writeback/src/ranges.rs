@@ -92,11 +92,8 @@ impl Ranges {
         if window.is_empty() {
             return None;
         }
-        let straddling = self
-            .ends_by_start
-            .range(..window.start)
-            .next_back()
-            .filter(|&(_, &end)| end > window.start);
+        let before = self.ends_by_start.range(..window.start).next_back();
+        let straddling = before.filter(|&(_, &end)| end > window.start);
         straddling
             .or_else(|| self.ends_by_start.range(window.clone()).next())
             .map(|(&start, &end)| (start, end))

@@ -16,11 +16,7 @@ use rustix::thread::futex;
 use rustix::time::{ClockId, Timespec, clock_gettime};
 
 /// `range` must not be empty, which would mean "to the end of the file".
-pub(crate) fn sync_file_range(
-    file: BorrowedFd,
-    range: &Range<u64>,
-    flags: c_uint,
-) -> io::Result<()> {
+pub fn sync_file_range(file: BorrowedFd, range: &Range<u64>, flags: c_uint) -> io::Result<()> {
     let (offset, length) = (range.start.cast_signed(), (range.end - range.start).cast_signed());
     // SAFETY: the call takes no pointers, and the descriptor is open.
     let status = unsafe { libc::sync_file_range(file.as_raw_fd(), offset, length, flags) };

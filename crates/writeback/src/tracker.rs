@@ -256,11 +256,8 @@ impl Tracker {
                 Sweep { window: 0..entry.dirty.end(), bytes: entry.dirty.bytes(), serves_barrier };
             entry.sweep.bytes > 0
         });
-        self.enqueue(
-            key,
-            if has_data == Some(true) { Phase::Writing } else { Phase::Written },
-            now,
-        );
+        let phase = if has_data == Some(true) { Phase::Writing } else { Phase::Written };
+        self.enqueue(key, phase, now);
     }
 
     /// Hands all of a file's ranges to an fsync that is about to begin. Returns their size.

@@ -15,10 +15,8 @@ pub fn examine() -> Vec<Finding> {
         let presence = if path.exists() { "present" } else { "absent" };
         Finding::new("file", Limit, Ok(format!("{} is {presence}", path.display())))
     });
-    let warnings = config
-        .warnings
-        .iter()
-        .map(|it| Finding::new("file", Limit, Err(failure!(InvalidInput, "{it}"))));
+    let warned = |warning| Finding::new("file", Limit, Err(failure!(InvalidInput, "{warning}")));
+    let warnings = config.warnings.iter().map(warned);
     let settings = config.in_force().map(|Setting { section, key, value, origin, .. }| {
         Finding::new(key, Limit, Ok(format!("{value}, from [{}] at {origin}", section.name())))
     });

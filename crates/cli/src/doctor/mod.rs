@@ -44,18 +44,12 @@ pub fn run(args: Args) -> Result<ExitCode> {
         writeln!(out, "{report:#}")?;
     } else {
         print(&mut out, "This machine", &machine)?;
-        print(
-            &mut out,
-            &format!("\nUpper layers in {}", printable(&dir.to_string_lossy())),
-            &storage,
-        )?;
+        let title = format!("\nUpper layers in {}", printable(&dir.to_string_lossy()));
+        print(&mut out, &title, &storage)?;
         print(&mut out, "\nConfiguration", &configuration)?;
     }
-    let healthy = machine
-        .iter()
-        .chain(&storage)
-        .chain(&configuration)
-        .all(|finding| finding.verdict != Verdict::Problem);
+    let mut findings = [machine, storage, configuration].into_iter().flatten();
+    let healthy = findings.all(|finding| finding.verdict != Verdict::Problem);
     Ok(if healthy { ExitCode::SUCCESS } else { exit::FAILURE.into() })
 }
 

@@ -54,10 +54,8 @@ const ABILITIES: [Ability; 6] = [
         name: "reflink",
         attempt: |dir| {
             File::create(dir.join("source"))?.write_all(&[1; 8192])?;
-            Ok(rustix::fs::ioctl_ficlone(
-                File::create(dir.join("clone"))?,
-                File::open(dir.join("source"))?,
-            )?)
+            let clone = File::create(dir.join("clone"))?;
+            Ok(rustix::fs::ioctl_ficlone(clone, File::open(dir.join("source"))?)?)
         },
         without: "a copy-up copies the data",
         remedy: "for instant copy-ups, keep all layers on one XFS or btrfs filesystem",

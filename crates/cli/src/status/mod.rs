@@ -7,7 +7,6 @@ mod text;
 
 use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 use std::time::Duration;
 
 use daemon::client::{self, Census};
@@ -46,11 +45,11 @@ pub struct Args {
     mountpoint: Option<PathBuf>,
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
+pub fn run(args: Args) -> Result<()> {
     let mut text = render(&args)?;
     if !args.watch {
         output::stdout().write_all(text.as_bytes())?;
-        return Ok(ExitCode::SUCCESS);
+        return Ok(());
     }
     let redraws = io::stdout().is_terminal() && !args.json;
     loop {
@@ -65,7 +64,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
             // The one mount that was being watched has drained and gone.
             Err(error) => {
                 output::note(output::printable(&error.to_string()));
-                return Ok(ExitCode::SUCCESS);
+                return Ok(());
             }
         };
     }
@@ -102,12 +101,8 @@ fn run_in(dir: &Path) -> Result<Census> {
     let upper = dir.canonicalize()?.join(keep::UPPER);
     let mut daemons = client::census(client::SEARCH_PATIENCE)?.daemons;
     daemons.retain(|it| it.report.status.layout.upper.as_deref() == Some(&upper.to_string_lossy()));
-    ensure!(
-        !daemons.is_empty(),
-        NotFound,
-        "{0} is a keep directory, and no run is using it; `tricklefs diff {0}` lists its changes",
-        dir.display()
-    );
+    ensure!(!daemons.is_empty(), NotFound, "{} is a keep directory, and no run is using it",
+        dir.display(); "`tricklefs diff {}` lists its changes", dir.display());
     Ok(Census { daemons, silent: Vec::new() })
 }
 

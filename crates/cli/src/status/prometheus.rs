@@ -2,48 +2,44 @@
 
 use std::collections::{HashMap, HashSet};
 
-use fuse_overlay::Status;
+use daemon::client::Report;
 use terminal::output::printable;
 
 use super::histogram;
 use super::row::Row;
 
-/// The name after `tricklefs_`, the help, and the value. A name that ends in `_total` is a counter.
-type Metric = (&'static str, &'static str, fn(&Status) -> f64);
+/// The name after `tricklefs_`, the help, and the value, if the mount has one. A name that ends in
+/// `_total` is a counter. One with `_seconds` has its value in milliseconds here.
+type Metric = (&'static str, &'static str, fn(&Report) -> Option<u64>);
 
 /// A daemon's report must not multiply into a page of any length.
 const MOST_KINDS: usize = 128;
 const LONGEST_LABEL: usize = 4096;
 
 const METRICS: &[Metric] = &[
-    ("dirty_bytes", "Bytes that have not reached the disk.", |it| it.writeback.dirty_bytes as f64),
-    ("dirty_inodes", "Inodes that are not yet durable.", |it| it.writeback.dirty_inodes as f64),
+    ("warnings", "Warnings about the mount's options.", |it| Some(it.warnings.len() as u64)),
+    ("restarts_total", "Servers that died and were replaced.", |it| Some(it.history.restarts)),
+    ("upgrades_total", "Handovers to another binary.", |it| Some(it.history.upgrades)),
+    ("dirty_bytes", "Bytes not yet on the disk.", |it| Some(it.status.writeback.dirty_bytes)),
+    ("dirty_inodes", "Inodes not yet durable.", |it| Some(it.status.writeback.dirty_inodes)),
     ("oldest_change_age_seconds", "Age of the oldest change that is not yet durable.", |it| {
-        it.writeback.oldest_age_ms as f64 / 1e3
+        Some(it.status.writeback.oldest_age_ms)
     }),
-    ("read_bytes_total", "Bytes that the daemon read for programs.", |it| {
-        it.traffic.read_bytes as f64
+    ("read_bytes_total", "Bytes read for programs.", |it| Some(it.status.traffic.read_bytes)),
+    ("written_bytes_total", "Bytes written for programs.", |it| {
+        Some(it.status.traffic.written_bytes)
     }),
-    ("written_bytes_total", "Bytes that the daemon wrote for programs.", |it| {
-        it.traffic.written_bytes as f64
-    }),
-    ("flush_bytes_per_second", "Recent flush rate.", |it| it.writeback.flush_rate as f64),
-    ("flushed_bytes_total", "Bytes flushed.", |it| it.writeback.flushed_bytes as f64),
+    ("flush_bytes_per_second", "Recent flush rate.", |it| Some(it.status.writeback.flush_rate)),
+    ("flushed_bytes_total", "Bytes flushed.", |it| Some(it.status.writeback.flushed_bytes)),
     ("throttled_seconds_total", "Time for which writers were held back.", |it| {
-        it.writeback.throttled_ms as f64 / 1e3
+        Some(it.status.writeback.throttled_ms)
     }),
-    ("write_errors_total", "Errors met while flushing.", |it| it.writeback.errors as f64),
-    ("copy_ups_total", "Entries copied to the upper layer.", |it| it.facts.copy_ups as f64),
-];
-
-/// Like [`Metric`], for a gauge that only a mount with a cap has.
-type CapMetric = (&'static str, &'static str, fn(&Status) -> Option<u64>);
-
-const CAP_METRICS: &[CapMetric] = &[
-    ("upper_bytes", "Disk space that counts against the cap.", |it| it.upper_bytes),
-    ("upper_inodes", "Inodes that count against the cap.", |it| it.upper_inodes),
-    ("max_size_bytes", "The cap on the upper layer's disk space.", |it| it.cap.max_size),
-    ("max_inodes", "The cap on the upper layer's inodes.", |it| it.cap.max_inodes),
+    ("write_errors_total", "Errors met while flushing.", |it| Some(it.status.writeback.errors)),
+    ("copy_ups_total", "Entries copied to the upper layer.", |it| Some(it.status.facts.copy_ups)),
+    ("upper_bytes", "Disk space that counts against the cap.", |it| it.status.upper_bytes),
+    ("upper_inodes", "Inodes that count against the cap.", |it| it.status.upper_inodes),
+    ("max_size_bytes", "The cap on the upper layer's disk space.", |it| it.status.cap.max_size),
+    ("max_inodes", "The cap on the upper layer's inodes.", |it| it.status.cap.max_inodes),
 ];
 
 pub fn render(rows: &[Row]) -> String {
@@ -60,22 +56,12 @@ pub fn render(rows: &[Row]) -> String {
     let mut text = family("mount_state", "Always 1; the label tells the state.", states);
     let owners = labelled.iter().map(|(labels, row)| (with_owner(labels, row), 1.0));
     text += &family("mount_info", "Always 1; the labels tell the user and the container.", owners);
-    let warnings = reports.iter().map(|&(labels, it)| (labels.clone(), it.warnings.len() as f64));
-    text += &family("warnings", "Warnings about the mount's options.", warnings);
     let versions = reports.iter().map(|&(labels, it)| (with(labels, "version", &it.version), 1.0));
     text += &family("daemon_info", "Always 1; the label tells the daemon's version.", versions);
-    let restarts = reports.iter().map(|&(labels, it)| (labels.clone(), it.history.restarts as f64));
-    text += &family("restarts_total", "Servers that died and were replaced.", restarts);
-    let upgrades = reports.iter().map(|&(labels, it)| (labels.clone(), it.history.upgrades as f64));
-    text +=
-        &family("upgrades_total", "Times that the mount was handed to another binary.", upgrades);
     for (name, help, value) in METRICS {
-        let samples = answering.iter().map(|&(labels, status)| (labels.clone(), value(status)));
-        text += &family(name, help, samples);
-    }
-    for (name, help, value) in CAP_METRICS {
-        let capped = answering.iter().filter_map(|&(labels, it)| Some((labels, value(it)?)));
-        text += &family(name, help, capped.map(|(labels, value)| (labels.clone(), value as f64)));
+        let unit = if name.contains("_seconds") { 1e3 } else { 1.0 };
+        let values = reports.iter().filter_map(|&(labels, it)| Some((labels.clone(), value(it)?)));
+        text += &family(name, help, values.map(|(labels, value)| (labels, value as f64 / unit)));
     }
     let requests = answering.iter().flat_map(|(labels, status)| {
         // Any other name is no request's, and might repeat one once it is escaped.

@@ -163,10 +163,8 @@ fn fields_of(pid: Option<i32>, report: &Report) -> serde_json::Result<Vec<(Strin
     add("dirty bytes", size(writeback.dirty_bytes));
     add("dirty inodes", writeback.dirty_inodes.to_string());
     add("oldest change", time(writeback.oldest_age_ms));
-    add(
-        "flushed",
-        format!("{}, now {}/s", size(writeback.flushed_bytes), size(writeback.flush_rate)),
-    );
+    let rate = size(writeback.flush_rate);
+    add("flushed", format!("{}, now {rate}/s", size(writeback.flushed_bytes)));
     add("read", size(status.traffic.read_bytes));
     add("written", size(status.traffic.written_bytes));
     histogram::summary(&status.traffic).into_iter().for_each(|summary| add("latency", summary));

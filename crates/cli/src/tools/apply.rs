@@ -2,7 +2,6 @@
 
 use std::io::Write;
 use std::path::Path;
-use std::process::ExitCode;
 
 use fuse_overlay::{Applied, ChangeKind, SharedLower};
 use host::{Result, ensure};
@@ -41,7 +40,7 @@ pub struct Args {
     part: diff::PartArgs,
 }
 
-pub fn run(mut args: Args) -> Result<ExitCode> {
+pub fn run(mut args: Args) -> Result<()> {
     args.target.yield_target_to(&mut args.part.paths);
     let target = args.target.open(Intent::Change)?;
     ensure!(!target.lowers().first().is_some_and(|lower| image_layers::is_cached_layer(lower)),
@@ -61,16 +60,14 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
     {
         diff::print_conflicts(&listing.conflicts);
     }
-    outcome.map(|()| ExitCode::SUCCESS)
+    outcome
 }
 
 /// An earlier run may have had another `--overlay`, or none.
 fn warn_of_changes_elsewhere(target: &Target, choice: &Choice) -> Result<()> {
     let is_apart = |path: &Path| {
-        choice
-            .overlaid
-            .iter()
-            .all(|dir| !path.starts_with(dir) && !Path::new(dir).starts_with(path))
+        let mut dirs = choice.overlaid.iter().map(Path::new);
+        dirs.all(|dir| !path.starts_with(dir) && !dir.starts_with(path))
     };
     if let Some(change) =
         target.changes(choice)?.changes.iter().find(|change| is_apart(&change.path))
@@ -116,11 +113,8 @@ fn apply(args: &Args, target: &Target, choice: &Choice) -> Result<()> {
         let moved = count(moved, "file", "files");
         let renamed = (renamed > 0)
             .then(|| format!(", {} renamed", count(renamed, "directory", "directories")));
-        writeln!(
-            output::stdout(),
-            "{moved} moved, {copied} copied, {deleted} deleted{}",
-            renamed.unwrap_or_default()
-        )?;
+        let renamed = renamed.unwrap_or_default();
+        writeln!(output::stdout(), "{moved} moved, {copied} copied, {deleted} deleted{renamed}")?;
     }
     Ok(())
 }

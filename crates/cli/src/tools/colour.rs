@@ -34,10 +34,8 @@ impl<W: Write> Colouring<W> {
             _ if text.starts_with("diff --git ") => Part::Header,
             Part::Header if text.starts_with("@@") => Part::Hunk,
             Part::Header if text == "GIT binary patch" => {
-                writeln!(
-                    self.out,
-                    "Binary files differ; a patch that goes to a file has their content"
-                )?;
+                let hint = "a patch that goes to a file has their content";
+                writeln!(self.out, "Binary files differ; {hint}")?;
                 Part::Binary
             }
             part => part,

@@ -3,7 +3,6 @@
 use std::io::{self, BufWriter, IsTerminal, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use fuse_overlay::{Change, ChangeKind};
 use host::Result;
@@ -68,7 +67,7 @@ impl PartArgs {
     }
 }
 
-pub fn run(mut args: Args) -> Result<ExitCode> {
+pub fn run(mut args: Args) -> Result<()> {
     args.target.yield_target_to(&mut args.part.paths);
     let target = args.target.open(Intent::Read)?;
     let choice = args.part.choice(&target)?;
@@ -82,7 +81,7 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         } else {
             target.review(&choice, review, &mut io::stdout().lock())?;
         }
-        return Ok(ExitCode::SUCCESS);
+        return Ok(());
     }
     let Listing { changes, conflicts } = target.changes(&choice)?;
     match args {
@@ -91,7 +90,7 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         _ => print(&changes),
     }?;
     print_conflicts(&conflicts);
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
 
 pub(super) fn print_conflicts(conflicts: &[PathBuf]) {

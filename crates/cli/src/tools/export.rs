@@ -4,7 +4,6 @@ use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 
 use fuse_overlay::Options;
 use host::{Context, Result, bail, failure};
@@ -56,7 +55,7 @@ impl Args {
     }
 }
 
-pub fn run(mut args: Args) -> Result<ExitCode> {
+pub fn run(mut args: Args) -> Result<()> {
     let (output, latest_mtime) = (args.take_output()?, source_date_epoch()?);
     let to_stdout = ["-", "/dev/stdout"].map(Path::new).contains(&&*output);
     if to_stdout && io::stdout().is_terminal() {
@@ -77,7 +76,7 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         })
     };
     if to_stdout { export(&mut io::stdout().lock()) } else { write_file(&output, export) }?;
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
 
 fn source_date_epoch() -> Result<Option<i64>> {

@@ -1,7 +1,6 @@
 //! `tricklefs flatten`
 
 use std::io::Write;
-use std::process::ExitCode;
 
 use host::Result;
 use terminal::output::{self, count};
@@ -25,13 +24,10 @@ pub struct Args {
     target: TargetArgs,
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
+pub fn run(args: Args) -> Result<()> {
     let flattened = args.target.open_unmounted()?.layers.flatten()?;
-    writeln!(
-        output::stdout(),
-        "{} flattened, {} copied up",
-        count(flattened.directories, "renamed directory", "renamed directories"),
-        count(flattened.files, "file", "files")
-    )?;
-    Ok(ExitCode::SUCCESS)
+    let directories = count(flattened.directories, "renamed directory", "renamed directories");
+    let files = count(flattened.files, "file", "files");
+    writeln!(output::stdout(), "{directories} flattened, {files} copied up")?;
+    Ok(())
 }

@@ -3,7 +3,7 @@
 use std::path::{Component, Path, PathBuf};
 
 use fuse_overlay::Change;
-use host::{Context, Result, bail, failure};
+use host::{Context, Result, bail, ensure, failure};
 use review::Choice;
 use terminal::output;
 
@@ -59,9 +59,7 @@ impl Roots {
     /// As in .gitignore, a pattern with a slash in it starts here, and any other fits at any depth.
     fn anchor(&self, pattern: &str) -> Result<String> {
         let pattern = pattern.trim_end_matches('/');
-        if pattern.is_empty() {
-            bail!(Usage, "an --exclude is empty");
-        }
+        ensure!(!pattern.is_empty(), Usage, "an --exclude is empty");
         if !pattern.contains('/') || pattern.starts_with("**/") {
             return Ok(format!("**/{pattern}"));
         }

@@ -71,9 +71,7 @@ impl TargetArgs {
             let (options, image) = self.named_layers(intent)?;
             return Target::unmounted(options, image, None, None);
         };
-        if self.names_layers() {
-            bail!(Usage, "give either TARGET, or the layers in place of it");
-        }
+        ensure!(!self.names_layers(), Usage, "give either TARGET, or the layers in place of it");
         // A mount's files may look like a keep directory, and a keep directory may be a mount.
         let not_live = match Mountpoint::find(path).is_ok().then(|| client::reach(path)) {
             Some(Ok(_)) if !self.options.is_empty() => {
@@ -121,12 +119,9 @@ impl TargetArgs {
         if image.is_some() {
             images::hold_for(&images::cache()?, &keep)?;
         }
-        ensure!(
-            image.is_some() || !kept.lowers.is_empty(),
-            InvalidInput,
+        ensure!(image.is_some() || !kept.lowers.is_empty(), InvalidInput,
             "{} names no layers: its file `image` is missing, and `options` has no lowerdir=",
-            dir.display()
-        );
+            dir.display(); "name them with --lower and --upper");
         let mut options = images::stack(Options::new(), &kept.lowers, image.as_ref());
         kept.configure(&mut options)?;
         options = options.upper(keep.path().join(keep::UPPER)).work(keep.path().join(keep::WORK));

@@ -104,14 +104,8 @@ pub(super) fn diagnose(
             // The mount is covered, or closed to us.
             Some(_) => by_socket.unwrap_or(Silence::Unreachable),
         };
-        let (owner, Entry { path, device, .. }) = (mount.owner(), mount);
-        SilentMount {
-            state,
-            mountpoint: path.clone(),
-            device: *device,
-            uid: owner,
-            mount_namespace,
-        }
+        let (uid, Entry { path, device, .. }) = (mount.owner(), mount);
+        SilentMount { state, mountpoint: path.clone(), device: *device, uid, mount_namespace }
     };
     mounts.iter().zip(probes).map(conclude).collect()
 }
@@ -165,13 +159,8 @@ fn silent_elsewhere(greetings: &Greetings, table: &[Entry]) -> Vec<SilentMount> 
                 name.unwrap_or_else(|| entry.path.clone())
             }
         };
-        found.push(SilentMount {
-            state: *state,
-            mountpoint,
-            device,
-            uid: Some(owner),
-            mount_namespace,
-        });
+        let (state, uid) = (*state, Some(owner));
+        found.push(SilentMount { state, mountpoint, device, uid, mount_namespace });
     }
     found
 }

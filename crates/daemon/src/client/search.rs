@@ -169,10 +169,8 @@ fn by_name(path: &Path, deadline: Instant) -> Result<Option<Found>> {
         daemons.into_iter().partition(|it| trust::owns_path(it.uid(), it.mountpoint()));
 
     let here = protocol::mount_namespace();
-    let (is_here, is_silent_here) = (
-        |daemon: &Daemon| daemon.report.mount_namespace == here,
-        |mount: &SilentMount| mount.mount_namespace == here,
-    );
+    let is_here = |daemon: &Daemon| daemon.report.mount_namespace == here;
+    let is_silent_here = |mount: &SilentMount| mount.mount_namespace == here;
     if daemons.iter().any(is_here) || silent.iter().any(is_silent_here) {
         daemons.retain(is_here);
         silent.retain(is_silent_here);

@@ -98,10 +98,9 @@ impl Tuned {
     pub fn set(&mut self, name: &str, value: &str) -> Result<()> {
         match Cap::OPTIONS.contains(&name) {
             true => self.cap.set(name, value),
-            false => self
-                .budget
-                .set(name, value)
-                .map_err(|error| host::failure!(InvalidInput, "{error}")),
+            false => {
+                self.budget.set(name, value).map_err(|it| host::failure!(InvalidInput, "{it}"))
+            }
         }
     }
 }

@@ -69,11 +69,8 @@ impl Supervisor {
         self.watch.shared.enter(Stage::Starting);
         let Some(server) = self.watch.fork()? else {
             sys::forward_signals(&FORWARDED, None);
-            return Ok(Forked::Server(Supervised {
-                supervisor,
-                watch: self.watch,
-                history: self.history,
-            }));
+            let (watch, history) = (self.watch, self.history);
+            return Ok(Forked::Server(Supervised { supervisor, watch, history }));
         };
         sys::forward_signals(&FORWARDED, Some(server));
         // Only a bad argument fails, and returning an error from here on would make a second server.

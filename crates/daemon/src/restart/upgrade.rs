@@ -6,7 +6,7 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
-use std::process::{ExitCode, Stdio};
+use std::process::Stdio;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
@@ -110,12 +110,12 @@ fn trial(binary: &OwnedFd, manifest: &File) -> Result<()> {
 }
 
 /// The new binary's side, given the arguments after [`UPGRADE_ARGUMENT`].
-pub fn finish(arguments: &[OsString], restore: Restore) -> Result<ExitCode> {
+pub fn finish(arguments: &[OsString], restore: Restore) -> Result<()> {
     let argument = arguments.first().and_then(|it| it.to_str()).unwrap_or("");
     if argument == TRIAL {
         Manifest::read(io::stdin())?.options.options()?;
         writeln!(io::stdout(), "{TRIAL_PASSED}")?;
-        return Ok(ExitCode::SUCCESS);
+        return Ok(());
     }
     let number = argument
         .parse()

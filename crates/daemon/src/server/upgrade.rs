@@ -55,10 +55,8 @@ fn check(server: &Server, has_turn: bool) -> Result<(&Supervised, RawFd)> {
 fn verify(proof: &OwnedFd, state: RawFd) -> Result<()> {
     let (theirs, ours) =
         (rustix::fs::fstat(proof)?, rustix::fs::fstat(crate::sys::duplicate(state)?)?);
-    ensure!(
-        (theirs.st_dev, theirs.st_ino) == (ours.st_dev, ours.st_ino),
-        PermissionDenied,
-        "the request comes from a process with less privilege than the daemon"
-    );
+    ensure!((theirs.st_dev, theirs.st_ino) == (ours.st_dev, ours.st_ino), PermissionDenied,
+        "the request comes from a process with less privilege than the daemon";
+        "run it as the mount's user, or as root");
     Ok(())
 }

@@ -122,10 +122,8 @@ impl Durability {
             let dir = self.tree.upper_dir(parent)?;
             if moving == Some(old_name_record(&dir, name)?) {
                 if arrived {
-                    upper.remove_file(
-                        Slot { dir: &dir, name },
-                        self.tree.lower_has(parent, name)?,
-                    )?;
+                    let hides = self.tree.lower_has(parent, name)?;
+                    upper.remove_file(Slot { dir: &dir, name }, hides)?;
                 }
                 names.remove(position);
             }

@@ -361,17 +361,4 @@ impl Filesystem for Adapter {
     ) {
         self.0.serve(Op::Other, req, id, reply, |it, call| it.ioctl(call, command, input, room));
     }
-
-    fn poll(
-        &self,
-        _: &Request,
-        _: Id,
-        _: Fh,
-        _: PollNotifier,
-        _: PollEvents,
-        _: PollFlags,
-        reply: ReplyPoll,
-    ) {
-        reply.error(self.0.decline(Op::Other));
-    }
 }

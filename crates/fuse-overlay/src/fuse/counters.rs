@@ -53,11 +53,8 @@ impl Counters {
     }
 
     pub fn snapshot(&self) -> BTreeMap<String, u64> {
-        NAMES
-            .iter()
-            .zip(&self.requests)
-            .map(|(name, count)| (name.to_string(), count.get()))
-            .collect()
+        let counts = self.requests.iter().map(Counter::get);
+        NAMES.iter().map(|&name| name.into()).zip(counts).collect()
     }
 }
 

@@ -60,12 +60,8 @@ impl Server {
         let server = Self::launch(overlay, device, mounted, root, None)?;
         let (handshake, root_is_subdirectory) =
             (server.handlers.terms().handshake, root == Root::Subdirectory);
-        server
-            .handlers
-            .tree
-            .table
-            .saved
-            .put(SINGLE, &Connection { handshake, root_is_subdirectory });
+        let saved = &server.handlers.tree.table.saved;
+        saved.put(SINGLE, &Connection { handshake, root_is_subdirectory });
         Ok(server)
     }
 
@@ -96,13 +92,9 @@ impl Server {
     ) -> io::Result<Self> {
         let (tree, transport) =
             (overlay.tree.clone(), Arc::new(Transport::new(&device, &overlay.options)?));
-        let page_cache = Arc::new(PageCache::new(
-            tree.clone(),
-            transport.clone(),
-            &device,
-            root,
-            restart.is_some(),
-        )?);
+        let page_cache =
+            PageCache::new(tree.clone(), transport.clone(), &device, root, restart.is_some());
+        let page_cache = Arc::new(page_cache?);
         let listener = Arc::downgrade(&page_cache);
         tree.on_renumbering(move |node| {
             listener.upgrade().iter().for_each(|it| it.expire_number(node))

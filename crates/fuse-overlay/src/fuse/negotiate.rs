@@ -27,10 +27,8 @@ pub struct Terms {
 }
 
 fn why_no_passthrough(overlay: &Overlay, offered: InitFlags) -> Option<&'static str> {
-    let stacked = overlay
-        .tree
-        .upper_layer()
-        .is_ok_and(|upper| matches!(upper.filesystem, Filesystem::Overlay | Filesystem::Remote));
+    let filesystem = overlay.tree.upper_layer().map(|upper| upper.filesystem);
+    let stacked = matches!(filesystem, Ok(Filesystem::Overlay | Filesystem::Remote));
     if !offered.contains(InitFlags::FUSE_PASSTHROUGH)
         || !overlay.options.allows(Feature::Passthrough)
     {
@@ -70,12 +68,8 @@ pub fn negotiate(overlay: &Overlay, config: &mut KernelConfig) -> Terms {
     let writeback_cache =
         ask(InitFlags::FUSE_WRITEBACK_CACHE, options.writeback_cache && !terms.passthrough);
     ask(InitFlags::FUSE_POSIX_ACL | InitFlags::FUSE_DONT_MASK, options.acl && options.xattrs);
-    ask(
-        InitFlags::FUSE_DO_READDIRPLUS
-            | InitFlags::FUSE_CACHE_SYMLINKS
-            | InitFlags::FUSE_PARALLEL_DIROPS,
-        true,
-    );
+    ask(InitFlags::FUSE_DO_READDIRPLUS | InitFlags::FUSE_CACHE_SYMLINKS, true);
+    ask(InitFlags::FUSE_PARALLEL_DIROPS, true);
     let killpriv = ask(InitFlags::FUSE_HANDLE_KILLPRIV_V2, options.allows(Feature::KillprivV2));
     // From then on no request names its caller, who must be looked up in /proc. fuser refuses this
     // without ACLs, and where it has to keep other users out.

@@ -101,13 +101,8 @@ impl Merger {
             return;
         };
         if !self.decided.contains(name) {
-            self.listing.slots.push(Slot {
-                hash: hash(name),
-                start,
-                length,
-                kind,
-                depth: self.depth,
-            });
+            let (hash, depth) = (hash(name), self.depth);
+            self.listing.slots.push(Slot { hash, start, length, kind, depth });
             self.listing.names.extend(name.as_bytes());
         }
     }

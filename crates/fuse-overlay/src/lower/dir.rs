@@ -36,11 +36,8 @@ impl LowerDir {
         caches: Arc<Caches>,
     ) -> Arc<Self> {
         let ino = layer.root_stat.ino;
-        Arc::new(Self {
-            shared: Arc::new(Shared { layer, root, depth, caches }),
-            ino,
-            parent: None,
-        })
+        let shared = Arc::new(Shared { layer, root, depth, caches });
+        Arc::new(Self { shared, ino, parent: None })
     }
 
     pub(super) fn child(self: &Arc<Self>, name: &Name, stat: &Stat) -> Arc<Self> {

@@ -158,10 +158,7 @@ impl LowerFile {
         self.stamp = stamp;
     }
 
-    pub fn with_place<T>(
-        &self,
-        look: impl FnOnce(&Layer, LayerPlace<'_>) -> Result<T>,
-    ) -> Result<T> {
+    pub fn with_place<T>(&self, look: impl FnOnce(&Layer, LayerPlace) -> Result<T>) -> Result<T> {
         look(self.dir().layer(), self.parent()?.entry(&self.name))
     }
 
@@ -208,11 +205,8 @@ impl LowerFile {
                 if self.dir().depth() >= lowers.roots.len() {
                     return Err(Errno::IO);
                 }
-                return lowers.find_data_within(
-                    &lowers.root_below(self.dir().depth()),
-                    &path,
-                    effort,
-                );
+                let below = lowers.root_below(self.dir().depth());
+                return lowers.find_data_within(&below, &path, effort);
             }
             Some(Redirect::Sibling(name)) => name.into(),
             None => self.name.clone(),

@@ -143,10 +143,7 @@ impl Lower {
     }
 
     /// Runs `look` on the file that holds the attributes.
-    pub fn with_place<T>(
-        &self,
-        look: impl FnOnce(&Layer, LayerPlace<'_>) -> Result<T>,
-    ) -> Result<T> {
+    pub fn with_place<T>(&self, look: impl FnOnce(&Layer, LayerPlace) -> Result<T>) -> Result<T> {
         match self {
             Self::Dir(stack) => look(self.layer(), stack.top().inode()?.place()),
             Self::File(file) => file.with_place(look),

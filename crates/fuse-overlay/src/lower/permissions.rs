@@ -39,9 +39,9 @@ impl Permissions {
         if Self::of(&now) == self || is_public(layer, place, &now)? {
             return Ok(());
         }
+        let path = place.describe();
         log::warn!(
-            "the permissions of {:?} have changed under the mount; run `tricklefs refresh`",
-            place.describe()
+            "the permissions of {path:?} have changed under the mount; run `tricklefs refresh`"
         );
         Err(Errno::STALE)
     }

@@ -59,14 +59,8 @@ impl Stack {
         top_size: u64,
     ) -> Arc<Self> {
         let listing_cost = 4 * dirs.len() as u64 + top_size / 256;
-        Arc::new(Self {
-            lowers,
-            dirs: dirs.into(),
-            path,
-            key,
-            listing_cost,
-            wasted_probes: 0.into(),
-        })
+        let (dirs, wasted_probes) = (dirs.into(), 0.into());
+        Arc::new(Self { lowers, dirs, path, key, listing_cost, wasted_probes })
     }
 
     pub fn top(&self) -> &Arc<LowerDir> {

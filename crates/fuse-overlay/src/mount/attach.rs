@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
-use host::{Error, Result, failure};
+use host::{Context, Error, Result, failure};
 use nix::errno::Errno;
 use nix::mount::{MsFlags, mount};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -47,7 +47,7 @@ impl Device {
         // Go's runtime opens devices as non-blocking, and the server's threads would spin.
         fcntl_getfl(&device.fd)
             .and_then(|flags| fcntl_setfl(&device.fd, flags - OFlags::NONBLOCK))
-            .map_err(|errno| Error::io("cannot set up the FUSE descriptor", errno))?;
+            .context("cannot set up the FUSE descriptor")?;
         Ok(device)
     }
 

@@ -46,11 +46,7 @@ pub(super) fn is_wanted(options: &Options) -> bool {
 }
 
 /// After an error nothing is mounted, and `device` is of no more use.
-pub(super) fn attach(
-    overlay: &Arc<Overlay>,
-    device: &mut Device,
-    path: &Path,
-) -> io::Result<Server> {
+pub fn attach(overlay: &Arc<Overlay>, device: &mut Device, path: &Path) -> io::Result<Server> {
     let detached = create(overlay, device)?;
     let top = format!("/proc/self/fd/{}", detached.as_raw_fd());
     let number = Handle::locate(top.as_ref())?.place().stat_cached()?.dev;

@@ -11,7 +11,6 @@ use std::process::{Command, Output, Stdio};
 use host::{Error, Result, failure};
 use nix::mount::MsFlags;
 
-use super::mountpoint::BUSY_REMEDY;
 use crate::options::MountFlags;
 
 /// The helper forces nosuid and nodev, so those need no words.
@@ -23,6 +22,8 @@ const FLAG_NAMES: &[(MsFlags, &str)] = &[
     (MountFlags::NOSYMFOLLOW, "nosymfollow"),
 ];
 
+pub(super) const BUSY_REMEDY: &str =
+    "close its files and leave its directories, or use `tricklefs unmount --lazy`";
 const INSTALL: &str = "install the package fuse3, or work inside `unshare -Urm`";
 
 /// What the helper may say, and what to do about it.

@@ -17,7 +17,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 pub(crate) use attach::Device;
-use host::{Error, ErrorKind, Result, bail, failure};
+use host::{Context, Error, ErrorKind, Result, ensure, failure};
 pub use mountpoint::Mountpoint;
 use parking_lot::{RwLock, RwLockReadGuard};
 pub use selected::Selected;
@@ -106,12 +106,10 @@ impl Mount {
 
     /// Checks that the kernel has no known fault for which mounts take a slower, safe mode.
     pub fn check_kernel() -> Result<()> {
-        match crate::fuse::kernel::no_open_can_deadlock() {
-            true => Err(failure!(Unsupported,
-                "it has CVE-2025-68821, so each open of a file costs a request";
-                "upgrade it, or mount with no_open=on if its maker has fixed that")),
-            false => Ok(()),
-        }
+        ensure!(!crate::fuse::kernel::no_open_can_deadlock(), Unsupported,
+            "it has CVE-2025-68821, so each open of a file costs a request";
+            "upgrade it, or mount with no_open=on if its maker has fixed that");
+        Ok(())
     }
 
     /// Serves a `/dev/fuse` descriptor that someone else has mounted, and will unmount.
@@ -200,10 +198,7 @@ impl Mount {
     /// Starts a [`sync`](Self::sync), for a caller that wants to see its progress or limit the wait.
     pub fn barrier(&self) -> Result<Barrier> {
         self.flush_cache()?;
-        self.overlay
-            .durability
-            .barrier()
-            .map_err(|error| Error::io("cannot sync the upper layer", error))
+        self.overlay.durability.barrier().context("cannot sync the upper layer")
     }
 
     /// Moves pages that are dirty in the mount's own cache, such as those of shared mappings, into
@@ -245,9 +240,7 @@ impl Mount {
         let _lowers = self.open_lowers()?;
         let paths: Vec<_> = paths.iter().map(|path| below_root(path)).collect::<Result<_>>()?;
         let stale = self.overlay.refresh(&paths).map_err(Into::into);
-        stale
-            .and_then(|stale| self.server.expire(stale))
-            .map_err(|error| Error::io("cannot refresh the mount", error))
+        stale.and_then(|stale| self.server.expire(stale)).context("cannot refresh the mount")
     }
 
     /// Unmounts without waiting for the disk. Fails if the mount is in use.
@@ -301,10 +294,8 @@ impl Mount {
     /// Keeps the lower layers open.
     fn open_lowers(&self) -> Result<RwLockReadGuard<'_, bool>> {
         let closed = self.lowers_are_closed.read_recursive();
-        if *closed {
-            bail!(NotFound, "the overlay is no longer mounted";
-                "name its layers with --lower and --upper");
-        }
+        ensure!(!*closed, NotFound, "the overlay is no longer mounted";
+            "name its layers with --lower and --upper");
         Ok(closed)
     }
 
@@ -342,9 +333,10 @@ impl Drop for Mount {
 
 fn serve(overlay: &Arc<Overlay>, device: &Device, at: Option<&Mountpoint>) -> Result<Server> {
     let mounted = at.map(|at| (at.path().to_owned(), at.device_number()));
-    let started =
-        device.duplicate().and_then(|fd| Server::start(overlay.clone(), fd, mounted, Root::Top));
-    started.map_err(|error| Error::io("cannot start serving the mount", error))
+    device
+        .duplicate()
+        .and_then(|fd| Server::start(overlay.clone(), fd, mounted, Root::Top))
+        .context("cannot start serving the mount")
 }
 
 fn lost(error: writeback::WriteError) -> Error {
@@ -352,9 +344,7 @@ fn lost(error: writeback::WriteError) -> Error {
 }
 
 fn below_root(path: &Path) -> Result<PathBuf> {
-    if path.components().any(|part| part == Component::ParentDir) {
-        bail!(InvalidInput, "the path {} contains ..", path.display();
-            "give it from the mount's root");
-    }
+    ensure!(!path.components().any(|part| part == Component::ParentDir), InvalidInput,
+        "the path {} contains ..", path.display(); "give it from the mount's root");
     Ok(path.components().filter(|part| matches!(part, Component::Normal(_))).collect())
 }

@@ -3,12 +3,12 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use host::{Error, Result, bail, failure, mount_table};
+use host::{Error, Result, ensure, failure, mount_table};
 use nix::errno::Errno;
 use nix::mount::{MntFlags, umount2};
 use rustix::fs::{AtFlags, CWD, Statx, StatxAttributes, StatxFlags, makedev, statx};
 
-use super::fusermount;
+use super::fusermount::{self, BUSY_REMEDY};
 use crate::fuse::Root;
 
 /// A directory, and the filesystem that was mounted there when it was looked at.
@@ -24,9 +24,12 @@ impl Mountpoint {
         let given = path.as_ref();
         let path = resolve(given).map_err(|error| unreachable(given, error))?;
         let found = glance(&path)?;
-        if !found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT) {
-            bail!(NotFound, "nothing is mounted on {}", given.display());
-        }
+        ensure!(
+            found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT),
+            NotFound,
+            "nothing is mounted on {}",
+            given.display()
+        );
         Ok(Self { path, device_number: device_number(&found) })
     }
 
@@ -104,17 +107,12 @@ fn unmount(path: &Path, flags: MntFlags) -> Result<()> {
         Ok(()) => Ok(()),
         Err(Errno::EPERM) => fusermount::unmount(path, flags.contains(MntFlags::MNT_DETACH)),
         Err(Errno::EBUSY) => Err(failure(Errno::EBUSY).remedy(BUSY_REMEDY)),
-        Err(Errno::EINVAL) => Err(failure!(
-            InvalidInput,
+        Err(Errno::EINVAL) => Err(failure!(InvalidInput,
             "cannot unmount {}: it is not a mountpoint, or belongs to an outer namespace",
-            path.display()
-        )),
+            path.display(); "`tricklefs status` lists the mounts")),
         Err(errno) => Err(failure(errno)),
     }
 }
-
-pub(super) const BUSY_REMEDY: &str =
-    "close its files and leave its directories, or use `tricklefs unmount --lazy`";
 
 /// Asking for no attribute keeps FUSE from sending a request, and from checking who asks.
 fn glance(path: &Path) -> Result<Statx> {

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use host::{Error, Result, bail};
+use host::{Context, Result, bail};
 
 use super::Mount;
 use crate::tools::{self, Applied, Change, Request, Review, Selection, SharedLower, Usage};
@@ -52,7 +52,7 @@ impl Mount {
         let (applied, stale) = tools::apply(&self.overlay, request, || self.server.backed_nodes());
         let expired = self.server.expire(stale);
         let applied = applied?;
-        expired.map_err(|error| Error::io("cannot expire the mount's cache", error))?;
+        expired.context("cannot expire the mount's cache")?;
         Ok(applied)
     }
 

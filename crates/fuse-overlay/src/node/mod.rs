@@ -201,11 +201,8 @@ impl Node {
             directory.children.lock().insert(name.clone(), Arc::downgrade(self));
         }
         state.links.push(Link { parent: parent.clone(), name: name.clone() });
-        state
-            .upper
-            .as_mut()?
-            .locator
-            .take_if(|locator| !matches!(**locator, Locator::IndexEntry(_)))
+        let locator = &mut state.upper.as_mut()?.locator;
+        locator.take_if(|locator| !matches!(**locator, Locator::IndexEntry(_)))
     }
 
     /// Like [`Self::add_link`], for a name that was just made for the upper file.

@@ -7,8 +7,8 @@ use std::time::SystemTime;
 use layer::format::Override;
 use layer::format::names::ACCESS_ACL;
 
-use super::copy_up::CopyUp;
 use super::metacopy::delay_filling;
+use super::need::CopyUp;
 use super::{Caller, Need};
 use crate::node::Node;
 use crate::overlay::Overlay;
@@ -252,12 +252,7 @@ fn set_owner(
 }
 
 /// `perm` makes the new mode from the old one.
-pub(super) fn set_perm(
-    tree: &Tree,
-    node: &Node,
-    file: &Handle,
-    perm: impl Fn(u32) -> u32,
-) -> Result<()> {
+pub fn set_perm(tree: &Tree, node: &Node, file: &Handle, perm: impl Fn(u32) -> u32) -> Result<()> {
     let modes = tree.upper_layer()?.lock_modes();
     if edit_override(tree, file, |shown| shown.perm = perm(shown.perm))? == OwnerKept::InInode {
         file.chmod(perm(file.stat()?.perm))?;

@@ -10,42 +10,14 @@ use layer::format::{Note, index};
 
 use super::index::publish_in_index;
 use super::metacopy::leaves_data;
+use super::need::{CopyUp, FinishedCopy, Need};
 use crate::durability::{CopyGuard, Purpose};
 use crate::lower::{Lower, LowerFile, OpenLower};
-use crate::node::{Content, Locator, Node, UpperFile};
+use crate::node::{Content, Locator, Node};
 use crate::overlay::Overlay;
 use crate::sys::{Access, Errno, Name, OrLog, Result, ResultExt, Stat, timespec};
 use crate::tree::Tree;
 use crate::upper::{Original, Slot, TempFile};
-
-/// What is about to change.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Need {
-    /// The data stays that of the lower file of this name, so a crash cannot lose it.
-    Attributes,
-    /// Like `Attributes`, for the sake of a deletion, which no cap may refuse.
-    Removal,
-    Name,
-    Data,
-    /// Data past this size need not be copied.
-    Truncate(u64),
-}
-
-/// What came of asking for an upper file.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum CopyUp {
-    /// This call made the copy, and so did the truncation if one was asked for.
-    Copied,
-    /// Another request or another daemon had made it.
-    Existed,
-}
-
-/// A copy in the workdir that is safe to publish.
-pub(super) struct FinishedCopy {
-    pub temp: TempFile,
-    pub file: UpperFile,
-    pub content: Content,
-}
 
 /// What a copy is made from, with its attributes before any truncation.
 #[derive(Clone, Copy)]
@@ -53,25 +25,6 @@ struct Source<'a> {
     lower: &'a Lower,
     file: &'a OpenLower<'a>,
     stat: Stat,
-}
-
-impl Need {
-    pub(super) fn keeps_data(self) -> bool {
-        matches!(self, Self::Attributes | Self::Removal)
-    }
-
-    /// What the directories above need.
-    pub(super) fn of_ancestors(self) -> Self {
-        if self == Self::Removal { self } else { Self::Attributes }
-    }
-
-    fn purpose(self) -> Purpose {
-        match self {
-            Self::Attributes | Self::Removal => Purpose::SameData,
-            Self::Truncate(0) => Purpose::NoData,
-            _ => Purpose::Change,
-        }
-    }
 }
 
 impl Overlay {

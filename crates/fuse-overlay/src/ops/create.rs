@@ -235,11 +235,7 @@ fn new_upper_node(tree: &Tree, stat: &Stat, file: UpperFile) -> Arc<Node> {
 }
 
 /// The upper filesystem passes on the directory's group and ACL by itself.
-fn create_in_place(
-    tree: &Tree,
-    slot: Slot<'_>,
-    spec: &FileSpec<'_>,
-) -> Result<(Option<Handle>, Stat)> {
+fn create_in_place(tree: &Tree, slot: Slot, spec: &FileSpec) -> Result<(Option<Handle>, Stat)> {
     let upper = tree.writable()?;
     let make = || process::act_as(spec.owner, upper.ours, || spec.make(slot));
     let handle = tree.caches.fds.opening(|| upper.in_dir(slot.dir, make))?;

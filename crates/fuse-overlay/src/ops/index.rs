@@ -6,7 +6,7 @@ use layer::format::index;
 use layer::format::names::{self, Marker};
 
 use super::Need;
-use super::copy_up::{CopyUp, FinishedCopy};
+use super::need::{CopyUp, FinishedCopy};
 use crate::base::Role;
 use crate::node::{Link, Node};
 use crate::overlay::Overlay;

@@ -7,7 +7,7 @@ use layer::Data;
 use layer::format::names::{CAPABILITY, Marker};
 
 use super::Need;
-use super::copy_up::CopyUp;
+use super::need::CopyUp;
 use crate::node::Node;
 use crate::overlay::Overlay;
 use crate::sync::MutexGuard;

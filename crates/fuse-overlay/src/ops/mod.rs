@@ -8,6 +8,7 @@ mod flags;
 mod index;
 mod io;
 mod metacopy;
+mod need;
 mod passthrough;
 mod remove;
 mod rename;
@@ -21,10 +22,10 @@ use std::sync::Arc;
 
 pub use attr::{SetAttr, loses_setid, read_link, statfs};
 pub use base::LARGEST_HASHED;
-pub use copy_up::Need;
 pub use create::NewEntry;
 pub use flags::inode_flags;
 pub use io::{has_holes, read, seek};
+pub use need::Need;
 pub use passthrough::{data_is_in_upper, data_to_share, was_handed_over, was_passed_through};
 pub use rename::{Location, RenameMode};
 

@@ -86,12 +86,7 @@ impl Overlay {
         Ok(())
     }
 
-    fn try_rename(
-        &self,
-        from: Location<'_>,
-        to: Location<'_>,
-        mode: RenameMode,
-    ) -> Result<Attempt> {
+    fn try_rename(&self, from: Location, to: Location, mode: RenameMode) -> Result<Attempt> {
         let source = self.tree.child(from.parent, from.name)?.ok_or(Errno::NOENT)?;
         let target = self.tree.child(to.parent, to.name)?;
         let exchange = mode == RenameMode::Exchange;
@@ -215,10 +210,8 @@ impl Overlay {
         let slots = (Slot { dir: &dirs.0, name: from.name }, Slot { dir: &dirs.1, name: to.name });
         match target {
             Some(target) if mode == RenameMode::Exchange => {
-                let _noted = self.tree.begin_name_change(
-                    move_step(source, from, to),
-                    Some(move_step(target, to, from)),
-                );
+                let (there, back) = (move_step(source, from, to), move_step(target, to, from));
+                let _noted = self.tree.begin_name_change(there, Some(back));
                 let (mut first, second) = lock_states(source, Some(target));
                 let mut second = second.ok_or(Errno::INVAL)?;
                 self.tree.writable()?.rename(slots.0, slots.1, RenameFlags::EXCHANGE)?;

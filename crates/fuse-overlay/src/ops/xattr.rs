@@ -79,12 +79,8 @@ impl Overlay {
         let file = self.tree.upper_handle(node)?;
         let sets_mode = name == ACCESS_ACL && !value.is_empty();
         let before = sets_mode.then(|| self.tree.getattr(node)).transpose()?;
-        upper.set_xattr(
-            &file,
-            &stored,
-            &self.tree.ids.stored_xattr(name, value.to_vec()),
-            flags,
-        )?;
+        let on_disk = self.tree.ids.stored_xattr(name, value.to_vec());
+        upper.set_xattr(&file, &stored, &on_disk, flags)?;
         self.durability.track_metadata(node);
         let Some(before) = before else { return Ok(()) };
         self.tree.close_if_program(node, acl::mode_bits(value));

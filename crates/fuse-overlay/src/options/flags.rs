@@ -28,14 +28,8 @@ pub(crate) enum Access {
 
 impl Default for MountFlags {
     fn default() -> Self {
-        Self {
-            source: None,
-            set: MsFlags::empty(),
-            cleared: MsFlags::empty(),
-            access: None,
-            max_read: None,
-            contexts: Vec::new(),
-        }
+        let (set, cleared) = (MsFlags::empty(), MsFlags::empty());
+        Self { source: None, set, cleared, access: None, max_read: None, contexts: Vec::new() }
     }
 }
 

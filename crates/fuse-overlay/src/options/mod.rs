@@ -15,7 +15,7 @@ use std::time::Duration;
 
 pub use cap::Cap;
 pub(crate) use flags::{Access, MountFlags};
-use host::{Result, bail};
+use host::{Result, bail, ensure};
 use layer::format::OwnerOverride;
 pub use table::{OptionGroup, OptionSpec};
 
@@ -214,9 +214,8 @@ impl Options {
 
     /// Checks that the options fit together, without looking at any directory.
     pub fn check(&self) -> Result<()> {
-        if self.lowers.is_empty() {
-            bail!(InvalidInput, "no lower layer is given"; "name one with lowerdir=DIR");
-        }
+        ensure!(!self.lowers.is_empty(), InvalidInput, "no lower layer is given";
+            "name one with lowerdir=DIR");
         if self.upper.is_some() && self.work.is_none() {
             bail!(InvalidInput, "upperdir needs a workdir";
                 "add workdir=DIR, an empty directory on the same filesystem");

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
-use host::{Result, bail, failure};
+use host::{Result, ensure, failure};
 
 /// A backslash before any other byte is an ordinary character.
 const ESCAPABLE: &[u8] = b",:\\\"";
@@ -42,9 +42,7 @@ impl<'a> Value<'a> {
 
 /// Splits at commas and drops empty options.
 pub(super) fn split(mut text: &[u8]) -> Result<Vec<Item<'_>>> {
-    if text.contains(&0) {
-        bail!(InvalidInput, "the mount options contain a NUL byte");
-    }
+    ensure!(!text.contains(&0), InvalidInput, "the mount options contain a NUL byte");
     let mut items = Vec::new();
     while !text.is_empty() {
         let (name, rest) = text.split_at(find(text, b"=,").unwrap_or(text.len()));

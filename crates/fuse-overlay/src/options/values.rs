@@ -101,12 +101,8 @@ pub(super) fn features(value: Value) -> Parsed<Vec<Feature>> {
             .iter()
             .any(|it| it.as_bytes() == name.0)
     };
-    value
-        .parts()
-        .into_iter()
-        .filter(|name| !is_certain(name))
-        .map(|name| choice(name, Feature::NAMES))
-        .collect()
+    let names = value.parts().into_iter().filter(|name| !is_certain(name));
+    names.map(|name| choice(name, Feature::NAMES)).collect()
 }
 
 /// The label goes to the kernel inside quotes, so it must not be able to close them.

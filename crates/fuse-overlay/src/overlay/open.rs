@@ -308,15 +308,8 @@ impl Overlay {
             warnings.push("ignoring writeback=1: a write past the cap could not be refused".into());
         }
         let options = Arc::new(options);
-        let tree = Tree::new(
-            options.clone(),
-            layers,
-            numbering,
-            ids,
-            upper_root,
-            writeback.clone(),
-            saved,
-        );
+        let (shared, tracker) = (options.clone(), writeback.clone());
+        let tree = Tree::new(shared, layers, numbering, ids, upper_root, tracker, saved);
         let predecessors = workdir.map(|work| &work.predecessors);
         let durability = Durability::new(tree.clone(), options.clone(), writeback, predecessors);
         let quota = Quota::new(tree.clone(), options.cap);

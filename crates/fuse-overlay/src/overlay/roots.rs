@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use host::{Error, Result, bail, failure};
+use host::{Error, Result, bail, ensure, failure};
 use layer::{Inode, Layer, Reading, Role};
 
 use crate::fds;
@@ -91,39 +91,29 @@ impl Roots {
     /// How many descriptors the caches may use.
     pub fn descriptor_budget(options: &Options) -> Result<usize> {
         let count = options.lowers.len() + options.data_lowers.len();
-        if options.lowers.is_empty() {
-            bail!(InvalidInput, "no lower directory was given"; "add lowerdir=DIR");
-        }
-        if count > MOST_LAYERS {
-            bail!(InvalidInput, "{count} lower layers are more than {MOST_LAYERS}";
-                "merge some of them");
-        }
+        ensure!(!options.lowers.is_empty(), InvalidInput, "no lower directory was given";
+            "add lowerdir=DIR");
+        ensure!(count <= MOST_LAYERS, InvalidInput,
+            "{count} lower layers are more than {MOST_LAYERS}"; "merge some of them");
         let (limit, needed) = (process::descriptor_limit(), count as u64 + fds::RESERVE);
         let descriptors = limit.saturating_sub(needed).min(fds::MOST);
-        if descriptors < FEWEST_DESCRIPTORS {
-            bail!(InvalidInput, "a limit of {limit} open files is too low for {count} layers";
-                "run `ulimit -n {}`", needed + 200);
-        }
+        ensure!(descriptors >= FEWEST_DESCRIPTORS, InvalidInput,
+            "a limit of {limit} open files is too low for {count} layers";
+            "run `ulimit -n {}`", needed + 200);
         Ok(descriptors as usize)
     }
 
     pub fn open(options: &Options) -> Result<Self> {
         let descriptors = Self::descriptor_budget(options)?;
         let lowers = options.lowers.iter().chain(&options.data_lowers);
-        let roots = Self {
-            lowers: lowers.map(|path| Root::open("lower", path, options)).collect::<Result<_>>()?,
-            upper: options
-                .upper
-                .as_deref()
-                .map(|path| Root::open("upper", path, options))
-                .transpose()?,
-            work: options
-                .work
-                .as_deref()
-                .map(|path| Root::open("work", path, options))
-                .transpose()?,
-            descriptors,
+        let open = |role, path: Option<&Path>| {
+            path.map(|path| Root::open(role, path, options)).transpose()
         };
+        let lowers =
+            lowers.map(|path| Root::open("lower", path, options)).collect::<Result<_>>()?;
+        let (upper, work) =
+            (open("upper", options.upper_dir())?, open("work", options.work_dir())?);
+        let roots = Self { lowers, upper, work, descriptors };
         let size = (roots.lowers.len() + descriptors) as u64 + fds::RESERVE;
         process::grow_descriptor_table(&roots.lowers[0].handle, size);
         if !options.read_only {
@@ -135,10 +125,8 @@ impl Roots {
     pub fn save(&self, saved: &Saved) {
         let fd = |root: &Root| Fd::of(&*root.handle);
         let [upper, work] = [&self.upper, &self.work].map(|root| root.as_ref().map(fd));
-        saved.put(
-            SINGLE,
-            &schema::Roots { lowers: self.lowers.iter().map(fd).collect(), upper, work },
-        );
+        let lowers = self.lowers.iter().map(fd).collect();
+        saved.put(SINGLE, &schema::Roots { lowers, upper, work });
     }
 
     fn check_writable(&self) -> Result<()> {

@@ -13,7 +13,7 @@ mod recipe;
 use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 use std::path::{Path, PathBuf};
 
-use host::{Error, Result};
+use host::{Context, Error, Result};
 pub use recipe::Recipe;
 
 use crate::fuse::Server;
@@ -104,7 +104,7 @@ impl Mount {
         let server = device
             .duplicate()
             .and_then(|fd| Server::restore(overlay.clone(), fd, mounted, restart.cause));
-        let server = server.map_err(|error| Error::io("cannot go on serving the mount", error))?;
+        let server = server.context("cannot go on serving the mount")?;
 
         let catching_up = overlay.clone();
         let thread = std::thread::Builder::new().name("catch-up".into());
@@ -139,6 +139,6 @@ impl Mount {
 
     /// Stops for good, so that a restart can follow once this process has exited.
     pub fn stop_serving(&self) -> Result<()> {
-        self.server.stop().map_err(|error| Error::io("cannot stop serving", error))
+        self.server.stop().context("cannot stop serving")
     }
 }

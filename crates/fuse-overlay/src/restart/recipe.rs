@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use host::{Result, bail};
+use host::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::options::Options;
@@ -37,9 +37,8 @@ impl Recipe {
             whiteout_files: options.whiteout_files,
         };
         let (again, warnings) = recipe.follow()?;
-        if format!("{again:?}") != format!("{options:?}") {
-            bail!(Unsupported, "the mount's options cannot be passed on"; "remount it");
-        }
+        ensure!(format!("{again:?}") == format!("{options:?}"), Unsupported,
+            "the mount's options cannot be passed on"; "remount it");
         recipe.unknown = warnings.len();
         Ok(recipe)
     }
@@ -47,9 +46,12 @@ impl Recipe {
     /// Fails if this version lacks an option that the other knew.
     pub fn options(&self) -> Result<Options> {
         let (options, warnings) = self.follow()?;
-        if warnings.len() > self.unknown {
-            bail!(Unsupported, "it would be {}", warnings.join(", and "));
-        }
+        ensure!(
+            warnings.len() <= self.unknown,
+            Unsupported,
+            "it would be {}",
+            warnings.join(", and ")
+        );
         Ok(options)
     }
 

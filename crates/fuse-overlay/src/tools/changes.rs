@@ -96,19 +96,13 @@ pub fn changes(tree: &Tree) -> Result<Vec<Change>> {
 ///
 /// `unchanged` is from a merge, which has refused all that cannot be read, and knows which entries
 /// differ only because the lower layers have changed.
-pub(super) fn changed_nodes(
-    tree: &Tree,
-    unchanged: Option<&HashSet<PathBuf>>,
-) -> Result<Vec<Changed>> {
+pub fn changed_nodes(tree: &Tree, unchanged: Option<&HashSet<PathBuf>>) -> Result<Vec<Changed>> {
     tree.upper_layer().map_err(|_| no_upper())?;
     let root = Path::new("/");
     let everywhere = has_unlinked_names(tree).doing("read the index of", root)?;
     let mut compared: Vec<Compared> = Vec::new();
-    let mut waiting = vec![Visit {
-        dir: tree.root.clone(),
-        base: Some(tree.layers.lowers.root()),
-        position: None,
-    }];
+    let (dir, base) = (tree.root.clone(), Some(tree.layers.lowers.root()));
+    let mut waiting = vec![Visit { dir, base, position: None }];
     while let Some(visit) = waiting.pop() {
         let _entered = tree.enter();
         let parent = visit.position;

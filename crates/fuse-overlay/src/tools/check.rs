@@ -82,11 +82,8 @@ pub(super) fn survey_workdir(work: &Path) -> Result<Vec<Problem>> {
         let Some(state_dir) = Handle::open_root(&path).found()? else { return Ok(Vec::new()) };
         let mut problems = Vec::new();
         if let Some(journal) = Journal::find(&Handle::open_root(work)?)? {
-            problems.push(problem(
-                ProblemKind::Staging,
-                journal.dir.place().describe(),
-                UNFINISHED_APPLY,
-            ));
+            let path = journal.dir.place().describe();
+            problems.push(problem(ProblemKind::Staging, path, UNFINISHED_APPLY));
         }
         for session in Predecessors::find(&Arc::new(state_dir))?.dead {
             let home = path.join(session.dir.place().describe().file_name().unwrap_or_default());
@@ -100,11 +97,8 @@ pub(super) fn survey_workdir(work: &Path) -> Result<Vec<Problem>> {
                 };
                 problems.push(problem(ProblemKind::Unfinished, home.join(entry.name), detail));
             }
-            problems.push(problem(
-                ProblemKind::Staging,
-                home,
-                "left by a daemon that did not finish",
-            ));
+            let detail = "left by a daemon that did not finish";
+            problems.push(problem(ProblemKind::Staging, home, detail));
         }
         Ok(problems)
     };
@@ -222,10 +216,8 @@ fn malformed_marker(tree: &Tree, place: Place<'_>, is_dir: bool) -> sys::Result<
                 let is_ours = value.first() <= Note::default().encode().first();
                 let matters =
                     matches!(place, Place::Entry(_, it) if names::looks_like_whiteout(it));
-                (
-                    Note::parse(&value).map(drop),
-                    if is_ours && !matters { remove } else { Cure::None },
-                )
+                let cure = if is_ours && !matters { remove } else { Cure::None };
+                (Note::parse(&value).map(drop), cure)
             }
             Some(_) => continue,
         };

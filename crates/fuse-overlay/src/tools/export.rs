@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use host::{Error, Result, bail};
+use host::{Error, Result, bail, ensure};
 use layer::Data;
 use layer::format::names;
 use tar::EntryType;
@@ -104,10 +104,8 @@ impl Exporter<'_> {
             attributes.mtime = Timespec { tv_sec, tv_nsec: 0 };
         }
         for (name, value) in std::mem::take(&mut attributes.xattrs) {
-            if name.as_bytes().contains(&b'=') {
-                bail!(InvalidInput, "tar cannot hold the xattr {name:?} of {path:?}";
-                    "give it a name without =");
-            }
+            ensure!(!name.as_bytes().contains(&b'='), InvalidInput,
+                "tar cannot hold the xattr {name:?} of {path:?}"; "give it a name without =");
             // Escaped, so that no xattr set inside the mount becomes a marker once it is unpacked.
             let stored = names::stored_xattr(&name, None);
             attributes.xattrs.extend(stored.map(|stored| (stored.into_owned(), value)));
@@ -118,10 +116,9 @@ impl Exporter<'_> {
     fn data(&mut self, path: &Path, file: &dyn Data, size: u64) -> Result<()> {
         for offset in (0..size).step_by(BUFFER) {
             let piece = &mut self.buffer[..(size - offset).min(BUFFER as u64) as usize];
-            if file.read_at(piece, offset).doing("read", path)? < piece.len() {
-                bail!(InUse, "{path:?} shrank while it was being exported";
-                    "stop whatever writes to it, and export again");
-            }
+            ensure!(file.read_at(piece, offset).doing("read", path)? >= piece.len(), InUse,
+                "{path:?} shrank while it was being exported";
+                "stop whatever writes to it, and export again");
             self.out.write_all(piece).map_err(cannot_write)?;
         }
         archive::pad(self.out, size).map_err(cannot_write)
@@ -145,13 +142,8 @@ pub fn export(tree: &Tree, out: &mut dyn Write, latest_mtime: Option<i64>) -> Re
             "leave names that start with .wh. out of the changes");
     }
     let mut out = BufWriter::with_capacity(BUFFER, out);
-    let mut exporter = Exporter {
-        tree,
-        out: &mut out,
-        latest_mtime,
-        first_names: HashMap::new(),
-        buffer: vec![0; BUFFER],
-    };
+    let (first_names, buffer) = (HashMap::new(), vec![0; BUFFER]);
+    let mut exporter = Exporter { tree, out: &mut out, latest_mtime, first_names, buffer };
     for Changed { change: Change { kind, path }, node, .. } in changes {
         match node {
             Some(node) if entry_type(node.kind).is_some() => exporter.entry(&path, &node)?,

@@ -1,14 +1,15 @@
 //! What an apply would do, for somebody to look at first.
 
-use std::path::PathBuf;
+use std::io;
+use std::path::{Path, PathBuf};
 
 use host::Result;
 
-use super::Change;
 use super::apply::Plan;
 use super::merge::{Action, Item, Merge};
 use super::selection::{Choices, Selection, Take};
 use super::versions::{Visitor, compare};
+use super::{Change, FileVersion};
 use crate::base::XattrDigests;
 use crate::overlay::Overlay;
 use crate::sys::process::Owner;
@@ -73,11 +74,7 @@ impl<'a> Review<'a> {
     /// lower layers have it, and as the merged tree has. Those of a deleted directory are among them.
     pub fn compare(
         &self,
-        mut visit: impl FnMut(
-            &std::path::Path,
-            Option<&super::FileVersion>,
-            Option<&super::FileVersion>,
-        ) -> std::io::Result<()>,
+        mut visit: impl FnMut(&Path, Option<&FileVersion>, Option<&FileVersion>) -> io::Result<()>,
     ) -> Result<()> {
         compare(self.tree, &self.choices, &mut visit as Visitor)
     }
@@ -106,18 +103,14 @@ impl<'a> Review<'a> {
             !matches!(kind, FileType::RegularFile | FileType::Symlink | FileType::Directory)
         };
         let comes_or_goes = kinds.contains(&None) && item.take == Take::Whole;
-        let mut found = vec![
-            (Detail::SpecialFile, kinds.iter().flatten().any(is_special)),
-            (
-                Detail::EmptyDirectory,
-                comes_or_goes && !has_entries && kinds.contains(&Some(FileType::Directory)),
-            ),
-        ];
+        let is_empty_dir =
+            comes_or_goes && !has_entries && kinds.contains(&Some(FileType::Directory));
+        let is_special = kinds.iter().flatten().any(is_special);
+        let mut found =
+            vec![(Detail::SpecialFile, is_special), (Detail::EmptyDirectory, is_empty_dir)];
         if let Some((upper, wanted)) = item.upper.as_ref().zip(item.wanted.as_ref()) {
-            let old = real
-                .filter(|_| kinds[0] == kinds[1])
-                .map(|real| self.merge.attributes_of(real))
-                .transpose()?;
+            let old = real.filter(|_| kinds[0] == kinds[1]);
+            let old = old.map(|real| self.merge.attributes_of(real)).transpose()?;
             // Git has one bit for all three, which follows the owner's.
             let (shown_bits, inherited_bits) =
                 if upper.stat.is_dir() { (0, SETGID) } else { (0o111, 0) };

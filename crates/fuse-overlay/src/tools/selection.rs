@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::path::{Component, Path, PathBuf};
 
-use host::{Result, bail, failure};
+use host::{Result, ensure, failure};
 
 use super::changes::{Changed, changed_nodes};
 use super::{Change, ChangeKind, Context, names_in};
@@ -78,9 +78,11 @@ impl Selection {
     pub(super) fn check(&self, tree: &Tree) -> Result<()> {
         let mut unknown = Vec::new();
         for path in self.paths() {
-            if path.components().any(|it| it == Component::ParentDir) {
-                bail!(InvalidInput, "{path:?} has `..` in it");
-            }
+            ensure!(
+                !path.components().any(|it| it == Component::ParentDir),
+                InvalidInput,
+                "{path:?} has `..` in it"
+            );
             let names: Vec<_> = path.iter().skip(1).map(Into::into).collect();
             let mut merged = Some(tree.root.clone());
             let mut dir_path = PathBuf::from("/");
@@ -239,12 +241,8 @@ fn removed_with(removed: &Changed, position: usize) -> Result<Vec<Choice>> {
         if let Some(before) = stack.lookup(&name.into()).doing("read", &path)? {
             let change = Change { kind: ChangeKind::Deleted, path };
             let changed = Changed { change, node: None, before: Some(before) };
-            inner.push(Choice {
-                changed,
-                take: Take::Nothing,
-                is_inner: true,
-                parent: Some(position),
-            });
+            let parent = Some(position);
+            inner.push(Choice { changed, take: Take::Nothing, is_inner: true, parent });
         }
     }
     Ok(inner)

@@ -3,7 +3,7 @@
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
-use host::{Error, Result, bail, failure};
+use host::{Error, Result, ensure, failure};
 use layer::format::names::{Marker, Namespace};
 
 use super::Context;
@@ -66,10 +66,9 @@ pub(super) fn refuse_misread_markers(
     if has_foreign_whiteout(tree, dir, whiteouts) {
         return Err(written_with_privilege());
     }
-    if ignores_redirect(tree, dir.place()).doing("read", path)? {
-        bail!(PermissionDenied, "{path:?} was renamed by a mount without privilege";
-            "if you trust its user, add -o userxattr");
-    }
+    ensure!(!ignores_redirect(tree, dir.place()).doing("read", path)?, PermissionDenied,
+        "{path:?} was renamed by a mount without privilege";
+        "if you trust its user, add -o userxattr");
     Ok(())
 }
 

@@ -76,14 +76,11 @@ pub(super) fn compare(tree: &Tree, choices: &Choices, visit: Visitor) -> Result<
                 let found = file.with_place(|layer, place| attributes(tree, layer, place))?;
                 FileVersion::new(found, || file.open_data())
             });
-            let new = node
-                .as_ref()
-                .filter(|node| !node.is_dir() && choice.take == Take::Whole)
-                .map(|node| {
-                    let found =
-                        tree.with_place(node, |layer, place| attributes(tree, layer, place))?;
-                    FileVersion::new(found, || tree.data(node))
-                });
+            let new = node.as_ref().filter(|node| !node.is_dir() && choice.take == Take::Whole);
+            let new = new.map(|node| {
+                let found = tree.with_place(node, |layer, place| attributes(tree, layer, place))?;
+                FileVersion::new(found, || tree.data(node))
+            });
             Ok((old.transpose()?.flatten(), new.transpose()?.flatten()))
         };
         if let Some((old, new)) = read().found().doing("read", &change.path)?

@@ -47,11 +47,7 @@ impl Tree {
     }
 
     /// Runs `look` while the node's upper file cannot be renamed or removed.
-    fn with_upper_entry<T>(
-        &self,
-        node: &Node,
-        look: impl FnOnce(Place<'_>) -> Result<T>,
-    ) -> Result<T> {
+    fn with_upper_entry<T>(&self, node: &Node, look: impl FnOnce(Place) -> Result<T>) -> Result<T> {
         let mut opened: Option<(Arc<Node>, Result<Arc<Handle>>)> = None;
         loop {
             let state = node.state();

@@ -84,10 +84,8 @@ impl Tree {
         | Step::Link { to: (dir, _), .. }) = first;
         let saved = &self.table.saved;
         if saved.is_on() {
-            saved.put(
-                dir.id,
-                &NameChange { first: first.record(), second: second.map(Step::record) },
-            );
+            let (first, second) = (first.record(), second.map(Step::record));
+            saved.put(dir.id, &NameChange { first, second });
         }
         NameChangeGuard(saved, dir.id)
     }

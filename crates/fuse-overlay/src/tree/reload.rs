@@ -99,11 +99,8 @@ impl Paused<'_> {
                 .skip(1)
                 .try_fold(tree.root.clone(), |dir, name| dir.directory().ok()?.child(name))
         };
-        for (node, (dir, name)) in outdated
-            .iter()
-            .filter_map(|path| known(path))
-            .filter_map(|it| Some((it.clone(), it.first_link()?)))
-        {
+        let nodes = outdated.iter().filter_map(|path| known(path));
+        for (node, (dir, name)) in nodes.filter_map(|it| Some((it.clone(), it.first_link()?))) {
             tree.disown(&node, &dir, &name, &mut reloaded.stale);
             node.state().left_behind();
             reloaded.gone.extend(node.upper_id().inspect(|&id| tree.forget_upper_inode(id)));

@@ -84,13 +84,8 @@ impl Session {
     fn claim(state_dir: &Arc<Handle>, name: OsString, since: i64) -> Result<Option<Self>> {
         let dir = state_dir.open_dir(&name)?;
         let ours = dir.try_lock()? && dir.stat()?.nlink > 0;
-        Ok(ours.then(|| Self {
-            state_dir: state_dir.clone(),
-            dir,
-            since,
-            name,
-            next_name: 0.into(),
-        }))
+        let (state_dir, next_name) = (state_dir.clone(), 0.into());
+        Ok(ours.then(|| Self { state_dir, dir, since, name, next_name }))
     }
 
     /// Goes on with the session of a server that has died. `dir` still has its lock.

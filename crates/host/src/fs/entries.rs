@@ -121,16 +121,33 @@ impl Handle {
 
     /// Removes `name` and all below it, whatever the depth and the modes.
     pub fn remove_tree(&self, name: &OsStr) -> Result<()> {
-        self.remove_below(name, None, 0)
+        self.remove_tree_but(name, &[])
+    }
+
+    /// EBUSY at a mount, or at a directory with one of the `protected` identities. No file is
+    /// changed but by unlinking.
+    pub fn remove_tree_but(&self, name: &OsStr, protected: &[(u64, u64)]) -> Result<()> {
+        self.remove_below(name, protected, None, 0)
     }
 
     /// What lies too deep moves up into the tree's `top`, which bounds the stack and the
     /// descriptors, and needs no climb through `..`.
-    fn remove_below(&self, name: &OsStr, top: Option<&Top>, depth: u32) -> Result<()> {
+    fn remove_below(
+        &self,
+        name: &OsStr,
+        protected: &[(u64, u64)],
+        top: Option<&Top>,
+        depth: u32,
+    ) -> Result<()> {
         const DEEPEST: u32 = 64;
         match self.unlink(name).found() {
             Err(Errno::ISDIR | Errno::PERM) => {}
             other => return other.map(drop),
+        }
+        // Our own mount may be there, which answers nothing now.
+        if !protected.is_empty() && protected.contains(&self.entry(name).stat_cached()?.identity())
+        {
+            return Err(Errno::BUSY);
         }
         match self.rmdir(name).found() {
             Err(Errno::NOTEMPTY | Errno::EXIST) => {}
@@ -139,7 +156,7 @@ impl Handle {
         let mut dir = self.open_dir(name)?;
         let stat = dir.stat()?;
         if stat.perm & 0o700 != 0o700 {
-            dir.chmod(0o700)?;
+            dir.chmod(stat.perm | 0o700).unless(&[Errno::PERM])?;
             dir = self.open_dir(name)?;
         }
         if let Some(top) = top.filter(|_| depth == DEEPEST) {
@@ -151,7 +168,7 @@ impl Handle {
         let own = Top { dir: &dir, moved: RefCell::default() };
         let names = dir.entries()?.into_iter().map(|entry| entry.name);
         for entry in names.chain(std::iter::from_fn(|| own.moved.borrow_mut().pop())) {
-            dir.remove_below(&entry, top.or(Some(&own)), depth + 1)?;
+            dir.remove_below(&entry, protected, top.or(Some(&own)), depth + 1)?;
         }
         self.rmdir(name).found().map(drop)
     }

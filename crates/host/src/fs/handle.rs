@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{self, AtFlags, CWD, FlockOperation, Gid, Mode, OFlags, Timestamps, Uid};
 
-use super::{Errno, Result, ResultExt, Stat, StatVfs, Timespec, call};
+use super::{Errno, Result, ResultExt, StatVfs, Timespec, call};
 
 /// What a descriptor was opened for. Each level allows all that the one before does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -183,10 +183,6 @@ impl Handle {
         entry.map_or(self.place(), |name| self.entry(name))
     }
 
-    pub fn stat(&self) -> Result<Stat> {
-        self.place().stat()
-    }
-
     /// Reaches the very inode, even a symlink or one without a name.
     pub(super) fn proc_path(&self) -> PathBuf {
         format!("/proc/self/fd/{}", self.fd.as_raw_fd()).into()
@@ -214,11 +210,6 @@ impl Handle {
             Access::Path => fs::utimensat(self, "", &times, AtFlags::EMPTY_PATH),
             _ => fs::futimens(self, &times),
         })
-    }
-
-    /// Undoes what a hidden change did to the times.
-    pub fn restore_times(&self, before: &Stat) -> Result<()> {
-        self.set_times(before.atime, before.mtime)
     }
 
     pub fn statvfs(&self) -> Result<StatVfs> {

@@ -6,7 +6,7 @@ use rustix::fs::{
     AtFlags, StatxAttributes, StatxFlags, StatxTimestamp, UTIME_NOW, UTIME_OMIT, makedev,
 };
 
-use super::{FileType, Place, Result, Timespec, call};
+use super::{FileType, Handle, Place, Result, Timespec, call};
 
 pub const TIME_NOW: Timespec = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
 pub const TIME_UNCHANGED: Timespec = Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT };
@@ -89,6 +89,17 @@ impl Stat {
 
     pub fn may_have_holes(&self) -> bool {
         self.blocks.saturating_mul(512) < self.size
+    }
+}
+
+impl Handle {
+    pub fn stat(&self) -> Result<Stat> {
+        self.place().stat()
+    }
+
+    /// Undoes what a hidden change did to the times.
+    pub fn restore_times(&self, before: &Stat) -> Result<()> {
+        self.set_times(before.atime, before.mtime)
     }
 }
 

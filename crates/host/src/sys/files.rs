@@ -80,14 +80,16 @@ pub fn getxattrat(
             // SAFETY: both strings end in NUL, and the kernel writes at most `size` bytes to
             // `buffer`, which is borrowed for the whole call.
             outcome(unsafe {
+                let (dir, how, size) =
+                    (dir.as_raw_fd(), libc::AT_SYMLINK_NOFOLLOW, size_of::<Args>());
                 libc::syscall(
                     SYS_GETXATTRAT,
-                    dir.as_raw_fd(),
+                    dir,
                     entry.as_ptr(),
-                    libc::AT_SYMLINK_NOFOLLOW,
+                    how,
                     name.as_ptr(),
                     &raw mut args,
-                    size_of::<Args>(),
+                    size,
                 )
             })
         })
@@ -98,14 +100,8 @@ pub fn listxattrat(dir: BorrowedFd<'_>, entry: &OsStr, buffer: &mut [u8]) -> Res
     entry.into_with_c_str(|entry| {
         // SAFETY: the string ends in NUL, and the kernel writes at most `buffer.len()` bytes.
         outcome(unsafe {
-            libc::syscall(
-                SYS_LISTXATTRAT,
-                dir.as_raw_fd(),
-                entry.as_ptr(),
-                libc::AT_SYMLINK_NOFOLLOW,
-                buffer.as_mut_ptr(),
-                buffer.len(),
-            )
+            let (dir, how, size) = (dir.as_raw_fd(), libc::AT_SYMLINK_NOFOLLOW, buffer.len());
+            libc::syscall(SYS_LISTXATTRAT, dir, entry.as_ptr(), how, buffer.as_mut_ptr(), size)
         })
     })
 }
@@ -145,13 +141,14 @@ pub fn clone_mount_read_only(file: BorrowedFd<'_>) -> Result<OwnedFd> {
     let attributes = [MOUNT_ATTR_RDONLY, 0, 0, 0];
     // SAFETY: the path ends in NUL, and `attributes` has the layout of `struct mount_attr`.
     outcome(unsafe {
+        let (mount, size) = (mount.as_raw_fd(), size_of_val(&attributes));
         libc::syscall(
             libc::SYS_mount_setattr,
-            mount.as_raw_fd(),
+            mount,
             c"".as_ptr(),
             itself,
             attributes.as_ptr(),
-            size_of_val(&attributes),
+            size,
         )
     })?;
     Ok(mount)
@@ -163,12 +160,13 @@ pub fn export_handle(file: BorrowedFd<'_>) -> Result<(i32, Vec<u8>)> {
     let mut mount_id = 0_i32;
     // SAFETY: `handle` has the layout of `struct file_handle`, with room for the length it states.
     outcome(unsafe {
+        let (file, handle, mount_id) = (file.as_raw_fd(), &raw mut handle, &raw mut mount_id);
         libc::syscall(
             libc::SYS_name_to_handle_at,
-            file.as_raw_fd(),
+            file,
             c"".as_ptr(),
-            &raw mut handle,
-            &raw mut mount_id,
+            handle,
+            mount_id,
             libc::AT_EMPTY_PATH,
         )
     })?;

@@ -55,10 +55,8 @@ fn open_descriptors() -> Vec<(RawFd, bool)> {
     };
     // SAFETY: F_GETFD only reads a flag. It also weeds out the listing's own descriptor.
     let flagged = candidates.into_iter().map(|fd| (fd, unsafe { libc::fcntl(fd, libc::F_GETFD) }));
-    flagged
-        .filter(|&(fd, flags)| fd > 2 && flags >= 0)
-        .map(|(fd, flags)| (fd, flags == 0))
-        .collect()
+    let open = flagged.filter(|&(fd, flags)| fd > 2 && flags >= 0);
+    open.map(|(fd, flags)| (fd, flags == 0)).collect()
 }
 
 /// The descriptors above stderr but those that `keep` wants, given their number and whether they

@@ -86,12 +86,8 @@ impl Cache {
         }
         let gone = "its layers are no longer in the cache";
         let found = self.load(image.source.as_ref(), Pull::IfMissing, progress).context(gone)?;
-        ensure!(
-            found.image.has_layers_of(image),
-            InvalidInput,
-            "{gone}, and {} is another image by now",
-            image.source
-        );
+        ensure!(found.image.has_layers_of(image), InvalidInput,
+            "{gone}, and {} is another image by now", image.source; "name the image with --image");
         Ok(Unpacked { image: image.clone(), ..found })
     }
 
@@ -220,13 +216,8 @@ impl Cache {
     fn unpack(&self, job: Job, advance: impl Fn(u64) -> io::Result<()> + Send) -> Result<Slot> {
         fs::create_dir(&job.dir)?;
         let expected = Expected { compressed: job.compressed.as_ref(), plain: job.plain.as_ref() };
-        let layer = Layer::unpack(
-            job.content.clone(),
-            &expected,
-            &job.dir.join(FILES),
-            self.owners,
-            advance,
-        )?;
+        let (content, files) = (job.content.clone(), job.dir.join(FILES));
+        let layer = Layer::unpack(content, &expected, &files, self.owners, advance)?;
         if layer.needs_layers_below() {
             return Ok(Slot::Incomplete(Box::new((job, layer))));
         }

@@ -78,13 +78,8 @@ impl Cache {
             // sudo may leave HOME as it was, and that user could swap the layers.
             for parent in root.ancestors().filter(|_| owners == Owners::Real) {
                 if let Ok(found) = parent.metadata() {
-                    ensure!(
-                        found.uid() == us,
-                        PermissionDenied,
-                        "{} belongs to user {}",
-                        parent.display(),
-                        found.uid()
-                    );
+                    ensure!(found.uid() == us, PermissionDenied, "{} belongs to user {}",
+                        parent.display(), found.uid(); "keep the cache elsewhere");
                 }
             }
             DirBuilder::new().recursive(true).mode(0o700).create(root)?;
@@ -95,11 +90,8 @@ impl Cache {
             for part in [LAYERS, SOURCES, KEEPERS, STAGING] {
                 make_private(&root.join(part))?;
                 // The layers hold setuid programs, devices, and directories that anyone may write to.
-                ensure!(
-                    host::privacy::is_private(&root.join(part)),
-                    PermissionDenied,
-                    "its {part} is not this user's alone"
-                );
+                ensure!(host::privacy::is_private(&root.join(part)), PermissionDenied,
+                    "its {part} is not this user's alone"; "remove that directory");
             }
             Ok(Self { root, owners })
         };

@@ -84,11 +84,8 @@ impl Cache {
             }
         }
         let keepers = self.paths_in(KEEPERS)?;
-        let kept: Vec<_> = keepers
-            .iter()
-            .filter_map(|link| read_keeper(link))
-            .flat_map(|it| names_of(&it))
-            .collect();
+        let kept = keepers.iter().filter_map(|link| read_keeper(link));
+        let kept: Vec<_> = kept.flat_map(|it| names_of(&it)).collect();
         let mut layers = Vec::new();
         for dir in self.paths_in(LAYERS)? {
             let name = dir.file_name().unwrap_or_default().to_string_lossy().into_owned();
@@ -147,14 +144,10 @@ impl Cache {
         let has_layer = |memo: Memo| {
             names_of(&memo.image).iter().any(|name| self.root.join(LAYERS).join(name).exists())
         };
-        let memos = self
-            .paths_in(SOURCES)?
-            .into_iter()
-            .filter(|path| !read_json(path).is_some_and(has_layer));
-        let keepers = self
-            .paths_in(KEEPERS)?
-            .into_iter()
-            .filter(|link| matches!(link.try_exists(), Ok(false)) || is_last_link(link));
+        let is_stale = |path: &PathBuf| !read_json(path).is_some_and(has_layer);
+        let memos = self.paths_in(SOURCES)?.into_iter().filter(is_stale);
+        let is_dead = |it: &PathBuf| matches!(it.try_exists(), Ok(false)) || is_last_link(it);
+        let keepers = self.paths_in(KEEPERS)?.into_iter().filter(is_dead);
         for path in memos.chain(keepers) {
             fs::remove_file(&path).or_debug(format_args!("remove {}", path.display()));
         }

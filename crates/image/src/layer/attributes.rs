@@ -8,6 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use host::{Context, Result, bail};
+use layer::format::{Override, names};
 use rustix::fs::{self, AtFlags, Gid, Mode, OFlags, Stat, Timespec, Timestamps, Uid, XattrFlags};
 use rustix::io::Errno;
 use tar::EntryType;
@@ -16,8 +17,8 @@ use crate::archive::Entry;
 
 const RECORD: &str = "user.containers.override_stat";
 const RECORD_PREFIX: &[u8] = b"user.containers.override_";
-const ACCESS_ACL: &[u8] = b"system.posix_acl_access";
-const DEFAULT_ACL: &[u8] = b"system.posix_acl_default";
+const ACCESS_ACL: &[u8] = names::ACCESS_ACL.as_bytes();
+const DEFAULT_ACL: &[u8] = names::DEFAULT_ACL.as_bytes();
 const LONGEST_XATTR: usize = 64 << 10;
 
 /// How a layer keeps what only root could give a file.
@@ -50,11 +51,11 @@ pub fn describe_default(dir: &File, owners: Owners) -> Result<()> {
     }
     // A new upper layer takes its mode from here.
     fs::fchmod(dir, Mode::from_raw_mode(0o755))?;
-    record(dir, "0:0:0755:dir")
+    record(dir, Override { uid: 0, gid: 0, perm: 0o755, kind: fs::FileType::Directory, rdev: 0 })
 }
 
-fn record(file: &File, value: &str) -> Result<()> {
-    match fs::fsetxattr(file, RECORD, value.as_bytes(), XattrFlags::empty()) {
+fn record(file: &File, value: Override) -> Result<()> {
+    match fs::fsetxattr(file, RECORD, &value.encode(), XattrFlags::empty()) {
         Err(Errno::NOTSUP) => bail!(Unsupported,
             "the cache's filesystem has no user xattrs, in which owners are recorded";
             "move the cache to one that has, such as ext4, XFS or btrfs"),
@@ -71,14 +72,14 @@ pub fn describe(file: &File, entry: &Entry, owners: Owners) -> Result<()> {
         fs::fchmod(file, Mode::from_raw_mode(perm))?;
     } else {
         let (perm, kind) = match entry.kind {
-            EntryType::Directory => (perm, "dir".into()),
-            EntryType::Symlink => (0o777, "symlink".into()),
-            EntryType::Fifo => (perm, "pipe".into()),
-            EntryType::Char => (perm, format!("char-{major}-{minor}")),
-            EntryType::Block => (perm, format!("block-{major}-{minor}")),
-            _ => (perm, "file".into()),
+            EntryType::Directory => (perm, fs::FileType::Directory),
+            EntryType::Symlink => (0o777, fs::FileType::Symlink),
+            EntryType::Fifo => (perm, fs::FileType::Fifo),
+            EntryType::Char => (perm, fs::FileType::CharacterDevice),
+            EntryType::Block => (perm, fs::FileType::BlockDevice),
+            _ => (perm, fs::FileType::RegularFile),
         };
-        record(file, &format!("{uid}:{gid}:0{perm:o}:{kind}"))?;
+        record(file, Override { uid, gid, perm, kind, rdev: fs::makedev(major, minor) })?;
     }
     set_xattrs(entry, owners, |name, value| fs::fsetxattr(file, name, value, XattrFlags::empty()))?;
     Ok(set_mtime(file, entry.mtime)?)
@@ -173,12 +174,8 @@ pub fn read_symlink(dir: &File, name: &[u8], owners: Owners) -> Result<Option<Ve
             target => Ok(Some(target?.into_bytes())),
         };
     }
-    let mut file = File::from(fs::openat(
-        dir,
-        name,
-        OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::CLOEXEC,
-        Mode::empty(),
-    )?);
+    let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let mut file = File::from(fs::openat(dir, name, flags, Mode::empty())?);
     let mut record = [0; 64];
     match fs::fgetxattr(&file, RECORD, &mut record) {
         Ok(length) if record[..length].ends_with(b":symlink") => {
@@ -223,7 +220,5 @@ pub fn copy_special(stat: &fs::Stat, dir: &File, name: &[u8]) -> Result<()> {
 pub fn recorded_owner(dir: &Path) -> Option<(u32, u32, u32)> {
     let mut record = [0; 64];
     let length = fs::lgetxattr(dir, RECORD, &mut record).ok()?;
-    let mut fields = str::from_utf8(&record[..length]).ok()?.split(':');
-    let mut number = |radix| u32::from_str_radix(fields.next()?, radix).ok();
-    Some((number(10)?, number(10)?, number(8)?))
+    Override::parse(&record[..length]).ok().map(|it| (it.uid, it.gid, it.perm))
 }

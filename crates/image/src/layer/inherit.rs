@@ -4,13 +4,14 @@
 //! would find its target. In an overlay the topmost directory decides, and no link crosses layers.
 
 use std::collections::HashMap;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use host::{Context, Error, Result};
+use layer::format::names;
 use rustix::fs::{
     AtFlags, FileType, Mode, OFlags, Timespec, fstat, linkat, lstat, mknodat, openat, symlinkat,
 };
@@ -26,13 +27,11 @@ fn exists(path: &Path) -> bool {
 }
 
 fn is_opaque(dir: &Path) -> bool {
-    exists(&dir.join(".wh..wh..opq"))
+    exists(&dir.join(names::OPAQUE_FILE))
 }
 
 fn has_whiteout(dir: &Path, name: &OsStr) -> bool {
-    let mut whiteout = OsString::from(".wh.");
-    whiteout.push(name);
-    exists(&dir.join(whiteout))
+    names::whiteout_file(name).is_some_and(|whiteout| exists(&dir.join(whiteout)))
 }
 
 impl Merged {

@@ -64,10 +64,8 @@ impl Layer {
                 .unpack(&mut archive)
                 .map(|()| (archive.position(), archive.has_end_marker));
             drop(archive);
-            io::Result::Ok((
-                reading.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
-                unpacked,
-            ))
+            let read = reading.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+            io::Result::Ok((read, unpacked))
         })?;
         // Damage explains whatever the unpacker made of it.
         let digest = read?;
@@ -163,22 +161,16 @@ impl Unpacker {
         self.tree.count_entry()?;
         let path = split(&entry.path)?;
         let Some((&name, parent)) = path.split_last() else {
-            ensure!(
-                entry.kind == EntryType::Directory,
-                InvalidInput,
-                "the root must be a directory"
-            );
+            ensure!(entry.kind == EntryType::Directory, InvalidInput,
+                "the root must be a directory"; "build the image again");
             self.tree.leave()?;
             return self.describe_directory(&File::open(self.tree.path())?, entry);
         };
         if let Some(hidden) =
             name.strip_prefix(WHITEOUT).filter(|_| entry.kind != EntryType::Directory)
         {
-            ensure!(
-                !matches!(hidden, b"" | b"." | b".."),
-                InvalidInput,
-                "it is a whiteout for no name"
-            );
+            ensure!(!matches!(hidden, b"" | b"." | b".."), InvalidInput,
+                "it is a whiteout for no name"; "build the image again");
             return self.create_file(parent, name).map(drop);
         }
         let owners = self.tree.owners;
@@ -239,11 +231,9 @@ impl Unpacker {
 
     fn defer(&mut self, bytes: usize) -> Result<()> {
         self.deferred_bytes += bytes + 100;
-        ensure!(
-            self.deferred_bytes <= limits::DEFERRED_BYTES,
-            InvalidInput,
-            "its default ACLs and hard links into other layers pass the limit of 16 MiB"
-        );
+        ensure!(self.deferred_bytes <= limits::DEFERRED_BYTES, InvalidInput,
+            "its default ACLs and hard links into other layers pass the limit of 16 MiB";
+            "squash some of them");
         Ok(())
     }
 
@@ -256,11 +246,8 @@ impl Unpacker {
             self.links_below.push((entry.path.clone(), entry.link.clone()));
             return Ok(());
         };
-        ensure!(
-            !FileType::from_raw_mode(found.st_mode).is_dir(),
-            InvalidInput,
-            "it is a hard link to a directory"
-        );
+        ensure!(!FileType::from_raw_mode(found.st_mode).is_dir(), InvalidInput,
+            "it is a hard link to a directory"; "build the image again");
         // GNU tar writes a file that it was given twice as a link to itself.
         if target.split_last() == Some((&name, parent)) {
             return Ok(());

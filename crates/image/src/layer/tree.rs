@@ -24,18 +24,11 @@ pub const IMPLIED: Timespec = Timespec { tv_sec: 98_142, tv_nsec: 0 };
 pub fn split(path: &[u8]) -> Result<Vec<&[u8]>> {
     let names: Vec<_> =
         path.split(|&byte| byte == b'/').filter(|name| !matches!(*name, b"" | b".")).collect();
-    ensure!(
-        !names.contains(&&b".."[..]),
-        InvalidInput,
-        "{:?} has `..` in it, which could lead out of the layer",
-        String::from_utf8_lossy(path)
-    );
-    ensure!(
-        names.len() <= limits::PATH_DEPTH,
-        InvalidInput,
-        "it is nested past the limit of {}",
-        limits::PATH_DEPTH
-    );
+    ensure!(!names.contains(&&b".."[..]), InvalidInput,
+        "{:?} has `..` in it, which could lead out of the layer", String::from_utf8_lossy(path);
+        "build the image again");
+    ensure!(names.len() <= limits::PATH_DEPTH, InvalidInput, "it is nested past the limit of {}",
+        limits::PATH_DEPTH; "shorten the path in the image");
     Ok(names)
 }
 
@@ -91,11 +84,8 @@ impl Tree {
 
     pub fn count_entry(&mut self) -> Result<()> {
         self.entries += 1;
-        ensure!(
-            self.entries <= limits::ENTRIES,
-            InvalidInput,
-            "the layer passes the limit of 4,000,000 entries"
-        );
+        ensure!(self.entries <= limits::ENTRIES, InvalidInput,
+            "the layer passes the limit of 4,000,000 entries"; "split the layer");
         Ok(())
     }
 
@@ -182,12 +172,9 @@ impl Tree {
                     path.pop();
                     continue;
                 }
-                _ => ensure!(
-                    depth < limits::PATH_DEPTH,
-                    InvalidInput,
-                    "it is nested past the limit of {}",
-                    limits::PATH_DEPTH
-                ),
+                _ => ensure!(depth < limits::PATH_DEPTH, InvalidInput,
+                    "it is nested past the limit of {}", limits::PATH_DEPTH;
+                    "shorten the path in the image"),
             }
             dir = match open_directory(&dir, &*name) {
                 Err(Errno::NOENT) if missing == Missing::Stop => return Ok(None),
@@ -197,11 +184,8 @@ impl Tree {
                         return Ok(None);
                     };
                     symlinks += 1;
-                    ensure!(
-                        symlinks <= limits::SYMLINKS_IN_PATH,
-                        InvalidInput,
-                        "the symlinks on its path form a loop"
-                    );
+                    ensure!(symlinks <= limits::SYMLINKS_IN_PATH, InvalidInput,
+                        "the symlinks on its path form a loop"; "build the image again");
                     if target.starts_with(b"/") {
                         (dir, path, depth) =
                             (open_directory(CWD, &self.root)?, self.root.clone(), 0);

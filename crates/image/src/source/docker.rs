@@ -24,10 +24,8 @@ pub fn read(store: &Store, name: Option<&str>) -> Result<Contents> {
     });
     let image = choose(named.collect(), name)?;
     let layers = image.layers.unwrap_or_default();
-    Contents::new(
-        Blob::named(store, &image.config, config_digest(&image.config)),
-        layers.iter().map(|name| Blob::named(store, name, blob_digest(name))),
-    )
+    let config = Blob::named(store, &image.config, config_digest(&image.config));
+    Contents::new(config, layers.iter().map(|name| Blob::named(store, name, blob_digest(name))))
 }
 
 fn blob_digest(name: &str) -> Option<Digest> {

@@ -141,11 +141,8 @@ impl Blob {
     fn parse<T: DeserializeOwned>(self) -> Result<T> {
         let parse = || {
             let content = self.content?;
-            ensure!(
-                content.len() <= limits::DOCUMENT_BYTES,
-                InvalidInput,
-                "it passes the limit of 8 MiB"
-            );
+            ensure!(content.len() <= limits::DOCUMENT_BYTES, InvalidInput,
+                "it passes the limit of 8 MiB"; "save the image again");
             let (mut input, mut text) =
                 (Digesting::like(self.digest.as_ref(), content)?, Vec::new());
             input.read_to_end(&mut text)?;
@@ -160,29 +157,19 @@ impl Contents {
     fn new(config: Blob, layers: impl ExactSizeIterator<Item = Blob>) -> Result<Self> {
         let count = layers.len();
         ensure!(count > 0, InvalidInput, "it has no layer");
-        ensure!(
-            count <= limits::LAYERS,
-            InvalidInput,
-            "its {count} layers pass the limit of {}",
-            limits::LAYERS
-        );
+        ensure!(count <= limits::LAYERS, InvalidInput, "its {count} layers pass the limit of {}",
+            limits::LAYERS; "squash some of them");
         let label = config.label.clone();
         let config: ImageConfiguration = config.parse()?;
         ensure!(*config.os() == Os::Linux, Unsupported, "it is for {}, not for Linux", config.os());
         if *config.architecture() != Arch::default() {
-            log::warn!(
-                "the image is for {:?}, and this machine is {}",
-                config.architecture().to_string(),
-                Arch::default()
-            );
+            let (theirs, ours) = (config.architecture().to_string(), Arch::default());
+            log::warn!("the image is for {theirs:?}, and this machine is {ours}");
         }
         let digests = config.rootfs().diff_ids();
-        ensure!(
-            digests.len() == count,
-            InvalidInput,
-            "{label} lists {} layers, and its manifest {count}",
-            digests.len()
-        );
+        ensure!(digests.len() == count, InvalidInput,
+            "{label} lists {} layers, and its manifest {count}", digests.len();
+            "save or fetch the image again");
         let pair = |(blob, digest): (Blob, &String)| {
             let digest =
                 digest.parse().with_context(|| format!("{label} has a malformed digest"))?;

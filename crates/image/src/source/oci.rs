@@ -47,11 +47,8 @@ fn names(descriptor: &Descriptor) -> Vec<String> {
 
 /// Each image that can run here, once, with its names.
 fn for_this_machine(listed: &[Descriptor]) -> Result<Vec<(Vec<String>, &Descriptor)>> {
-    ensure!(
-        listed.len() <= limits::INDEX_ENTRIES,
-        InvalidInput,
-        "an index passes the limit of 2,000 entries"
-    );
+    ensure!(listed.len() <= limits::INDEX_ENTRIES, InvalidInput,
+        "an index passes the limit of 2,000 entries"; "save only the image that is needed");
     let is_native = |it: &Platform| *it.os() == Os::Linux && *it.architecture() == Arch::default();
     let mut usable: Vec<_> =
         listed.iter().filter(|it| it.platform().as_ref().is_none_or(is_native)).collect();
@@ -59,12 +56,8 @@ fn for_this_machine(listed: &[Descriptor]) -> Result<Vec<(Vec<String>, &Descript
         let platforms = listed.iter().flat_map(Descriptor::platform).take(20);
         let others: Vec<_> =
             platforms.map(|it| format!("{}/{}", it.os(), it.architecture())).collect();
-        bail!(
-            NotFound,
-            "it has no image for linux/{}, only for {}",
-            Arch::default(),
-            others.join(", ")
-        );
+        bail!(NotFound, "it has no image for linux/{}, only for {}", Arch::default(),
+            others.join(", "); "fetch the one for this machine");
     }
     // The oldest variant of an architecture runs on all of its processors.
     let variant = |it: &Descriptor| it.platform().as_ref().map(|it| it.variant().clone());

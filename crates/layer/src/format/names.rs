@@ -107,10 +107,8 @@ impl Marker {
             b"user.fuseoverlayfs.origin" => return Some((Namespace::User, Origin)),
             other => Namespace::split(other)?,
         };
-        [Opaque, Redirect, Metacopy, Whiteout, Origin, Nlink, Note]
-            .into_iter()
-            .find(|marker| marker.suffix().as_bytes() == suffix)
-            .map(|marker| (space, marker))
+        let mut all = [Opaque, Redirect, Metacopy, Whiteout, Origin, Nlink, Note].into_iter();
+        all.find(|marker| marker.suffix().as_bytes() == suffix).map(|marker| (space, marker))
     }
 }
 

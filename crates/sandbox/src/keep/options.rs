@@ -39,11 +39,8 @@ impl KeptOptions {
             "a keep directory has its own upper and work directory";
             "remove upperdir= and workdir=");
         let lowers = layers.lower_dirs().to_vec();
-        ensure!(
-            lowers.iter().all(|it| it.is_absolute()),
-            InvalidInput,
-            "lowerdir= needs absolute paths here"
-        );
+        ensure!(lowers.iter().all(|it| it.is_absolute()), InvalidInput,
+            "lowerdir= needs absolute paths here"; "start each with /");
         Ok(Self { lowers, others, comments })
     }
 

@@ -85,11 +85,9 @@ impl Account {
             _ if is_us => {}
             // In a namespace inside this one, our own id can have any number.
             _ => {
-                ensure!(
-                    fs::exists("/proc/self/uid_map")?,
-                    Unsupported,
-                    "cannot run as user {uid} while /proc is empty inside"
-                );
+                ensure!(fs::exists("/proc/self/uid_map")?, Unsupported,
+                    "cannot run as user {uid} while /proc is empty inside";
+                    "start the container with `--security-opt systempaths=unconfined`");
                 sys::before_exec(command, move || -> io::Result<()> {
                     // Only then are the files in /proc/self ours.
                     nix::sys::prctl::set_dumpable(true)?;

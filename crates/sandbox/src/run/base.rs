@@ -35,14 +35,9 @@ impl Base {
             user: job.user.unwrap_or(earlier.user),
             no_net: job.no_net.unwrap_or(earlier.no_net),
         };
-        let mut base = Self {
-            options,
-            image: job.image.map(images::load).transpose()?,
-            writable: Vec::new(),
-            limits,
-            cache: None,
-            kept: None,
-        };
+        let image = job.image.map(images::load).transpose()?;
+        let mut base =
+            Self { options, image, writable: Vec::new(), limits, cache: None, kept: None };
         if let Some(kept) = kept {
             base.resume(&kept, &earlier_lowers)?;
             if base.image.is_some() {
@@ -88,10 +83,8 @@ impl Base {
         } else if let Some(old) =
             image.filter(|old| !self.image.as_ref().is_some_and(|new| new.image.has_layers_of(old)))
         {
-            output::warn(format!(
-                "the changes in {dir} were made on another image: {}",
-                old.source
-            ));
+            let source = old.source;
+            output::warn(format!("the changes in {dir} were made on another image: {source}"));
         } else if kept.options.is_some() && self.options.lowers != lowers {
             output::warn(format!("the changes in {dir} were made on other lowers: {lowers:?}"));
         }
@@ -102,11 +95,9 @@ impl Base {
     fn locate(&self, dir: &Path) -> Result<PathBuf> {
         let shown = dir.display();
         if self.options.lowers != [Path::new("/")] {
-            ensure!(
-                dir.is_absolute(),
-                InvalidInput,
-                "with --image or --lower, --overlay takes an absolute path inside, not {shown}"
-            );
+            ensure!(dir.is_absolute(), InvalidInput,
+                "with --image or --lower, --overlay takes an absolute path inside, not {shown}";
+                "start it with /");
             return Ok(dir.into());
         }
         let path = dir.canonicalize().with_context(|| format!("cannot overlay {shown}"))?;

@@ -69,10 +69,8 @@ impl Init<'_> {
         channel.write_all(&[GO])?;
         await_go(channel)?;
 
-        let exits = SignalFd::with_flags(
-            &Signal::SIGCHLD.into(),
-            nix::sys::signalfd::SfdFlags::SFD_CLOEXEC,
-        )?;
+        let flags = nix::sys::signalfd::SfdFlags::SFD_CLOEXEC;
+        let exits = SignalFd::with_flags(&Signal::SIGCHLD.into(), flags)?;
         let spawned = sys::with_signal_mask(&mut command, self.mask).spawn();
         channel.write_all(&[if spawned.is_ok() { GO } else { NOT_STARTED }])?;
         match spawned {

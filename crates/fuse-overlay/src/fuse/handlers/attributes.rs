@@ -46,10 +46,8 @@ impl Handlers {
         let (stat, timeout) =
             (self.tree.getattr_of_version(&call.node), self.attribute_timeout(&call.node));
         call.answer(stat, |reply, stat| {
-            reply.statx(
-                &timeout,
-                &StatxAttr { btime: stat.btime.map(system_time), ..attr(&stat).into() },
-            );
+            let btime = stat.btime.map(system_time);
+            reply.statx(&timeout, &StatxAttr { btime, ..attr(&stat).into() });
         });
     }
 

@@ -84,12 +84,8 @@ impl Serving<'_> {
         BUFFER.with_borrow_mut(|buffer| {
             buffer.resize(buffer.len().max(size), 0);
             let read = || ops::read(&this.tree, &node, offset, &mut buffer[..size]);
-            let count = this.page_cache.read(
-                &mut self.entered,
-                (&node, offset),
-                this.terms().read_ahead,
-                read,
-            );
+            let read_ahead = this.terms().read_ahead;
+            let count = this.page_cache.read(&mut self.entered, (&node, offset), read_ahead, read);
             this.counters.read.add(count.unwrap_or(0) as u64);
             call.answer(count, |reply, count| reply.data(&buffer[..count]));
         });

@@ -125,10 +125,8 @@ impl Handlers {
                     let (caller, waiter) =
                         (convert::caller(request), self.transport.waiter(request));
                     let pages = Guard::default();
-                    handler(
-                        serving,
-                        Call { op, _timer, node, reply, attempt, caller, waiter, pages },
-                    );
+                    let call = Call { op, _timer, node, reply, attempt, caller, waiter, pages };
+                    handler(serving, call);
                 }
                 Err(error) => reply.fail(convert::errno(error)),
             }
@@ -158,11 +156,8 @@ impl Handlers {
 
     /// Sends the reply to a request that has dirtied `bytes`, as late as the throttle asks.
     fn reply_throttled(&self, waiter: Waiter, bytes: u64, reply: impl FnOnce() + Send + 'static) {
-        self.transport.held.hold(
-            waiter,
-            self.overlay.durability.writeback().throttle(bytes),
-            reply,
-        );
+        let delay = self.overlay.durability.writeback().throttle(bytes);
+        self.transport.held.hold(waiter, delay, reply);
     }
 
     /// For a change of attributes, whose copy-up may have added to the backlog.

@@ -83,12 +83,7 @@ impl PageCache {
         Ok(())
     }
 
-    pub(super) fn begin_write(
-        &self,
-        entered: &mut Entered<'_>,
-        node: &Node,
-        write: Write,
-    ) -> Guard {
+    pub(super) fn begin_write(&self, entered: &mut Entered, node: &Node, write: Write) -> Guard {
         if write.path != WritePath::Direct {
             let is_dirty = write.path == WritePath::DirtyPages;
             let _under_way = is_dirty.then(|| self.dirty.write_begins(node.id));

@@ -174,10 +174,8 @@ impl Readers {
         self.watchdog_sleeps.store(true, SeqCst);
         if self.serving() == 0 && self.taken_up() == seen {
             // Without events, the device reports only the end of the connection.
-            let mut watched = [
-                PollFd::new(&device, PollFlags::empty()),
-                PollFd::new(&self.wake_watchdog, PollFlags::IN),
-            ];
+            let wake = PollFd::new(&self.wake_watchdog, PollFlags::IN);
+            let mut watched = [PollFd::new(&device, PollFlags::empty()), wake];
             // After an error, or with nothing to read, the next tick looks again.
             poll(&mut watched, None).ok();
             rustix::io::read(&self.wake_watchdog, &mut [0; 8]).ok();

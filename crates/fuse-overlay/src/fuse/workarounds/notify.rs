@@ -18,12 +18,7 @@ pub fn resend(device: BorrowedFd<'_>) -> io::Result<()> {
 }
 
 /// Puts the first `length` bytes of `buffer` in the kernel's cache, as the start of the file `id`.
-pub fn store(
-    device: BorrowedFd<'_>,
-    id: u64,
-    buffer: &RevocableBuffer,
-    length: usize,
-) -> Result<()> {
+pub fn store(device: BorrowedFd, id: u64, buffer: &RevocableBuffer, length: usize) -> Result<()> {
     buffer.send(device, &store_header(id, 0, length), length)
 }
 

@@ -104,11 +104,8 @@ pub fn set_attributes(
     for (name, entries) in Wanted::ACLS.into_iter().zip(&wanted.unnamed_entries) {
         if let (Unnamed::Known(entries), Some(outside)) = (entries, outside) {
             let add = || {
-                outside.set_acl(
-                    file.place(),
-                    name,
-                    &acl::with_entries(&outside.acl(file.place(), name)?, perm, entries),
-                )
+                let acl = acl::with_entries(&outside.acl(file.place(), name)?, perm, entries);
+                outside.set_acl(file.place(), name, &acl)
             };
             lost.acl |= is_refused(add())?;
         }

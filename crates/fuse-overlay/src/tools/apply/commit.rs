@@ -155,10 +155,8 @@ impl Commit<'_, '_> {
             self.last_dir = Some((parent, pin.map(|pin| Arc::new((dir, pin)))));
         }
         self.done.real_dirs.insert(parent);
-        Ok(Spot::Real(
-            item.real_path.clone(),
-            self.last_dir.as_ref().and_then(|(_, held)| held.clone()),
-        ))
+        let held = self.last_dir.as_ref().and_then(|(_, held)| held.clone());
+        Ok(Spot::Real(item.real_path.clone(), held))
     }
 
     fn staged(&self, prepared: &Prepared, name: &std::ffi::OsStr) -> Spot {
@@ -191,10 +189,8 @@ impl Commit<'_, '_> {
         let (top, (dir, name)) = (self.attempt.top, self.attempt.open_spot(spot)?);
         let (now, planned) = (top.stat(dir.entry(&name))?, &planned.stat);
         let may_have_new_ctime = now.is_dir() || now.nlink > 1 || planned.nlink > 1;
-        unless_changed(
-            top.fingerprint(&now) == top.fingerprint(planned)
-                && (may_have_new_ctime || now.ctime == planned.ctime),
-        )
+        let is_same = top.fingerprint(&now) == top.fingerprint(planned);
+        unless_changed(is_same && (may_have_new_ctime || now.ctime == planned.ctime))
     }
 
     /// Takes away a whiteout that has the name.
@@ -283,10 +279,8 @@ impl Commit<'_, '_> {
         if let Some(old) =
             item.replaced_attributes.as_ref().filter(|_| item.action != Action::MakeDir)
         {
-            let (now, xattrs) = (
-                attempt.top.stat(dir.place())?,
-                crate::base::XattrDigests::of(&attempt.top.xattrs(dir.place())?),
-            );
+            let now = attempt.top.stat(dir.place())?;
+            let xattrs = crate::base::XattrDigests::of(&attempt.top.xattrs(dir.place())?);
             unless_changed(
                 (now.perm, now.uid, now.gid, xattrs) == (old.perm, old.uid, old.gid, old.digests()),
             )?;

@@ -15,7 +15,6 @@ mod guard;
 mod order;
 mod permit;
 mod plan;
-mod prune;
 mod records;
 mod retire;
 mod seal;
@@ -29,7 +28,7 @@ use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 pub use guard::SharedLower;
-use host::{Error, Result, bail, failure};
+use host::{Error, Result, bail, ensure, failure};
 use layer::{Cursor, DirLayer};
 use order::Step;
 pub(super) use plan::Plan;
@@ -109,10 +108,8 @@ impl From<Error> for Failure {
 /// What only a mounted overlay has to refuse.
 pub fn check_live_apply(overlay: &Overlay) -> Result<()> {
     let upper = overlay.tree.writable().map_err(|_| read_only())?;
-    if overlay.shares_upper() {
-        bail!(InUse, "another mount is using the upper layer";
-            "unmount that one, and close its files");
-    }
+    ensure!(!overlay.shares_upper(), InUse, "another mount is using the upper layer";
+        "unmount that one, and close its files");
     let session = upper.session.get().map_err(cannot_write_workdir)?;
     let state_dir = session.state_dir.place().describe();
     let layers = [upper.layer.root.place().describe(), state_dir.with_file_name("")];
@@ -206,11 +203,7 @@ fn apply_paused(
 }
 
 impl Attempt<'_> {
-    fn run(
-        &mut self,
-        movable: Movable,
-        outdated: &mut Vec<PathBuf>,
-    ) -> std::result::Result<Applied, Failure> {
+    fn run(&mut self, movable: Movable, outdated: &mut Vec<PathBuf>) -> Result<Applied, Failure> {
         let mut done = undo::Done::default();
         let staged = self.stage(movable);
         let committed = staged.and_then(|losses| self.commit(&mut done).map(|()| losses));

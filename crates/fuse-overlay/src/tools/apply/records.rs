@@ -59,12 +59,8 @@ impl Attempt<'_> {
                 (self.prepared.get(&at), item.is_carried || item.renamed_from.is_some());
             let final_key = is_moved.then(|| PathKey::of(&item.path));
             let unchanged = self.base_record(item).zip(final_key);
-            records.extend(unchanged.map(|(it, key)| Record {
-                key,
-                role: Role::Expected,
-                copy: 0,
-                ..it
-            }));
+            let expect = |(it, key)| Record { key, role: Role::Expected, copy: 0, ..it };
+            records.extend(unchanged.map(expect));
             let is_vacated = match prepared.map(|it| (&it.new, &self.stagings[it.staging])) {
                 _ if item.upper.is_none() => item.take == Take::Whole,
                 Some((Some(_), staging)) => {
@@ -102,11 +98,8 @@ impl Attempt<'_> {
                 continue;
             };
             if !now.is_dir() && self.top.fingerprint(&now) == item.fingerprint {
-                records.push(Record {
-                    role: Role::Base,
-                    lower: Some(Version::of(&now, true)),
-                    ..record
-                });
+                let lower = Some(Version::of(&now, true));
+                records.push(Record { role: Role::Base, lower, ..record });
             }
         }
         self.append(&records)
@@ -143,11 +136,8 @@ impl Attempt<'_> {
         }
         let kept = contents.records.into_iter().filter(|record| keys.contains(&record.key));
         durability.discard_baseline();
-        baseline.rewrite(
-            self.upper,
-            contents.header.ok_or(Errno::IO)?,
-            &Vec::from_iter(kept.chain(renewed)),
-        )
+        let header = contents.header.ok_or(Errno::IO)?;
+        baseline.rewrite(self.upper, header, &Vec::from_iter(kept.chain(renewed)))
     }
 
     /// Tells a mount that goes on which real entries are the apply's own work.
@@ -155,11 +145,8 @@ impl Attempt<'_> {
         let (tree, items) = (self.merge.tree, &self.merge.items);
         let (sightings, root) = (&tree.caches.sightings, tree.layers.lowers.root());
         let is_gone = |item: &&Item| item.upper.is_none() && item.take == Take::Whole;
-        items
-            .iter()
-            .filter(is_gone)
-            .flat_map(|item| &item.real)
-            .for_each(|it| sightings.removed(&it.lower));
+        let gone = items.iter().filter(is_gone).flat_map(|item| &item.real);
+        gone.for_each(|it| sightings.removed(&it.lower));
         let replaced = items.iter().filter(|item| item.is_taken() && item.is_changed);
         replaced
             .filter_map(Item::real_in_top)
@@ -180,19 +167,11 @@ impl Attempt<'_> {
             let new =
                 prepared.and_then(|it| it.new.as_ref()).map(|(_, new)| self.top.fingerprint(new));
             if stat.is_dir() || new == Some(self.top.fingerprint(&stat)) {
-                sightings.applied(
-                    root.top(),
-                    (dir, name),
-                    &stat,
-                    prepared.and_then(|it| it.content),
-                );
+                let content = prepared.and_then(|it| it.content);
+                sightings.applied(root.top(), (dir, name), &stat, content);
             }
-            if let Some(stack) = item
-                .real
-                .as_ref()
-                .and_then(|it| it.lower.dir())
-                .filter(|_| item.action == Action::RenameDir)
-            {
+            let stack = item.real.as_ref().and_then(|it| it.lower.dir());
+            if let Some(stack) = stack.filter(|_| item.action == Action::RenameDir) {
                 sightings.renamed(stack.top(), (dir, name));
             }
         }

@@ -37,11 +37,9 @@ impl Attempt<'_> {
         for item in self.merge.items.iter().filter(|item| item.is_conflict) {
             if let Some(old) = &item.replaced_attributes {
                 let (path, names) = (item.real_home(), Vec::from_iter(old.xattrs.keys()));
+                let (perm, owner) = (old.perm, format!("{}:{}", old.uid, old.gid));
                 log::warn!(
-                    "{path:?} had the mode {:o}, the owner {}:{} and the xattrs {names:?}",
-                    old.perm,
-                    old.uid,
-                    old.gid
+                    "{path:?} had the mode {perm:o}, the owner {owner} and the xattrs {names:?}"
                 );
             }
         }
@@ -110,10 +108,8 @@ impl Attempt<'_> {
         if has_pending_change || marks.opaque || marks.redirect.is_some() {
             return Ok(false);
         }
-        Ok(upper
-            .in_dir(&dir, || dir.rmdir(name))
-            .unless(&[Errno::NOTEMPTY, Errno::EXIST])?
-            .is_some())
+        let removed = upper.in_dir(&dir, || dir.rmdir(name));
+        Ok(removed.unless(&[Errno::NOTEMPTY, Errno::EXIST])?.is_some())
     }
 
     pub(super) fn restore_upper_times(&self, dirs: &BTreeSet<usize>) -> sys::Result<()> {

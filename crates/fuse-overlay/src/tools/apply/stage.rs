@@ -186,13 +186,8 @@ impl Attempt<'_> {
                         .stat(file.place())
                         .map(|it| self.top.fingerprint(&it) == anchor.fingerprint)
                 };
-                match file
-                    .as_ref()
-                    .map(is_intact)
-                    .transpose()
-                    .doing("read", &anchor.real_path)?
-                    .zip(file)
-                {
+                let is_intact = file.as_ref().map(is_intact).transpose();
+                match is_intact.doing("read", &anchor.real_path)?.zip(file) {
                     Some((true, file)) => file,
                     _ => return Err(Failure::Conflict(anchor.real_path.clone())),
                 }
@@ -325,11 +320,8 @@ impl Attempt<'_> {
             }
             let Some(real) = item.real_in_top() else { continue };
             if item.action == Action::RenameDir {
-                entries.push(JournalEntry::Rename {
-                    path,
-                    real_path,
-                    inode: inode_key(&real.stat),
-                });
+                let inode = inode_key(&real.stat);
+                entries.push(JournalEntry::Rename { path, real_path, inode });
                 continue;
             }
             let new = prepared.new.as_ref().map_or(0, |(_, stat)| self.top.fingerprint(stat));
@@ -338,12 +330,8 @@ impl Attempt<'_> {
                 (prepared.slot.clone(), Path::new(self.stagings[prepared.staging].session.name()));
             let staging = Some(prepared.staging as u64);
             let mut add = |staging, slot| {
-                entries.push(JournalEntry::Slot {
-                    staging,
-                    slot,
-                    path: real_path.clone(),
-                    disposable,
-                })
+                let path = real_path.clone();
+                entries.push(JournalEntry::Slot { staging, slot, path, disposable })
             };
             match &prepared.new {
                 Some((Source::Upper, stat)) => {

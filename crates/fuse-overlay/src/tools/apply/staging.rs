@@ -53,14 +53,9 @@ impl Attempt<'_> {
             && root.is_some_and(|it| permit::check_writable(it).is_ok());
         let host = if suits_root { 0 } else { container };
         let staging = self.open_staging(host, key).map_err(|errno| {
-            Error::io(
-                format!(
-                    "cannot write to {:?} in the lower layer",
-                    self.merge.items[host].real_home()
-                ),
-                errno,
-            )
-            .remedy("apply needs write access there, and room on its disk")
+            let path = self.merge.items[host].real_home();
+            Error::io(format!("cannot write to {path:?} in the lower layer"), errno)
+                .remedy("apply needs write access there, and room on its disk")
         })?;
         self.stagings.push(staging);
         Ok(self.stagings.len() - 1)
@@ -87,11 +82,8 @@ impl Attempt<'_> {
             Guarantee::Journal => key.1 != upper_root.dev,
             Guarantee::OrderedMetadata | Guarantee::Unordered => true,
         };
-        let lower = Upper::new(
-            DirLayer { layer: Arc::new(layer), root: Arc::new(root) },
-            Arc::new(session.clone().into()),
-            abilities,
-        );
+        let layer = DirLayer { layer: Arc::new(layer), root: Arc::new(root) };
+        let lower = Upper::new(layer, Arc::new(session.clone().into()), abilities);
         let is_beside_upper = key == (upper_root.mount, upper_root.dev);
         let dir = Arc::new(session.dir.open_dir(OsStr::new("."))?);
         Ok(Staging { key, host, lower, session, dir, is_beside_upper, needs_fsync })

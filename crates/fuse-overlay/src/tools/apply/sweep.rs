@@ -9,7 +9,6 @@ use std::sync::Arc;
 use host::{Error, Result};
 use layer::{AsPlace, Cursor, DirLayer};
 
-use super::prune::prune;
 use super::staging::{OWN_PREFIX, STAGING_DIR, Staging};
 use super::widen::{self, with_rights};
 use crate::overlay::Overlay;
@@ -40,12 +39,8 @@ pub fn fingerprint(layer: &DirLayer, dir: &Handle, name: &OsStr) -> sys::Result<
             for entry in dir.entries()? {
                 let stat = layer.stat(dir.entry(&entry.name))?;
                 sum = sum.wrapping_add(layer.fingerprint(&stat));
-                sum = sum.wrapping_add(crate::base::name_fingerprint(
-                    layer,
-                    &above,
-                    &entry.name,
-                    &stat,
-                ));
+                let name = crate::base::name_fingerprint(layer, &above, &entry.name, &stat);
+                sum = sum.wrapping_add(name);
                 waiting.extend(stat.is_dir().then(|| path.join(entry.name)));
             }
         }
@@ -154,7 +149,7 @@ impl Sweep<'_> {
             entry == *name || !entry.as_encoded_bytes().starts_with(OWN_PREFIX.as_bytes())
         };
         for entry in shared.entries()?.iter().filter(|entry| is_ours(&entry.name)) {
-            prune(Slot { dir: &shared, name: &entry.name }, hidden)?;
+            shared.remove_tree_but(&entry.name, hidden)?;
         }
         let removed = with_rights(self.journal, &[(host, [path; 2])], || host.rmdir(staging));
         if removed.unless(&[Errno::NOTEMPTY, Errno::EXIST])?.is_none() {
@@ -199,10 +194,8 @@ impl Sweep<'_> {
                 let all = state_dir.ensure_dir(OsStr::new(SAVED_DIR))?;
                 let mut names = (1..).map(|number| OsString::from(format!("apply.{number}")));
                 let made = names.find_map(|it| {
-                    all.mkdir(&it, 0o700)
-                        .unless(&[Errno::EXIST])
-                        .transpose()
-                        .map(|made| made.map(|()| it))
+                    let made = all.mkdir(&it, 0o700).unless(&[Errno::EXIST]);
+                    made.transpose().map(|made| made.map(|()| it))
                 });
                 let dir = all.open_dir(&made.ok_or(Errno::NOSPC)??)?;
                 [&all, &**state_dir]
@@ -251,12 +244,8 @@ impl Sweep<'_> {
         stat.perm |= if stat.is_dir() { 0o700 } else { 0 };
         let file = from.place().open(if stat.is_file() { Access::Read } else { Access::Path })?;
         let place = file.place();
-        let original = Original {
-            layer: self.top,
-            place: place.as_place(),
-            stat,
-            data: stat.is_file().then_some(&file),
-        };
+        let data = stat.is_file().then_some(&file as _);
+        let original = Original { layer: self.top, place: place.as_place(), stat, data };
         let temp = self.upper.copy(&self.overlay.tree.caches.fds, &original, |_| Ok(()))?.temp;
         if temp.stat.is_file() {
             temp.handle.fsync()?;

@@ -79,11 +79,7 @@ impl Attempt<'_> {
     }
 
     /// Runs `change` on a real name, with the right to write to its directory.
-    pub(super) fn change_real<T>(
-        &self,
-        spot: &Spot,
-        change: impl Fn(Slot<'_>) -> Result<T>,
-    ) -> Result<T> {
+    pub fn change_real<T>(&self, spot: &Spot, change: impl Fn(Slot) -> Result<T>) -> Result<T> {
         let ((dir, name), path) =
             (self.open_spot(spot)?, spot.path().parent().unwrap_or(spot.path()));
         with_rights(self.journal, &[(&dir, [path; 2])], || change(Slot { dir: &dir, name: &name }))

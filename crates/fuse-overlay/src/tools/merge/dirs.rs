@@ -74,12 +74,8 @@ impl Merge<'_> {
                     |&it: &usize| is_unsure || base.is_some_and(|base| base[it] != real[it]);
                 let wanted = now.clone().changed_by(upper, &initial);
                 let replaced = Some(now).filter(|_| !changes.is_empty());
-                (
-                    Some(wanted),
-                    replaced,
-                    !changes.is_empty() || has_new_time,
-                    changes.iter().any(clashes),
-                )
+                let is_changed = !changes.is_empty() || has_new_time;
+                (Some(wanted), replaced, is_changed, changes.iter().any(clashes))
             }
             _ => {
                 // Unless the run has changed it, a directory that the user has removed stays away.

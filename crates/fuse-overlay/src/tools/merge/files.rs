@@ -86,10 +86,8 @@ impl Merge<'_> {
         let (mut files, mut first_names) = (BTreeMap::<_, Vec<_>>::new(), HashMap::new());
         for (at, item) in self.items.iter().enumerate() {
             if let Some(stat) = item.upper_stat().filter(|stat| !stat.is_dir()) {
-                files
-                    .entry(*first_names.entry(stat.identity()).or_insert(at))
-                    .or_default()
-                    .push(at);
+                let first = *first_names.entry(stat.identity()).or_insert(at);
+                files.entry(first).or_default().push(at);
             }
         }
         let mut anchors = HashSet::new();

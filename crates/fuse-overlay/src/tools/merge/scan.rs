@@ -131,12 +131,7 @@ impl Merge<'_> {
         self.entry_with(self.upper.stat(place)?, place, marks)
     }
 
-    fn entry_with(
-        &self,
-        stat: Stat,
-        place: sys::Place<'_>,
-        marks: Marks,
-    ) -> sys::Result<UpperEntry> {
+    fn entry_with(&self, stat: Stat, place: sys::Place, marks: Marks) -> sys::Result<UpperEntry> {
         let xattrs = self.upper.xattrs(place)?;
         Ok(UpperEntry { stat, marks, digests: XattrDigests::of(&xattrs), xattrs, data: None })
     }

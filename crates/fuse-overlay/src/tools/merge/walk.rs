@@ -241,13 +241,8 @@ impl Walk<'_, '_> {
         let is_emptied = item.stack().is_some() && !self.origins.contains(&item.real_path);
         let (item, hidden_at) = (self.push(item), spot.hidden_at);
         if is_emptied {
-            self.waiting.push(Visit {
-                item,
-                scanned: None,
-                hides_all: true,
-                is_fresh: false,
-                hidden_at,
-            });
+            let (hides_all, is_fresh) = (true, false);
+            self.waiting.push(Visit { item, scanned: None, hides_all, is_fresh, hidden_at });
         }
         Ok(item)
     }

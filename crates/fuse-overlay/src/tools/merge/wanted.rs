@@ -10,7 +10,7 @@ use super::{Item, Merge, UpperEntry};
 use crate::base::{Initial, XattrDigests};
 use crate::lower::LowerEntry;
 use crate::sys::process::{self, Owner};
-use crate::sys::{FileType, Result, SETGID};
+use crate::sys::{FileType, Result, SETGID, Stat};
 
 /// What an entry has that this user namespace cannot name.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -45,15 +45,8 @@ impl Wanted {
     fn of_upper(upper: &UpperEntry) -> Self {
         let (stat, xattrs) = (upper.stat, upper.xattrs.clone());
         let (needs_owner, needs_xattrs) = (true, !xattrs.is_empty());
-        Self {
-            perm: stat.perm,
-            uid: stat.uid,
-            gid: stat.gid,
-            xattrs,
-            needs_owner,
-            needs_xattrs,
-            ..Self::default()
-        }
+        let Stat { perm, uid, gid, .. } = stat;
+        Self { perm, uid, gid, xattrs, needs_owner, needs_xattrs, ..Self::default() }
     }
 
     pub fn digests(&self) -> XattrDigests {
