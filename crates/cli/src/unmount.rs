@@ -52,7 +52,7 @@ pub fn run(args: Args) -> Result<()> {
             return unmount(&daemon).and_then(|()| wait_for(daemon, deadline));
         }
         unmount(&daemon)?;
-        flushed.unwrap_or_else(|error| output::warn(error));
+        flushed.unwrap_or_else(output::warn);
         Ok(())
     };
     match client::find(&args.mountpoint, patience)? {

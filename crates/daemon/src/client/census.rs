@@ -209,7 +209,7 @@ impl Census {
         })?;
         failures.sort_by_key(|error| error.kind() != ErrorKind::TimedOut);
         let last = failures.pop();
-        failures.iter().for_each(|error| output::error(error));
+        failures.iter().for_each(output::error);
         last.map_or(Ok(()), Err)
     }
 }

@@ -8,7 +8,6 @@ mod mountpoint;
 mod selected;
 mod status;
 mod tools;
-mod traffic;
 
 use std::os::fd::OwnedFd;
 use std::path::{Component, Path, PathBuf};
@@ -21,8 +20,7 @@ use host::{Context, Error, ErrorKind, Result, ensure, failure};
 pub use mountpoint::Mountpoint;
 use parking_lot::{RwLock, RwLockReadGuard};
 pub use selected::Selected;
-pub use status::{Layout, State, Status};
-pub use traffic::Traffic;
+pub use status::{Layout, State, Status, Traffic};
 use writeback::{Barrier, Budget};
 
 use crate::fuse::{Root, Server};

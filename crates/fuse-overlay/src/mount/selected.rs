@@ -37,10 +37,7 @@ impl Layers {
 impl Selected<'_> {
     fn read<T>(&self, look: impl FnOnce(&Overlay) -> Result<T>) -> Result<T> {
         match self.source {
-            Source::Mount(mount) => {
-                let _lowers = mount.open_lowers()?;
-                mount.flush_cache().and_then(|()| look(&mount.overlay))
-            }
+            Source::Mount(mount) => mount.read(look),
             Source::Layers(layers) => look(&*layers.read()?),
         }
     }

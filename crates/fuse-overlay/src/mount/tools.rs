@@ -5,6 +5,7 @@ use std::io::Write;
 use host::{Context, Result, bail};
 
 use super::Mount;
+use crate::overlay::Overlay;
 use crate::tools::{self, Applied, Change, Request, Review, Selection, SharedLower, Usage};
 
 impl Mount {
@@ -12,9 +13,13 @@ impl Mount {
     ///
     /// A file that was copied up and is still the same is no change, and the root is never one.
     pub fn changes(&self) -> Result<Vec<Change>> {
+        self.read(|overlay| tools::changes(&overlay.tree))
+    }
+
+    /// Runs `look` once the layers have all that the kernel had cached.
+    pub(super) fn read<T>(&self, look: impl FnOnce(&Overlay) -> Result<T>) -> Result<T> {
         let _lowers = self.open_lowers()?;
-        self.flush_cache()?;
-        tools::changes(&self.overlay.tree)
+        self.flush_cache().and_then(|()| look(&self.overlay))
     }
 
     /// Writes the [changes](Self::changes) as an OCI layer: a tar archive, not compressed.
@@ -22,9 +27,7 @@ impl Mount {
     /// Mtimes after `latest_mtime`, in seconds since 1970, are written as that time. The same
     /// changes then give the same bytes.
     pub fn export(&self, mut out: impl Write, latest_mtime: Option<i64>) -> Result<()> {
-        let _lowers = self.open_lowers()?;
-        self.flush_cache()?;
-        tools::export(&self.overlay.tree, &mut out, latest_mtime)
+        self.read(|overlay| tools::export(&overlay.tree, &mut out, latest_mtime))
     }
 
     /// Folds the upper layer into the topmost lower one, durably. The upper ends up empty, and the
@@ -61,15 +64,11 @@ impl Mount {
         self.plan_apply_of(&Selection::default(), shared)
     }
 
-    pub(super) fn plan_apply_of(
-        &self,
-        selection: &Selection,
-        shared: SharedLower,
-    ) -> Result<Vec<Change>> {
-        let _lowers = self.open_lowers()?;
-        self.flush_cache()?;
-        tools::check_live_apply(&self.overlay)?;
-        let merge = Request::new(selection, shared, Usage::Mounted).rehearse(&self.overlay)?;
-        Ok(Review::of(merge, selection)?.changes())
+    pub(super) fn plan_apply_of(&self, of: &Selection, shared: SharedLower) -> Result<Vec<Change>> {
+        self.read(|overlay| {
+            tools::check_live_apply(overlay)?;
+            let merge = Request::new(of, shared, Usage::Mounted).rehearse(overlay)?;
+            Ok(Review::of(merge, of)?.changes())
+        })
     }
 }

@@ -101,15 +101,11 @@ impl Layers {
         self.plan_apply_of(&Selection::default(), shared)
     }
 
-    pub(crate) fn plan_apply_of(
-        &self,
-        selection: &Selection,
-        shared: SharedLower,
-    ) -> Result<Vec<Change>> {
+    pub(crate) fn plan_apply_of(&self, of: &Selection, shared: SharedLower) -> Result<Vec<Change>> {
         let overlay = self.read()?;
-        let merge = self.request(selection, shared).rehearse(&overlay)?;
+        let merge = self.request(of, shared).rehearse(&overlay)?;
         self.refuse_if_served()?;
-        Ok(Review::of(merge, selection)?.changes())
+        Ok(Review::of(merge, of)?.changes())
     }
 
     /// Rewrites the upper layer so that any overlay shows the same tree: renamed directories and
