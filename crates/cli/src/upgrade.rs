@@ -1,7 +1,6 @@
 //! `tricklefs upgrade`
 
 use std::io::Write;
-use std::path::PathBuf;
 
 use daemon::client::{self, Daemon, Report};
 use host::Result;
