@@ -96,13 +96,14 @@ fn root_says_nothing_to_a_socket_that_a_user_only_links_to() {
 }
 
 #[test]
-fn a_daemon_with_another_protocol_is_listed_and_asked_for_nothing_else() {
+fn a_daemon_with_another_protocol_can_be_synced_and_is_asked_for_nothing_new() {
     in_layers(Sandbox::new().user(User::Root), || {
         let mut report = some_report();
         (report["protocol"], report["version"]) = (0.into(), "0.1.0".into());
         claim(&testers_socket(1, "1"), report);
         assert_eq!(status("")[0]["version"], "0.1.0");
-        refused(&mut command("sync --all"), 1, "run `tricklefs upgrade`, or remount");
+        ok("sync --all");
+        refused(&mut command("tune --all"), 1, "run `tricklefs upgrade`, or remount");
     });
 }
 

@@ -54,7 +54,9 @@ impl Daemon {
         silence: Option<Duration>,
         mut on_progress: impl FnMut(Backlog) -> Result<()>,
     ) -> Result<T> {
-        self.check_protocol()?;
+        if !matches!(request, Request::Sync | Request::FlushCache | Request::Unmount { .. }) {
+            self.check_protocol()?;
+        }
         let mut outcome = exchange(&self.socket, request, silence, &mut on_progress);
         // A restart in between does not change what these requests mean.
         let may_repeat = matches!(request, Request::Sync | Request::Tune(_) | Request::Refresh(_));
@@ -76,7 +78,7 @@ impl Daemon {
 
     pub(super) fn check_protocol(&self) -> Result<()> {
         ensure!(self.report.protocol == PROTOCOL, Unsupported,
-            "its daemon is of version {}, and speaks another protocol", self.report.version;
+            "its daemon is another version of tricklefs";
             "run `tricklefs upgrade`, or remount");
         Ok(())
     }

@@ -19,8 +19,8 @@ use writeback::Budget;
 use crate::container::Container;
 use crate::settings::History;
 
-/// Raise it with each change to a message. A command asks a daemon with another number only for its
-/// status and for an upgrade, so those two requests never change.
+/// Raise it with each change to a message. The requests that it takes to upgrade or to remount never
+/// change, and a command sends no other to a daemon with another number.
 pub const PROTOCOL: u32 = 1;
 /// Well above the longest command line.
 pub const LONGEST_REQUEST: u32 = 64 << 20;
