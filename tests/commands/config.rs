@@ -76,6 +76,11 @@ fn an_unknown_key_warns_and_a_broken_file_stops_the_mount() {
             configure(USER, text);
             refused(&mut mount(), 0, &format!("{USER}{warning}"));
             assert!(ok("status merged").contains(warning));
+            let report: Value = serde_json::from_str(&ok("doctor --json")).unwrap();
+            let findings = report["configuration"].as_array().unwrap();
+            let finding = findings.iter().find(|it| it["verdict"] == "limit").unwrap();
+            let remedy = finding["remedy"].as_str().unwrap();
+            assert!(remedy.starts_with(warning.split_once("; ").unwrap().1), "{remedy}");
             ok("unmount --wait merged");
         }
         for (text, reason) in [

@@ -151,7 +151,8 @@ fn walk(
 ) -> io::Result<()> {
     let kind = FileType::from_raw_mode(statat(dir, name, AtFlags::SYMLINK_NOFOLLOW)?.st_mode);
     if kind.is_dir() {
-        let child = openat(dir, name, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+        let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let child = openat(dir, name, flags, Mode::empty())?;
         for entry in Dir::read_from(&child)?.collect::<Result<Vec<_>, _>>()? {
             let name = OsStr::from_bytes(entry.file_name().to_bytes());
             if name != "." && name != ".." {

@@ -101,7 +101,8 @@ pub fn parse(lists: &[OsString]) -> Result<Options> {
 
 /// Also prints the warnings.
 fn configured(config: &Config, lists: &[OsString]) -> Result<Setup> {
-    let (mut options, mut warnings) = (Options::new(), config.warnings.clone());
+    let mut options = Options::new();
+    let mut warnings: Vec<_> = config.warnings.iter().map(ToString::to_string).collect();
     warnings.iter().for_each(output::warn);
     config.options(Section::Defaults).try_for_each(|it| options.parse(it).map(drop))?;
     options.read_environment();

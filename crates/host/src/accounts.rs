@@ -27,6 +27,12 @@ pub struct Row<'a> {
     pub rest: Vec<&'a OsStr>,
 }
 
+impl<'a> Row<'a> {
+    pub fn home(&self) -> Option<&'a OsStr> {
+        self.rest.get(2).copied()
+    }
+}
+
 impl Table {
     pub fn read(path: &str) -> Self {
         let mut text = Vec::new();

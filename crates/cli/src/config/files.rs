@@ -30,12 +30,11 @@ fn config_home() -> Option<PathBuf> {
 
 fn home_of(uid: u32) -> Option<PathBuf> {
     let users = host::accounts::Table::with_user(uid);
-    Some(PathBuf::from(users.find(&uid.to_string())?.rest.get(2)?))
-        .filter(|home| home.is_absolute())
+    users.find(&uid.to_string())?.home().map(PathBuf::from).filter(|home| home.is_absolute())
 }
 
 /// `None` if there is no file, or one that root must not believe.
-pub fn read(path: &Path, warnings: &mut Vec<String>) -> Result<Option<String>> {
+pub fn read(path: &Path, warnings: &mut Vec<Error>) -> Result<Option<String>> {
     let shown = path.display();
     let failure =
         |error| Error::io(format!("cannot read {shown}"), error).remedy("mend it or remove it");
@@ -50,11 +49,9 @@ pub fn read(path: &Path, warnings: &mut Vec<String>) -> Result<Option<String>> {
     if is_real_root()
         && let Some(open) = first_open_to_others(path, Trusting::Nobody).map_err(failure)?
     {
-        warnings.push(format!(
-            "ignoring {shown}, because a user other than root can change {}; \
-             give that to root and run `chmod go-w` on it",
-            open.display()
-        ));
+        warnings.push(failure!(PermissionDenied,
+            "ignoring {shown}, because a user other than root can change {}", open.display();
+            "give that to root and run `chmod go-w` on it"));
         return Ok(None);
     }
     let flags = libc::O_NONBLOCK | libc::O_NOCTTY;

@@ -19,7 +19,7 @@ pub struct Config {
     pub files: Vec<PathBuf>,
     /// In the order in which they apply.
     settings: Vec<Setting>,
-    pub warnings: Vec<String>,
+    pub warnings: Vec<Error>,
 }
 
 impl Config {

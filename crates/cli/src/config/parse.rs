@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use fuse_overlay::{OptionSpec, Options};
-use host::{Context, Result, bail, ensure, failure};
+use host::{Context, Error, Result, bail, ensure, failure};
 use toml::Spanned;
 use toml::de::{DeString, DeTable, DeValue};
 
@@ -13,7 +13,7 @@ const SECTIONS: [Section; 2] = [Section::Defaults, Section::Overrides];
 const LAYERS: [&str; 5] = ["lowerdir", "lowerdir+", "datadir+", "upperdir", "workdir"];
 
 /// The settings of a file, in its order.
-pub fn settings(path: &Path, text: &str, warnings: &mut Vec<String>) -> Result<Vec<Setting>> {
+pub fn settings(path: &Path, text: &str, warnings: &mut Vec<Error>) -> Result<Vec<Setting>> {
     let at = |offset: usize| {
         let line = text.bytes().take(offset).filter(|&byte| byte == b'\n').count() + 1;
         format!("{}:{line}", path.display())
@@ -38,7 +38,7 @@ pub fn settings(path: &Path, text: &str, warnings: &mut Vec<String>) -> Result<V
                 _ => None,
             };
             let hint = hint.unwrap_or("options go under [defaults] or [overrides]".into());
-            warnings.push(format!("{origin}: ignoring '{name}'; {hint}"));
+            warnings.push(failure!(Usage, "{origin}: ignoring '{name}'"; "{hint}"));
             continue;
         };
         let DeValue::Table(table) = content.get_ref() else {
@@ -50,12 +50,13 @@ pub fn settings(path: &Path, text: &str, warnings: &mut Vec<String>) -> Result<V
             let Some((_, spec)) = Options::known().find(|&(name, _)| name == key) else {
                 let hint = suggestion(&key, Options::known().map(|(name, _)| name));
                 let hint = hint.unwrap_or("`tricklefs --help` lists the options".into());
-                warnings.push(format!("{origin}: ignoring unknown key '{key}'; {hint}"));
+                warnings.push(failure!(Usage, "{origin}: ignoring unknown key '{key}'"; "{hint}"));
                 continue;
             };
             let option = option(&key, spec, value.get_ref()).context(origin.clone())?;
             if option.is_none() && section == Section::Overrides {
-                warnings.push(format!(
+                warnings.push(failure!(
+                    Usage,
                     "{origin}: {key} has no opposite, so a command line can still switch it on"
                 ));
             }

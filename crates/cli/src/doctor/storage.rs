@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use host::scratch::Scratch;
-use host::{Context, Error, Result, ensure, failure, mount_table};
+use host::{Error, Result, ensure, failure, mount_table};
 use rustix::fs::{CWD, FileType, Mode, RenameFlags, XattrFlags};
 use terminal::output;
 
@@ -94,7 +94,8 @@ pub fn examine(dir: &Path) -> Vec<Finding> {
 }
 
 fn describe(dir: &Path) -> Result<String> {
-    let kind = mount_table::kind_at(dir).context("cannot read the mount table in /proc")?;
+    let kind = mount_table::kind_at(dir)
+        .map_err(|error| Error::io("cannot read the mount table", error).remedy("mount /proc"))?;
     let volume = rustix::fs::statvfs(dir)?;
     let is_on_disk = !matches!(kind.as_str(), "tmpfs" | "ramfs");
     ensure!(is_on_disk, Unsupported, "{kind}, so nothing survives a restart"; "{LOCAL_DISK}");

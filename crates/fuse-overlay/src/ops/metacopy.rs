@@ -79,13 +79,10 @@ fn fill(upper: &Upper, file: &Handle, data: &dyn Data) -> Result<()> {
     if filled.is_err() {
         file.fallocate(PUNCH_HOLE, 0, before.size).or_log("free the blocks of a failed copy");
     }
-    let restore = || {
-        file.restore_times(&before)?;
-        if file.stat()?.perm != before.perm {
-            file.chmod(before.perm)?;
-        }
-        let set = |value| upper.set_xattr(file, capability, value, XattrFlags::empty());
-        capabilities.as_deref().map_or(Ok(()), set)
-    };
-    filled.and(restore())
+    // Each is put back even if another cannot be: the next attempt would not know what was there.
+    let times = file.restore_times(&before);
+    let has_its_mode = file.stat().is_ok_and(|now| now.perm == before.perm);
+    let mode = if has_its_mode { Ok(()) } else { file.chmod(before.perm) };
+    let set = |value| upper.set_xattr(file, capability, value, XattrFlags::empty());
+    filled.and(times).and(mode).and(capabilities.as_deref().map_or(Ok(()), set))
 }

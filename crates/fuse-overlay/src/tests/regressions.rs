@@ -1,13 +1,15 @@
 //! Cases that the random tests have found.
 
+use std::os::unix::fs::PermissionsExt;
+
 use super::faults::{sample, sweep};
 use super::layers::{Item, Whiteout};
 use super::setup::Setup;
-use super::steps::{LARGE, Op, Step};
+use super::steps::{Fault, LARGE, Op, Step};
 use super::world::{Plan, World};
 use crate::options::Feature;
-use crate::sys::FileType;
 use crate::sys::process::Owner;
+use crate::sys::{Errno, FileType};
 
 fn passes(setup: Setup, steps: &[Step]) {
     World::new(&sample(setup)).run(steps).unwrap();
@@ -33,6 +35,26 @@ fn a_failed_setattr_changes_nothing() {
 fn a_failed_fill_keeps_a_metacopys_mtime() {
     let spec = Plan { upper: vec![("c", Item::Metacopy("c"))], ..sample(Setup::default()) };
     sweep(&spec, &[Op::Truncate(3).at("c")]);
+}
+
+#[test]
+fn a_fill_that_cannot_restore_the_times_keeps_setuid() {
+    let setup = Setup { unprivileged: true, ..Setup::default() };
+    let lowers = vec![vec![("c", Item::File(9))]];
+    let plan = Plan { setup, lowers, upper: vec![("c", Item::Metacopy("c"))] };
+    let write = Op::Write(0, 1).at("c");
+    let mut world = World::new(&plan);
+    world.take(&[write]).unwrap();
+    let restoring = world.calls.iter().position(|&call| call == "utimensat").unwrap();
+    drop(world);
+
+    // The model takes no steps that give an unprivileged daemon a setuid file.
+    let mut world = World::new(&plan);
+    let upper = world.core.tree.options().upper.clone().unwrap();
+    std::fs::set_permissions(upper.join("c"), PermissionsExt::from_mode(0o4755)).unwrap();
+    let file = world.locate(write.at).node.unwrap();
+    world.model.inodes[file].perm = 0o4755;
+    world.run(&[Step { fault: Some(Fault::Error(restoring, Errno::IO)), ..write }]).unwrap();
 }
 
 #[test]

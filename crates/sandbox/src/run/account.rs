@@ -58,7 +58,7 @@ impl Account {
     /// Call it inside the new root.
     pub fn home(&self) -> OsString {
         let users = Table::read("/etc/passwd");
-        let home = users.find(&self.uid.to_string()).and_then(|row| row.rest.get(2).copied());
+        let home = users.find(&self.uid.to_string()).and_then(|row| row.home());
         home.filter(|home| !home.is_empty())
             .unwrap_or(if self.uid == 0 { "/root" } else { "/" }.as_ref())
             .into()
