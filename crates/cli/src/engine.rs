@@ -71,8 +71,7 @@ pub fn run(args: Args) -> Result<()> {
     if foreground || debug {
         return daemon::serve(setup, &mountpoint, || ());
     }
-    daemon::spawn(setup, &mountpoint)?;
-    Ok(())
+    daemon::spawn(setup, &mountpoint)
 }
 
 /// Whether the arguments are in this form, rather than one of `commands` or a slip for one.

@@ -36,12 +36,12 @@ pub fn serve(setup: Setup, mountpoint: &Path, mounted: impl FnOnce()) -> Result<
     live(settings, mountpoint, Sink::Stderr, ready)
 }
 
-/// Starts a daemon, and returns its pid once the overlay is mounted.
+/// Starts a daemon, and returns once the overlay is mounted.
 ///
 /// The call forks, so no thread may exist yet. The daemon keeps none of this process's descriptors,
 /// and exits once the overlay is unmounted and drained.
-pub fn spawn(setup: Setup, mountpoint: &Path) -> Result<Pid> {
-    start(setup, mountpoint, Stop::OnSignal)
+pub fn spawn(setup: Setup, mountpoint: &Path) -> Result<()> {
+    start(setup, mountpoint, Stop::OnSignal).map(drop)
 }
 
 /// A daemon that logs to our stderr, takes no signals, and unmounts when we are done or dead.
@@ -67,9 +67,8 @@ impl TiedDaemon {
 fn start(setup: Setup, mountpoint: &Path, stop: Stop) -> Result<Pid> {
     setup.options.check().map_err(|error| error.with_kind(ErrorKind::Usage))?;
     let (waiting, outcome) = io::pipe().context("cannot start the daemon")?;
-    let locks = setup.locks.iter().map(File::as_raw_fd);
-    let keep: Vec<_> = locks.chain(stop.descriptor()).chain([outcome.as_raw_fd()]).collect();
     let settings = Settings { setup, patience: Patience::UntilDurable, stop };
+    let keep: Vec<_> = settings.descriptors().chain([outcome.as_raw_fd()]).collect();
     let daemon = child::fork(|| {
         let inherited = host::descriptors::take_descriptors(|number, _| keep.contains(&number));
         let mut caller = Some(Caller { outcome, inherited });

@@ -1,7 +1,7 @@
 //! What each server of a mount is told.
 
 use std::fs::File;
-use std::os::fd::RawFd;
+use std::os::fd::{AsRawFd, RawFd};
 
 use fuse_overlay::Options;
 use serde::{Deserialize, Serialize};
@@ -44,6 +44,13 @@ pub struct Settings {
     pub setup: Setup,
     pub patience: Patience,
     pub stop: Stop,
+}
+
+impl Settings {
+    /// The descriptors that must survive a fork.
+    pub fn descriptors(&self) -> impl Iterator<Item = RawFd> {
+        self.setup.locks.iter().map(File::as_raw_fd).chain(self.stop.descriptor())
+    }
 }
 
 /// How often the mount has got a new server.

@@ -84,8 +84,9 @@ fn source_date_epoch() -> Result<Option<i64>> {
         return Ok(None);
     };
     let seconds = text.to_str().and_then(|text| text.parse().ok());
-    let malformed = || format!("SOURCE_DATE_EPOCH is {text:?}, not a number of seconds since 1970");
-    seconds.map(Some).ok_or_else(|| failure!(Usage, "{}", malformed()))
+    let malformed =
+        || failure!(Usage, "SOURCE_DATE_EPOCH is {text:?}, not a number of seconds since 1970");
+    seconds.map(Some).ok_or_else(malformed)
 }
 
 /// A failure leaves what was at `path` as it was.

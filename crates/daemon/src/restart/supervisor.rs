@@ -1,9 +1,7 @@
 //! The process that starts a mount's servers, one after the other. The supervisor has one thread,
 //! and sleeps while a server lives.
 
-use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -34,7 +32,7 @@ const FORWARDED: [Signal; 3] = [Signal::SIGINT, Signal::SIGHUP, Signal::SIGTERM]
 pub(super) struct Supervisor {
     pub watch: &'static Watch<SharedState>,
     settings: Arc<Settings>,
-    pub history: History,
+    history: History,
     restore: Restore,
     early_deaths: u32,
 }
@@ -144,9 +142,7 @@ impl Supervisor {
     }
 
     fn restore(&self, supervised: Supervised, cause: RestartCause) -> ! {
-        let Settings { setup, stop, .. } = &*self.settings;
-        let locks = setup.locks.iter().map(File::as_raw_fd);
-        let common: Vec<_> = locks.chain(logging::descriptor()).chain(stop.descriptor()).collect();
+        let common: Vec<_> = self.settings.descriptors().chain(logging::descriptor()).collect();
         child::exit_with(|| {
             let descriptors = take_descriptors(|number, _| common.contains(&number));
             let restart =
