@@ -32,7 +32,8 @@ pub fn requested(lists: &[OsString]) -> Option<Vec<String>> {
     options.iter().any(|option| option == "remount").then_some(options)
 }
 
-pub fn run(options: &[String], path: &Path) -> Result<()> {
+/// mount(8) names all flags that the mount is to have, and so clears `noexec` by leaving it out.
+pub fn run(options: &[String], path: &Path, is_from_mount: bool) -> Result<()> {
     let shown = path.display();
     let Found::Live(_, daemon) = client::find(path, client::PATIENCE)? else {
         bail!(NotFound, "cannot remount {shown}: no daemon serves it here";
@@ -41,7 +42,7 @@ pub fn run(options: &[String], path: &Path) -> Result<()> {
     let now = rustix::fs::statvfs(path).with_context(|| format!("cannot examine {shown}"))?;
     let has = |bit| now.f_flag.bits() & bit != 0;
     let before: MountFlags = FLAGS.iter().filter(|it| has(it.3)).map(|it| it.2).collect();
-    let mut flags = before;
+    let mut flags = if is_from_mount { MountFlags::empty() } else { before };
     for option in options {
         if let Some((on, _, flag, _)) = FLAGS.iter().find(|it| it.0 == option || it.1 == option) {
             flags.set(*flag, on == option);

@@ -130,6 +130,9 @@ fn live(
     nix::sys::prctl::set_thp_disable(true).or_debug("do without huge pages");
     let (settings, mut warnings) = (Arc::new(settings), Vec::new());
     let options = &settings.setup.options;
+    warnings.extend(host::process::file_size_limit().map(|bytes| {
+        format!("no file can grow past {bytes} bytes; mount without a hard `ulimit -f`")
+    }));
     let supervised =
         options.restarts().then(|| restart::start(settings.clone(), restore)).transpose();
     let supervised = supervised.unwrap_or_else(|error| {
@@ -189,7 +192,7 @@ fn prepare_process() -> io::Result<()> {
     umask(Mode::empty());
     // Past RLIMIT_FSIZE a write should fail, not take the whole mount with it.
     sys::ignore_signal(Signal::SIGXFSZ)?;
-    host::process::raise_descriptor_limit();
+    host::process::lift_limits();
     host::process::use_one_heap();
     Ok(())
 }

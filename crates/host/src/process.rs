@@ -108,6 +108,29 @@ pub fn raise_descriptor_limit() {
         .or_debug("raise the limit on open files");
 }
 
+/// Lifts the limits that a shell may have set for its own programs, as far as this process may.
+/// A hard limit on memory or processes is somebody's policy, and stays.
+pub fn lift_limits() {
+    use Resource::{As, Cpu, Data, Fsize, Nproc, Stack};
+    const USUAL_STACK: u64 = 8 << 20;
+    raise_descriptor_limit();
+    for resource in [Fsize, Cpu, As, Data, Nproc, Stack] {
+        let Rlimit { current: Some(current), maximum } = getrlimit(resource) else { continue };
+        let unlimited = Rlimit { current: None, maximum: None };
+        if matches!(resource, Fsize | Cpu) && setrlimit(resource, unlimited).is_ok() {
+            continue;
+        }
+        let stack = current.max(USUAL_STACK).min(maximum.unwrap_or(u64::MAX));
+        let current = if resource == Stack { Some(stack) } else { maximum };
+        setrlimit(resource, Rlimit { current, maximum }).or_debug("lift a limit");
+    }
+}
+
+/// The size past which this process can write to no file.
+pub fn file_size_limit() -> Option<u64> {
+    getrlimit(Resource::Fsize).current
+}
+
 /// Once there are threads, each doubling of the descriptor table waits for an RCU grace period.
 pub fn grow_descriptor_table(any: impl AsFd, size: u64) {
     let highest = size.min(descriptor_limit()).saturating_sub(1);

@@ -93,6 +93,9 @@ fn option(key: &str, spec: &OptionSpec, value: &DeValue) -> Result<Option<String
         DeValue::Boolean(false) if spec.value() == "0|1" => format!("{key}=0"),
         DeValue::Boolean(false) if spec.value().is_empty() => return Ok(opposite(key, spec)),
         DeValue::Boolean(false) => format!("{key}=off"),
+        DeValue::Array(items) if items.is_empty() && spec.value().contains("...") => {
+            return Ok(None);
+        }
         _ => format!("{key}={}", plain(value).with_context(|| format!("{key} cannot be that"))?),
     };
     if let Err(error) = Options::new().parse(&option) {
@@ -120,7 +123,9 @@ fn plain(value: &DeValue) -> Result<String> {
         DeValue::Integer(number) => i128::from_str_radix(number.as_str(), number.radix())
             .context("the number is too large")?
             .to_string(),
-        DeValue::Float(number) => number.as_str().to_owned(),
+        DeValue::Float(number) => {
+            number.as_str().parse::<f64>().context("it is no number")?.to_string()
+        }
         DeValue::Array(items) => {
             items.iter().map(|item| plain(item.get_ref())).collect::<Result<Vec<_>>>()?.join(":")
         }
@@ -155,12 +160,20 @@ mod tests {
             ("max_dirty = 1_048_576", "max_dirty=1048576"),
             ("max_read = 0x10000", "max_read=65536"),
             ("flush_age = 0.5", "flush_age=0.5"),
+            ("flush_age = 1e1", "flush_age=10"),
+            ("flush_age = +1_0.5", "flush_age=10.5"),
+            ("flush_age = 25E-2", "flush_age=0.25"),
+            ("max_inodes = 1e6", "max_inodes=1000000"),
+            ("max_inodes = +500", "max_inodes=500"),
+            ("uidmapping = [[0, 1000, 1], [1, 2000, 9]]", "uidmapping=0:1000:1:1:2000:9"),
             ("disable = ['reflink', 'cachestat']", "disable=reflink:cachestat"),
             (r#"log_file = '/a,volatile\"'"#, r#"log_file=/a\,volatile\\\""#),
         ] {
             assert_eq!(options_of(line).unwrap(), [Some(option.into())]);
         }
-        assert_eq!(options_of("userxattr = false").unwrap(), [None]);
+        for line in ["userxattr = false", "disable = []", "uidmapping = []"] {
+            assert_eq!(options_of(line).unwrap(), [None]);
+        }
     }
 
     #[test]
@@ -168,6 +181,9 @@ mod tests {
         for (line, reason) in [
             ("flush_rate = 32M", "flush_rate = \"32M\""),
             ("flush_rate = 'fast'", "expected a size"),
+            ("flush_age = inf", "flush_age"),
+            ("flush_age = nan", "flush_age"),
+            ("flush_age = []", "flush_age"),
             ("flush_iops = true", "needs a value"),
             ("flush_age = 2020-01-01", "give a string"),
             ("volatile = 'yes'", "volatile = true"),

@@ -16,13 +16,18 @@ const NO_OPEN_DEADLOCKS: [Range<Version>; 5] = [
 
 pub fn no_open_can_deadlock() -> bool {
     let system = rustix::system::uname();
-    has_deadlock(&system.release().to_string_lossy(), &system.version().to_string_lossy())
+    // Only Ubuntu has this file.
+    let signature = std::fs::read_to_string("/proc/version_signature").unwrap_or_default();
+    let build = format!("{} {signature}", system.version().to_string_lossy());
+    has_deadlock(&system.release().to_string_lossy(), &build)
 }
 
+/// A release may stay at 6.1.0 throughout. The true one is then a word of `build`, perhaps after
+/// the epoch of its package.
 fn has_deadlock(release: &str, build: &str) -> bool {
-    // Debian's release is 6.1.0 throughout, and its build string has the true one.
-    let upstream = build.split_once("Debian ").map_or(release, |(_, version)| version);
-    let version = host::parse_version(upstream);
+    let release = host::parse_version(release);
+    let words = build.split([' ', ':']).filter(|word| word.contains('.')).map(host::parse_version);
+    let version = words.filter(|word| word[..2] == release[..2]).fold(release, Version::max);
     NO_OPEN_DEADLOCKS.iter().any(|range| range.contains(&version))
 }
 
@@ -34,9 +39,15 @@ fn only_unfixed_releases_have_the_deadlock() {
     for release in ["5.10.0-36-amd64", "6.8.0-90-generic", "6.12.64", "6.18.3", "7.0.0"] {
         assert!(!has_deadlock(release, "#1 SMP"), "{release}");
     }
-    assert!(has_deadlock("6.1.0-41-amd64", "#1 SMP PREEMPT_DYNAMIC Debian 6.1.158-1 (2025-11-09)"));
-    assert!(!has_deadlock(
-        "6.1.0-43-amd64",
-        "#1 SMP PREEMPT_DYNAMIC Debian 6.1.162-1 (2026-02-08)"
-    ));
+    for (release, build, expected) in [
+        ("6.1.0-41-amd64", "#1 SMP PREEMPT_DYNAMIC Debian 6.1.158-1 (2025-11-09)", true),
+        ("6.1.0-43-amd64", "#1 SMP PREEMPT_DYNAMIC Debian 6.1.162-1 (2026-02-08)", false),
+        ("6.12.47+rpt-rpi-v8", "#1 SMP PREEMPT Debian 1:6.12.47-1+rpt1 (2025-09-16)", true),
+        ("6.1.0-rpi8-rpi-v8", "#1 SMP PREEMPT Debian 1:6.1.158-1+rpt1 (2025-11-20)", true),
+        ("6.12.47-custom", "#1 SMP Debian build Tue Sep 16 06:12:70 UTC 2025", true),
+        ("5.15.0-165-generic", "#175-Ubuntu SMP Ubuntu 5.15.0-165.175-generic 5.15.196\n", true),
+        ("6.8.0-90-generic", "#91~22.04.1-Ubuntu SMP Ubuntu 6.8.0-90.91-generic 6.8.12\n", false),
+    ] {
+        assert_eq!(has_deadlock(release, build), expected, "{build}");
+    }
 }
