@@ -14,6 +14,8 @@ mod remount;
 mod run;
 mod status;
 mod sync;
+#[cfg(target_env = "gnu")]
+mod sys;
 mod tools;
 mod tune;
 mod unmount;

@@ -39,9 +39,7 @@ impl Layer {
                 exclusions.covered_dir(dir, name)?.stat()
             } else if self.role == Role::Lower && exclusions.hides(&cached) {
                 Err(Errno::NOENT)
-            } else if cached.dev != self.root_stat.dev
-                || matches!(self.filesystem, Filesystem::Remote | Filesystem::Overlay)
-            {
+            } else if cached.dev != self.root_stat.dev || self.filesystem.may_be_served() {
                 place.stat()
             } else {
                 Ok(cached)

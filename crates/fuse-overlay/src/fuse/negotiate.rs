@@ -28,7 +28,7 @@ pub struct Terms {
 
 fn why_no_passthrough(overlay: &Overlay, offered: InitFlags) -> Option<&'static str> {
     let filesystem = overlay.tree.upper_layer().map(|upper| upper.filesystem);
-    let stacked = matches!(filesystem, Ok(Filesystem::Overlay | Filesystem::Remote));
+    let stacked = filesystem.is_ok_and(Filesystem::may_be_served);
     if !offered.contains(InitFlags::FUSE_PASSTHROUGH)
         || !overlay.options.allows(Feature::Passthrough)
     {

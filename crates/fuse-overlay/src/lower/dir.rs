@@ -22,7 +22,8 @@ struct Shared {
 
 pub struct LowerDir {
     shared: Arc<Shared>,
-    /// The inode number that it had when it was looked up.
+    /// The device and the inode number that it had when it was looked up.
+    pub(super) dev: u64,
     ino: u64,
     /// `None` for the layer's root.
     parent: Option<(Arc<LowerDir>, Name, Permissions)>,
@@ -35,14 +36,14 @@ impl LowerDir {
         depth: usize,
         caches: Arc<Caches>,
     ) -> Arc<Self> {
-        let ino = layer.root_stat.ino;
+        let (dev, ino) = layer.root_stat.identity();
         let shared = Arc::new(Shared { layer, root, depth, caches });
-        Arc::new(Self { shared, ino, parent: None })
+        Arc::new(Self { shared, dev, ino, parent: None })
     }
 
     pub(super) fn child(self: &Arc<Self>, name: &Name, stat: &Stat) -> Arc<Self> {
         let parent = Some((self.clone(), name.clone(), Permissions::of(stat)));
-        Arc::new(Self { shared: self.shared.clone(), ino: stat.ino, parent })
+        Arc::new(Self { shared: self.shared.clone(), dev: stat.dev, ino: stat.ino, parent })
     }
 
     pub fn layer(&self) -> &Layer {

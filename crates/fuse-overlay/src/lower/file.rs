@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use layer::format::{Malformed, Redirect, time_key};
-use layer::{Data, Inode, Layer, LayerPlace};
+use layer::{Data, Inode, Layer, LayerPlace, Marks};
 
 use super::permissions::{Permissions, is_public};
 use super::stack::Effort;
@@ -24,6 +24,7 @@ pub struct LowerFile {
     name: Name,
     position: u16,
     names: Names,
+    is_mountpoint: bool,
     /// A hash of the inode number, the size and the mtime.
     stamp: u32,
     ctime: u32,
@@ -47,7 +48,8 @@ impl LowerFile {
         let (position, size, mtime) = (position as u16, stat.size, nanoseconds(stat.mtime));
         let names = if stat.nlink > 1 { Names::Several } else { Names::One };
         let (ctime, permissions) = (time_key(stat.ctime), Permissions::of(stat));
-        Self { stack, name, position, names, stamp, ctime, size, mtime, permissions }
+        let is_mountpoint = stat.is_mountpoint;
+        Self { stack, name, position, names, is_mountpoint, stamp, ctime, size, mtime, permissions }
     }
 
     /// Whether a file with the attributes `now` has the data of this version.
@@ -124,6 +126,11 @@ impl LowerFile {
         &self.stack.dirs[usize::from(self.position)]
     }
 
+    /// `None` for a file that is mounted from elsewhere.
+    pub fn device(&self) -> Option<u64> {
+        (!self.is_mountpoint).then(|| self.dir().dev)
+    }
+
     pub(super) fn name(&self) -> &OsStr {
         &self.name
     }
@@ -173,29 +180,34 @@ impl LowerFile {
 
     /// Opens a regular file's data, which for a metadata-only copy is further down.
     pub fn open_data(&self) -> Result<Arc<dyn Inode>> {
-        Ok(self.open_data_with_size()?.0)
-    }
-
-    pub fn open_data_with_size(&self) -> Result<(Arc<dyn Inode>, u64)> {
-        let mut effort = Effort::default();
-        let mut file = self.clone();
+        let (mut file, mut effort) = (self.clone(), Effort::default());
         loop {
-            let inode = file.open(Access::Read)?;
-            let layer = file.dir().layer();
-            let (place, now) = (inode.place(), layer.stat(inode.place())?);
-            if let Err(stale) = file.confirm(place, &now)
-                && !(now.is_file() && file.has_data_of(&now) && is_public(layer, place, &now)?)
-            {
-                return Err(stale);
-            }
-            let marks = layer.marks(inode.place())?;
+            let (inode, _, marks) = file.open_confirmed()?;
             if !marks.metacopy {
-                return Ok((inode, now.size));
+                return Ok(inode);
             }
             let below = file.data_below(marks.redirect, &mut effort)?;
             let lost = Malformed("it holds only metadata, and no layer below has its data");
-            file = below.ok_or_else(|| layer.refuse(inode.place(), lost))?;
+            file = below.ok_or_else(|| file.dir().layer().refuse(inode.place(), lost))?;
         }
+    }
+
+    /// The data and its size. `None` if they are in another layer.
+    pub fn open_own_data(&self) -> Result<Option<(Arc<dyn Inode>, u64)>> {
+        let (inode, size, marks) = self.open_confirmed()?;
+        Ok((!marks.metacopy).then_some((inode, size)))
+    }
+
+    fn open_confirmed(&self) -> Result<(Arc<dyn Inode>, u64, Marks)> {
+        let (inode, layer) = (self.open(Access::Read)?, self.dir().layer());
+        let (place, now) = (inode.place(), layer.stat(inode.place())?);
+        if let Err(stale) = self.confirm(place, &now)
+            && !(now.is_file() && self.has_data_of(&now) && is_public(layer, place, &now)?)
+        {
+            return Err(stale);
+        }
+        let marks = layer.marks(place)?;
+        Ok((inode, now.size, marks))
     }
 
     fn data_below(&self, redirect: Option<Redirect>, effort: &mut Effort) -> Result<Option<Self>> {

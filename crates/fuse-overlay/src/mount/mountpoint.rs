@@ -10,6 +10,7 @@ use rustix::fs::{AtFlags, CWD, Statx, StatxAttributes, StatxFlags, makedev, stat
 
 use super::fusermount::{self, BUSY_REMEDY};
 use crate::fuse::Root;
+use crate::sys::Handle;
 
 /// A directory, and the filesystem that was mounted there when it was looked at.
 #[derive(Clone, Debug)]
@@ -82,7 +83,7 @@ impl Mountpoint {
 pub(super) fn prepare(given: &Path) -> Result<PathBuf> {
     let shown = given.display();
     let checked = resolve(given).and_then(|path| {
-        if path.metadata()?.is_dir() { Ok(path) } else { Err(Errno::ENOTDIR.into()) }
+        if Handle::locate(&path)?.stat()?.is_dir() { Ok(path) } else { Err(Errno::ENOTDIR.into()) }
     });
     checked.map_err(|cause| {
         let errno = cause.raw_os_error().map(Errno::from_raw);

@@ -119,6 +119,16 @@ impl Node {
         StateGuard::new(self)
     }
 
+    /// `None` while another thread has the state, as one may that is stuck in a layer.
+    pub fn try_state(&self) -> Option<StateGuard<'_>> {
+        StateGuard::try_new(self)
+    }
+
+    /// Like [`Self::first_link`], without waiting.
+    pub fn try_first_link(&self) -> Option<(Arc<Self>, Name)> {
+        self.try_state()?.links.first().map(|link| (link.parent.clone(), link.name.clone()))
+    }
+
     /// Held to copy the node up, and to change what its note says.
     pub fn lock_copy_up(&self) -> MutexGuard<'_, ()> {
         self.copy_up_lock.lock()

@@ -154,6 +154,10 @@ impl<'a> StateGuard<'a> {
     pub(super) fn new(node: &'a Node) -> Self {
         Self { node, state: node.state.lock(), before: None }
     }
+
+    pub(super) fn try_new(node: &'a Node) -> Option<Self> {
+        Some(Self { node, state: node.state.try_lock()?, before: None })
+    }
 }
 
 impl Deref for StateGuard<'_> {

@@ -43,11 +43,12 @@ impl Root {
     pub fn new(
         role: &'static str,
         path: &Path,
-        handle: Handle,
+        handle: impl Into<Arc<Handle>>,
         options: &Options,
     ) -> crate::sys::Result<Self> {
-        let handle = handle.with_xattrat(options.allows(Feature::XattrAt));
-        Ok(Self { role, path: path.into(), stat: handle.stat()?, handle: Arc::new(handle) })
+        let handle = handle.into();
+        handle.allow_xattrat(options.allows(Feature::XattrAt));
+        Ok(Self { role, path: path.into(), stat: handle.stat()?, handle })
     }
 
     /// Itself and the directories above it, as far up as we may look.

@@ -137,11 +137,21 @@ impl RevocableBuffer {
         std::ptr::with_exposed_provenance_mut(self.address)
     }
 
-    /// Reads up to `length` bytes from the start of `file`, and returns how many.
+    /// Reads up to `length` bytes from the start of `file`, and returns how many. Where the filesystem
+    /// can do that, data that is not in memory is only sent for: the result is short, or EAGAIN.
     pub fn fill(&self, file: BorrowedFd<'_>, length: usize) -> Result<usize> {
-        let length = length.min(self.capacity);
-        // SAFETY: the kernel writes within the mapping, to which no reference exists.
-        outcome(unsafe { libc::pread(file.as_raw_fd(), self.start(), length, 0) } as c_long)
+        let into = libc::iovec { iov_base: self.start(), iov_len: length.min(self.capacity) };
+        let read = |flags: c_long| {
+            let (file, start) = (c_long::from(file.as_raw_fd()), c_long::default());
+            // SAFETY: the kernel writes within the mapping, to which no reference exists.
+            outcome(unsafe {
+                libc::syscall(libc::SYS_preadv2, file, &into, 1_usize, start, start, flags)
+            })
+        };
+        match read(libc::RWF_NOWAIT.into()) {
+            Err(Errno::OPNOTSUPP) => read(0),
+            other => other,
+        }
     }
 
     /// Writes `header` and the first `length` bytes with one call. The bytes start on a page of

@@ -166,16 +166,23 @@ impl Tree {
         if node.is_dir() { self.upper_dir(node) } else { self.open_upper(node, Access::Path) }
     }
 
-    /// Like [`Self::data`], but with the size, and takes no place in the cache of descriptors.
-    /// [Confirm](Self::confirm_data) the data after reading it.
-    pub fn data_for_one_read(&self, node: &Node) -> Result<(Arc<dyn Inode>, u64)> {
+    /// The device that the file's own layer has it on. This neither waits nor makes a call.
+    pub fn device_of(&self, node: &Node) -> Option<u64> {
+        match node.try_state()?.lower_file() {
+            Some(file) => file.device(),
+            None => self.upper_layer().ok().map(|upper| upper.root_stat.dev),
+        }
+    }
+
+    /// Like [`Self::data`], but with the size, and only from [that device](Self::device_of). It takes
+    /// no place in the cache of descriptors. [Confirm](Self::confirm_data) the data after reading it.
+    pub fn data_for_one_read(&self, node: &Node) -> Result<Option<(Arc<dyn Inode>, u64)>> {
         let lower = node.state().lower_file().cloned();
-        let handle = match (lower, self.caches.fds.get_lower(node.lower_key())) {
-            (None, _) => self.open_upper(node, Access::Read)?,
-            (Some(_), Some(handle)) => handle,
-            (Some(lower), None) => return lower.open_data_with_size(),
-        };
-        handle.stat().map(|stat| (handle, stat.size))
+        if let Some(lower) = lower {
+            return lower.open_own_data();
+        }
+        let handle = self.open_upper(node, Access::Read)?;
+        handle.stat().map(|stat| Some((handle as _, stat.size)))
     }
 
     /// A regular file's data, wherever it is now.

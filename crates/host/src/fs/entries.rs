@@ -58,7 +58,7 @@ impl Handle {
         let fd = call("openat", || fs::openat(self, name, flags, Mode::from_raw_mode(perm)))?;
         // Asked for at the open, a refusal would come after the file was made.
         fs::fcntl_setfl(&fd, OFlags::NOATIME).ok();
-        Ok(Self::new(fd, Access::Write))
+        Ok(Self::new(fd, Access::Write).reached_from(self))
     }
 
     /// Creates it if it is missing. Linux then writes to its end, whatever the offset.
@@ -66,7 +66,7 @@ impl Handle {
         let harmless = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
         let flags = harmless | OFlags::CREATE | OFlags::RDWR | OFlags::APPEND;
         let fd = call("openat", || fs::openat(self, name, flags, Mode::from_raw_mode(0o600)))?;
-        Ok(Self::new(fd, Access::Write))
+        Ok(Self::new(fd, Access::Write).reached_from(self))
     }
 
     pub fn mkdir(&self, name: &OsStr, perm: u32) -> Result<()> {

@@ -18,6 +18,6 @@ impl Handle {
     pub fn reopen_to_append(&self) -> Result<Self> {
         let flags = OFlags::WRONLY | OFlags::APPEND | OFlags::CLOEXEC;
         let fd = call("openat", || fs::open(self.proc_path(), flags, Mode::empty()))?;
-        Ok(Self::new(fd, Access::Write))
+        Ok(Self::new(fd, Access::Write).reached_from(self))
     }
 }

@@ -4,9 +4,11 @@ use std::ffi::{OsStr, OsString};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rustix::fs::{self, AtFlags, CWD, FlockOperation, Gid, Mode, OFlags, Timestamps, Uid};
 
+use super::filesystem::KnownMount;
 use super::{Errno, Result, ResultExt, StatVfs, Timespec, call};
 
 /// What a descriptor was opened for. Each level allows all that the one before does.
@@ -33,8 +35,10 @@ impl Access {
 pub struct Handle {
     pub(super) fd: OwnedFd,
     pub(super) access: Access,
-    /// Whether `getxattrat` and `listxattrat` may be tried. What is opened from here inherits this.
-    pub(super) tries_xattrat: bool,
+    /// Whether `getxattrat` and `listxattrat` may be tried. What is opened from here inherits this,
+    /// and the next.
+    pub(super) tries_xattrat: AtomicBool,
+    pub(super) known_mount: KnownMount,
 }
 
 /// A file that can be examined without opening it.
@@ -57,7 +61,7 @@ impl<'a> Place<'a> {
             Self::Open(handle) => Handle::open(CWD, &handle.proc_path(), access, OFlags::empty()),
             Self::Entry(dir, name) => Handle::open(dir, name.as_ref(), access, OFlags::NOFOLLOW),
         };
-        Ok(opened?.with_xattrat(self.parts().0.tries_xattrat))
+        Ok(opened?.reached_from(self.parts().0))
     }
 
     /// The file's path, as far as it is known, for a log line.
@@ -75,26 +79,18 @@ impl<'a> Place<'a> {
     }
 }
 
-/// The kinds of filesystem that need different treatment.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Filesystem {
-    Ext4,
-    Xfs,
-    Btrfs,
-    Memory,
-    Overlay,
-    /// Served by a daemon or another machine, so that cached attributes may be stale.
-    Remote,
-    Other,
-}
-
 impl Handle {
     pub(super) fn new(fd: OwnedFd, access: Access) -> Self {
-        Self { fd, access, tries_xattrat: true }
+        Self { fd, access, tries_xattrat: true.into(), known_mount: KnownMount::default() }
     }
 
-    pub fn with_xattrat(self, tries_xattrat: bool) -> Self {
-        Self { tries_xattrat, ..self }
+    pub(super) fn reached_from(self, other: &Self) -> Self {
+        let tries_xattrat = other.tries_xattrat.load(Relaxed).into();
+        Self { tries_xattrat, known_mount: other.known_mount.clone(), ..self }
+    }
+
+    pub fn allow_xattrat(&self, is_allowed: bool) {
+        self.tries_xattrat.store(is_allowed, Relaxed);
     }
 
     fn open(dir: impl AsFd, path: &Path, access: Access, extra: OFlags) -> Result<Self> {
@@ -138,8 +134,7 @@ impl Handle {
 
     /// For reading where that is allowed, else just as a starting point.
     pub fn open_dir(&self, name: &OsStr) -> Result<Self> {
-        Ok(Self::open_dir_with(self, name.as_ref(), OFlags::NOFOLLOW)?
-            .with_xattrat(self.tries_xattrat))
+        Ok(Self::open_dir_with(self, name.as_ref(), OFlags::NOFOLLOW)?.reached_from(self))
     }
 
     /// Whether `path`, within this directory's mount, could be opened and closed without error.
@@ -214,21 +209,6 @@ impl Handle {
 
     pub fn statvfs(&self) -> Result<StatVfs> {
         call("fstatfs", || fs::fstatvfs(self))
-    }
-
-    pub fn filesystem(&self) -> Result<Filesystem> {
-        const REMOTE: [u32; 6] =
-            [0x6573_5546, 0x6969, 0x0102_1997, 0xff53_4d42, 0xfe53_4d42, 0x00c3_6400];
-        Ok(match call("fstatfs", || fs::fstatfs(self))?.f_type as u32 {
-            0xef53 => Filesystem::Ext4,
-            0x5846_5342 => Filesystem::Xfs,
-            0x9123_683e => Filesystem::Btrfs,
-            0x0102_1994 | 0x8584_58f6 => Filesystem::Memory,
-            0x794c_7630 => Filesystem::Overlay,
-            // FUSE, NFS, 9p, CIFS, SMB2 and Ceph.
-            magic if REMOTE.contains(&magic) => Filesystem::Remote,
-            _ => Filesystem::Other,
-        })
     }
 
     /// Takes a lock that ends with this descriptor, if nobody holds it.

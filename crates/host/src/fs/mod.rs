@@ -6,6 +6,7 @@ mod entries;
 #[cfg(feature = "faults")]
 pub mod fault;
 mod file;
+mod filesystem;
 mod flags;
 mod handle;
 mod holes;
@@ -15,8 +16,9 @@ mod stat;
 mod xattr;
 
 pub use entries::{RawEntry, remove_tree};
+pub use filesystem::Filesystem;
 pub use flags::InodeFlags;
-pub use handle::{Access, Filesystem, Handle, Place};
+pub use handle::{Access, Handle, Place};
 pub use holes::data_ranges;
 pub use read_only::ReadOnlyMounts;
 pub use rustix::fs::{FileType, RenameFlags, SeekFrom, StatVfs, Timespec, XattrFlags};

@@ -6,7 +6,7 @@ use rustix::fs::{
     AtFlags, StatxAttributes, StatxFlags, StatxTimestamp, UTIME_NOW, UTIME_OMIT, makedev,
 };
 
-use super::{FileType, Handle, Place, Result, Timespec, call};
+use super::{Errno, FileType, Filesystem, Handle, Place, Result, ResultExt, Timespec, call};
 
 pub const TIME_NOW: Timespec = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
 pub const TIME_UNCHANGED: Timespec = Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT };
@@ -65,7 +65,7 @@ pub struct Stat {
     pub atime: Timespec,
     pub mtime: Timespec,
     pub ctime: Timespec,
-    /// `None` where the filesystem keeps no time of birth.
+    /// `None` where the filesystem keeps no time of birth, or a server would have to be asked.
     pub btime: Option<Timespec>,
     /// The mount through which it was reached.
     pub mount: u64,
@@ -104,19 +104,35 @@ impl Handle {
 }
 
 impl Place<'_> {
+    /// No server is asked for the time of birth: some never answer, and their caller cannot be killed.
     pub fn stat(self) -> Result<Stat> {
-        self.statx(AtFlags::empty())
+        let cached = self.stat_cached()?;
+        // Only a server can refuse to say what it is.
+        let filesystem =
+            self.filesystem(&cached).unless(&[Errno::NOSYS, Errno::OPNOTSUPP, Errno::ACCESS])?;
+        let btime = match filesystem.unwrap_or(Filesystem::Remote) {
+            Filesystem::Remote | Filesystem::Overlay => None,
+            Filesystem::Other => cached.btime,
+            _ => return Ok(cached),
+        };
+        Ok(Stat { btime, ..self.statx(AtFlags::empty(), StatxFlags::BASIC_STATS)? })
     }
 
     /// Does not ask a FUSE daemon or a file server, so it is safe on our own mount.
     pub fn stat_cached(self) -> Result<Stat> {
-        self.statx(AtFlags::STATX_DONT_SYNC)
+        let stat =
+            self.statx(AtFlags::STATX_DONT_SYNC, StatxFlags::BASIC_STATS | StatxFlags::BTIME)?;
+        // The kernel has a server's time of birth only while another program's request is cached.
+        let known = self.parts().0.known_mount.get(stat.mount);
+        Ok(Stat {
+            btime: stat.btime.filter(|_| !known.is_some_and(Filesystem::may_be_served)),
+            ..stat
+        })
     }
 
-    fn statx(self, flags: AtFlags) -> Result<Stat> {
+    fn statx(self, flags: AtFlags, wanted: StatxFlags) -> Result<Stat> {
         let (handle, name) = self.parts();
         let flags = flags | AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT | AtFlags::EMPTY_PATH;
-        let wanted = StatxFlags::BASIC_STATS | StatxFlags::BTIME;
         let raw =
             call("statx", || rustix::fs::statx(handle, name.unwrap_or_default(), flags, wanted))?;
         let time = |at: StatxTimestamp| Timespec { tv_sec: at.tv_sec, tv_nsec: at.tv_nsec.into() };

@@ -45,7 +45,7 @@ impl Place<'_> {
 
 impl Handle {
     fn try_at_call(&self, run: impl FnOnce() -> Result<usize>) -> Option<Result<usize>> {
-        let outcome = (self.tries_xattrat && HAS_XATTRAT.load(Relaxed)).then(run)?;
+        let outcome = (self.tries_xattrat.load(Relaxed) && HAS_XATTRAT.load(Relaxed)).then(run)?;
         // Seccomp filters answer a call that they do not know with either error.
         if matches!(outcome, Err(Errno::NOSYS | Errno::PERM)) {
             HAS_XATTRAT.store(false, Relaxed);

@@ -113,7 +113,7 @@ impl Scans {
 
     /// Counts the first READ of `file`.
     pub fn first_read<'a>(&'a mut self, table: &'a Table, file: &Node) -> Option<Guesses<'a>> {
-        let (dir, order) = (file.parent()?, self.order);
+        let (dir, order) = (file.try_first_link()?.0, self.order);
         let scan = self.visit(&dir, Some(file))?;
         let at = *scan.positions.get(&file.id)?;
         // A file that was too large to be stored says nothing.
@@ -168,7 +168,7 @@ impl Guesses<'_> {
         let mut next = self.scans.recent.front()?.subdirs[order].first().copied();
         let mut left = self.dir.clone();
         while next.is_none() {
-            let parent = left.parent()?;
+            let parent = left.try_first_link()?.0;
             let scan = self.visit(&parent, Some(&left))?;
             next = scan.subdirs[order].get(scan.positions.get(&left.id)?[order] + 1).copied();
             left = parent;

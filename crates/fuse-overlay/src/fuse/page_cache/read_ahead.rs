@@ -8,7 +8,11 @@
 //! - A change waits for the store. Before a first write through its cache the kernel asks for the
 //!   file's capabilities, and has locked no page yet.
 //! - A READ cannot wait, because the store may be waiting for its locked pages. The READ cancels it.
+//!
+//! A guess is made while a READ waits for its reply, so it must wait for nothing that this READ does
+//! not need. It stays on the READ's own device, asks no server, and takes only what is in memory.
 
+use std::cell::LazyCell;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
@@ -46,6 +50,14 @@ pub struct ReadAhead {
     buffer: RevocableBuffer,
     /// A direct write marks no node, so that new files can be read ahead.
     direct_writes: Counter,
+}
+
+/// The device that has the data of a file that is being read, unless a server has that.
+fn local_device(tree: &Tree, node: &Node) -> Option<u64> {
+    let _entered = tree.enter();
+    let data = tree.data(node).ok()?;
+    let (place, stat) = (data.whole_file()?.place(), data.stat_cached().ok()?);
+    (!place.filesystem(&stat).ok()?.may_be_served()).then_some(stat.dev)
 }
 
 impl ReadAhead {
@@ -112,8 +124,8 @@ impl ReadAhead {
     pub fn store_files_after(&self, tree: &Tree, node: &Arc<Node>) {
         let Some(mut scans) = self.scans.try_lock() else { return };
         let Some(guesses) = scans.first_read(&tree.table, node) else { return };
-        let mut stored = 0;
-        for next in guesses {
+        let (device, mut stored) = (LazyCell::new(|| local_device(tree, node)), 0);
+        for next in guesses.filter(|next| device.is_some() && tree.device_of(next) == *device) {
             match self.store(tree, &next) {
                 Some(length) if stored + length < LARGEST_BATCH => stored += length,
                 _ => break,
@@ -146,7 +158,7 @@ impl ReadAhead {
             return Ok(Some(0));
         }
         let entered = tree.enter();
-        let (file, size) = tree.data_for_one_read(node)?;
+        let Some((file, size)) = tree.data_for_one_read(node)? else { return Ok(Some(0)) };
         let is_small = (1..=LARGEST_FILE as u64).contains(&size);
         let Some(whole) = file.whole_file().filter(|_| is_small) else { return Ok(Some(0)) };
         let length = self.buffer.fill(whole.as_fd(), size as usize)?;
