@@ -3,12 +3,13 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, PipeWriter, Write};
+use std::mem::ManuallyDrop;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::path::Path;
 use std::sync::Arc;
 
 use fuse_overlay::Mount;
-use fuse_overlay::restart::{Restart, Target};
+use fuse_overlay::restart::{Restart, TRY_AGAIN, Target};
 use host::{Context, Error, ErrorKind, OrLog, Result, bail, child};
 use nix::sys::signal::Signal;
 use nix::sys::stat::{Mode, umask};
@@ -154,22 +155,23 @@ fn live(
     service.run(Server::new(mount, settings, supervised, warnings), None, ready)
 }
 
-/// Serves a mount in place of the last server, and logs any error.
-fn restore(settings: Arc<Settings>, supervised: Supervised, restart: Restart) -> Result<()> {
+/// Serves a mount in place of the last server, logs any error, and returns the exit status.
+fn restore(settings: Arc<Settings>, supervised: Supervised, restart: Restart) -> u8 {
     if !logging::is_to_stderr() {
         log_panics();
     }
     host::process::use_one_heap();
-    let restored = Service::new()
-        .map_err(Error::from)
-        .and_then(|service| Ok((service, Mount::restore(&settings.setup.options, restart)?)));
-    let (service, (mount, socket)) = restored.inspect_err(|error| {
-        log::error!("cannot take the mount over, and that ends it: {error}")
-    })?;
+    // The descriptors are the next server's too.
+    let restart = ManuallyDrop::new(restart);
+    let restored = Service::new().map_err(Error::from).and_then(|service| {
+        Ok((service, Mount::restore(&settings.setup.options, ManuallyDrop::into_inner(restart))?))
+    });
+    let Some((service, (mount, socket))) = restored.or_log("take the mount over") else {
+        return TRY_AGAIN;
+    };
     let warnings = mount.warnings();
-    service
-        .run(Server::new(mount, settings, Some(supervised), warnings), socket, || Ok(()))
-        .inspect_err(report)
+    let server = Server::new(mount, settings, Some(supervised), warnings);
+    service.run(server, socket, || Ok(())).inspect_err(report).map_or(exit::FAILURE, |()| 0)
 }
 
 /// What a new binary does when a supervisor has run it, given the arguments after the first.

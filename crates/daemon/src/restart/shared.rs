@@ -39,6 +39,12 @@ impl SharedState {
         self.stage.load(SeqCst) == stage as u32
     }
 
+    /// Whether another server can go on for one that could not start. That one may have read requests.
+    pub fn may_try_again(&self) -> bool {
+        self.state.load(SeqCst) != 0
+            && (self.can_resend.load(SeqCst) != 0 || self.is_at(Stage::Starting))
+    }
+
     pub fn enter(&self, stage: Stage) {
         self.stage.store(stage as u32, SeqCst);
     }

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use fuse_overlay::restart::{Restart, RestartCause};
+use fuse_overlay::restart::{Restart, RestartCause, TRY_AGAIN};
+use host::child;
 use host::descriptors::{keep_descriptors_on_exec, take_descriptors};
-use host::{Result, child};
 use nix::sys::signal::{SigSet, Signal, raise};
 use nix::unistd::{Pid, getpid};
 use terminal::exit;
@@ -25,8 +25,9 @@ use crate::sys::{self, Watch};
 const MOST_EARLY_DEATHS: u32 = 30;
 /// A fault sooner than this is an early death. A SIGKILL is one only before the server is serving.
 const EARLY: Duration = Duration::from_secs(1);
-/// For a machine that is out of memory or processes.
-const RETRY_DELAY: Duration = Duration::from_millis(100);
+/// For a machine that is out of memory or processes. The delay doubles from one to the other.
+const FIRST_DELAY: Duration = Duration::from_millis(10);
+const LONGEST_DELAY: Duration = Duration::from_secs(4);
 const FORWARDED: [Signal; 3] = [Signal::SIGINT, Signal::SIGHUP, Signal::SIGTERM];
 
 pub(super) struct Supervisor {
@@ -37,8 +38,8 @@ pub(super) struct Supervisor {
     early_deaths: u32,
 }
 
-/// Serves a mount in place of the last server.
-pub type Restore = fn(Arc<Settings>, Supervised, Restart) -> Result<()>;
+/// Serves a mount in place of the last server, and returns the exit status.
+pub type Restore = fn(Arc<Settings>, Supervised, Restart) -> u8;
 
 enum Forked {
     Supervisor { server: Pid },
@@ -81,7 +82,9 @@ impl Supervisor {
         loop {
             let started = Instant::now();
             let cause = self.outlive(server);
-            if cause != RestartCause::Upgrade {
+            if cause == RestartCause::Unstarted {
+                self.wait_before_retry();
+            } else if cause != RestartCause::Upgrade {
                 let is_early = self.watch.shared.is_at(Stage::Starting)
                     || cause == RestartCause::Fault && started.elapsed() < EARLY;
                 self.early_deaths = if is_early { self.early_deaths + 1 } else { 0 };
@@ -108,6 +111,7 @@ impl Supervisor {
                 log::error!("cannot run the new binary, so this one goes on: {error}");
                 return RestartCause::Upgrade;
             }
+            Exit::Status(TRY_AGAIN) if shared.may_try_again() => return RestartCause::Unstarted,
             Exit::Status(status) => std::process::exit(status.into()),
             Exit::Signal(signal) => signal,
         };
@@ -130,8 +134,7 @@ impl Supervisor {
                 Ok(Forked::Server(supervised)) => self.restore(supervised, cause),
                 Err(error) => log::warn!("cannot start another server: {error}"),
             }
-            self.early_deaths += 1;
-            std::thread::sleep(RETRY_DELAY);
+            self.wait_before_retry();
         }
         log::error!(
             "the server keeps dying, {MOST_EARLY_DEATHS} times in a row now, and that ends the \
@@ -141,13 +144,18 @@ impl Supervisor {
         std::process::exit(exit::FAILURE.into())
     }
 
+    fn wait_before_retry(&mut self) {
+        std::thread::sleep(FIRST_DELAY.saturating_mul(1 << self.early_deaths).min(LONGEST_DELAY));
+        self.early_deaths += 1;
+    }
+
     fn restore(&self, supervised: Supervised, cause: RestartCause) -> ! {
         let common: Vec<_> = self.settings.descriptors().chain(logging::descriptor()).collect();
         child::exit_with(|| {
             let descriptors = take_descriptors(|number, _| common.contains(&number));
             let restart =
                 Restart { descriptors, state: self.watch.shared.state.load(SeqCst), cause };
-            (self.restore)(self.settings.clone(), supervised, restart).map_or(exit::FAILURE, |()| 0)
+            (self.restore)(self.settings.clone(), supervised, restart)
         })
     }
 

@@ -14,6 +14,7 @@ use tokio::task::JoinSet;
 
 use super::answers::answer;
 use super::state::Server;
+use super::threads::on_thread;
 use crate::control::address::{self, Address};
 use crate::control::protocol::{self, reply};
 use crate::control::trust;
@@ -26,7 +27,7 @@ pub struct Listener {
     server: Arc<Server>,
     /// `None` where no socket can be made; the mount works all the same.
     socket: Option<(UnixListener, Address)>,
-    sessions: JoinSet<()>,
+    sessions: JoinSet<Option<()>>,
 }
 
 impl Listener {
@@ -61,7 +62,7 @@ impl Listener {
                 accepted = listener.accept() => match accepted.and_then(|(client, _)| admit(client)) {
                     Ok(client) => {
                         let server = self.server.clone();
-                        self.sessions.spawn_blocking(move || converse(&server, &client));
+                        self.sessions.spawn(on_thread(move || converse(&server, &client)));
                     }
                     Err(error) => {
                         log::warn!("turning a control client away: {error}");

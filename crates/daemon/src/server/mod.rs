@@ -4,6 +4,7 @@ mod answers;
 mod listener;
 mod service;
 mod state;
+mod threads;
 mod tools;
 mod upgrade;
 

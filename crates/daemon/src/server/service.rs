@@ -15,11 +15,11 @@ use host::{Context, Result};
 use nix::sys::signal::{SigSet, Signal};
 use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{self, SignalKind};
-use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::listener::Listener;
 use super::state::Server;
+use super::threads::on_thread;
 use crate::restart::Supervised;
 use crate::settings::{Patience, Settings, Stop};
 use crate::{logging, sys};
@@ -39,9 +39,7 @@ pub struct Service {
 
 impl Service {
     pub fn new() -> io::Result<Self> {
-        // A thread that waited for more work would wake an idle daemon when it gave up.
-        let runtime =
-            Builder::new_current_thread().enable_all().thread_keep_alive(Duration::ZERO).build()?;
+        let runtime = Builder::new_current_thread().enable_all().build()?;
         let _inside = runtime.enter();
         // nohup and a shell's `&` switch these off on purpose.
         let from_terminal = [Signal::SIGINT, Signal::SIGHUP].into_iter();
@@ -96,7 +94,7 @@ async fn drain(server: Arc<Server>, patience: Patience) -> Result<bool> {
         server.mount.close_lowers();
         server.mount.drain(limit)
     };
-    spawn_blocking(drain).await.context("the drain failed")?
+    on_thread(drain).await.context("the drain failed")?
 }
 
 /// Returns if the process should exit before the drain is over.
@@ -104,8 +102,8 @@ async fn stop_when_told(stop: Stop, signals: Vec<unix::Signal>, server: &Arc<Ser
     let Stop::OnHangup(pipe) = stop else { return stop_on_signal(signals, server, name).await };
     // Nothing is ever written to the pipe. An error is taken for its end too.
     let read = move || sys::duplicate(pipe).and_then(|pipe| File::from(pipe).read_exact(&mut [0]));
-    drop(spawn_blocking(read).await);
-    if on_thread(server, leave).await == Some(Left::Detached) {
+    drop(on_thread(read).await);
+    if with_mount(server, leave).await == Some(Left::Detached) {
         std::future::pending().await
     }
 }
@@ -115,8 +113,8 @@ async fn stop_when_told(stop: Stop, signals: Vec<unix::Signal>, server: &Arc<Ser
 async fn stop_on_signal(mut signals: Vec<unix::Signal>, server: &Arc<Server>, name: &str) {
     arrival(&mut signals).await;
     let served_out = async {
-        if on_thread(server, leave).await == Some(Left::Detached) {
-            let mut closed = pin!(on_thread(server, Mount::wait));
+        if with_mount(server, leave).await == Some(Left::Detached) {
+            let mut closed = pin!(with_mount(server, Mount::wait));
             if timeout(REPEAT_WINDOW, &mut closed).await.is_err() {
                 log::warn!("serving {name} until its files are closed; signal again to stop now");
                 closed.await;
@@ -129,7 +127,7 @@ async fn stop_on_signal(mut signals: Vec<unix::Signal>, server: &Arc<Server>, na
     };
     if is_forced {
         tokio::select! {
-            _ = on_thread(server, flush_cache) => {}
+            _ = with_mount(server, flush_cache) => {}
             () = later_arrival(&mut signals) => return,
         }
     }
@@ -151,10 +149,9 @@ async fn later_arrival(signals: &mut [unix::Signal]) {
     arrival(signals).await;
 }
 
-/// `None` after a panic, which has been logged.
-async fn on_thread<T: Send + 'static>(server: &Arc<Server>, step: fn(&Mount) -> T) -> Option<T> {
+async fn with_mount<T: Send + 'static>(server: &Arc<Server>, step: fn(&Mount) -> T) -> Option<T> {
     let server = server.clone();
-    spawn_blocking(move || step(&server.mount)).await.ok()
+    on_thread(move || step(&server.mount)).await
 }
 
 /// What has become of a mount that was asked to stop.

@@ -16,6 +16,7 @@ mod transport;
 mod workarounds;
 
 use std::io;
+use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, OnceLock};
 use std::thread::{Builder, JoinHandle};
@@ -38,6 +39,9 @@ use crate::saved::schema::{Connection, Handshake};
 use crate::sys::{self, OrLog};
 use crate::tree::Stale;
 
+/// The exit status of a server that could not start, as for lack of threads, and has left all as a
+/// kill would. It is EX_TEMPFAIL.
+pub const TRY_AGAIN: u8 = 75;
 /// How long an upgrade waits for a quiet moment.
 const PATIENCE: Duration = Duration::from_secs(20);
 
@@ -114,6 +118,8 @@ impl Server {
             root,
             terms: OnceLock::new(),
         });
+        // After an error, the next server needs the backing files that a drop would close.
+        let for_next_server = ManuallyDrop::new(restart.map(|_| handlers.clone()));
         let (watched, adapter) = (device.try_clone()?, Adapter(handlers.clone()));
         let threads = handlers.transport.threads;
         let session = match restart {
@@ -129,7 +135,9 @@ impl Server {
         let watchdog = Builder::new().name("watchdog".into());
         let watchdog = watchdog.spawn(move || watch_readers(&watching, &watched, acl))?;
         Builder::new().name("session".into()).spawn(move || {
-            run(session);
+            if !run(session) && finishing.tree.table.saved.is_on() {
+                std::process::exit(TRY_AGAIN.into());
+            }
             join(watchdog);
             finishing.transport.held.end();
             finishing.page_cache.finish();
@@ -137,6 +145,7 @@ impl Server {
             finishing.passthrough.release_all();
             signal.get_or_init(|| ());
         })?;
+        drop(ManuallyDrop::into_inner(for_next_server));
         Ok(Self { handlers, ended, mounted })
     }
 
@@ -223,11 +232,10 @@ fn can_resend(overlay: &Overlay, handshake: Handshake) -> bool {
         && overlay.options.allows(Feature::Resend)
 }
 
-fn run(session: Session<Adapter>) {
+/// False if the session has failed, and the connection may not have ended.
+fn run(session: Session<Adapter>) -> bool {
     sys::credentials::obey_quotas().or_log("give up CAP_SYS_RESOURCE");
-    if let Err(error) = session.run() {
-        log::error!("the FUSE session failed: {error}");
-    }
+    session.run().or_log("serve requests").is_some()
 }
 
 fn join(thread: JoinHandle<()>) {
@@ -242,7 +250,13 @@ fn watch_readers(handlers: &Arc<Handlers>, device: &OwnedFd, acl: SessionACL) {
     let add_thread = || {
         let (adapter, threads) = (Adapter(handlers.clone()), workarounds::threads_that_fit(1)?);
         let session = workarounds::join(handshake, adapter, device.as_fd(), acl, threads)?;
-        extra.push(Builder::new().name("session".into()).spawn(|| run(session))?);
+        let transport = handlers.transport.clone();
+        let serve = move || {
+            if !run(session) {
+                transport.readers.take_back_extra_thread();
+            }
+        };
+        extra.push(Builder::new().name("session".into()).spawn(serve)?);
         Ok(())
     };
     let may_grow = handlers.tree.options().threads.is_none();

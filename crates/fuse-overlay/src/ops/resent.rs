@@ -31,6 +31,8 @@ pub enum RestartCause {
     Killed,
     /// An abort, or any other signal.
     Fault,
+    /// The server could not start.
+    Unstarted,
 }
 
 /// The attempts of one server.
@@ -55,7 +57,7 @@ pub struct Attempt {
 impl Attempts {
     pub fn new(saved: &Saved, cause: Option<RestartCause>) -> Self {
         let blame = match cause {
-            None | Some(RestartCause::Upgrade) => 0,
+            None | Some(RestartCause::Upgrade | RestartCause::Unstarted) => 0,
             Some(RestartCause::Killed) => 1,
             Some(RestartCause::Fault) => MOST_BLAME / 2,
         };

@@ -38,7 +38,7 @@ pub struct Overlay {
     pub quota: Quota,
     pub copy_ups: AtomicU64,
     /// Has a shared flock while we serve the upper, so that other daemons and the tools can tell.
-    upper_lock: Mutex<Option<Handle>>,
+    upper_lock: Mutex<Option<Arc<Handle>>>,
     warnings: Vec<String>,
     /// The topmost lower layer, for `apply` to write to.
     pub top_lower: DirLayer,

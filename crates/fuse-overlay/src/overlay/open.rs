@@ -46,7 +46,7 @@ pub enum Start<'a> {
 pub struct Known {
     pub abilities: Option<Abilities>,
     pub covered: Option<Covered>,
-    pub upper_lock: Option<Handle>,
+    pub upper_lock: Option<Arc<Handle>>,
     /// The identities of the directories that no lower layer shows.
     pub hidden: Vec<(u64, u64)>,
 }
@@ -263,10 +263,10 @@ impl Overlay {
         };
         let (mut upper_layer, mut warnings) = (upper.map(open_upper).transpose()?, Vec::new());
         if let Some((layer, workdir)) = upper_layer.as_mut().zip(workdir) {
-            upper_lock = upper_lock.or_else(|| claim_upper(layer, &mut warnings));
+            upper_lock = upper_lock.or_else(|| claim_upper(layer, &mut warnings).map(Arc::new));
             upper_lock.iter().for_each(|lock| saved.put(SINGLE, &schema::UpperLock(Fd::of(lock))));
             if let Some(session) = workdir.session.existing() {
-                restore_modes(layer, &session.state_dir, upper_lock.as_ref())?;
+                restore_modes(layer, &session.state_dir, upper_lock.as_deref())?;
             }
             choose_override(layer, options)?;
         }

@@ -3,6 +3,7 @@
 //! Nothing is opened by its path, since an engine may have detached the layers. Nothing is created,
 //! since the disk may be full.
 
+use std::mem::ManuallyDrop;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -19,7 +20,7 @@ use crate::saved::{SINGLE, Saved, SavedDescriptors};
 use crate::sys::{self, Errno};
 use crate::upper::{OwnSession, Session};
 
-/// `device` is the `st_dev` of the mount.
+/// `device` is the `st_dev` of the mount. An error drops no node, which would erase its record.
 pub fn restore(
     options: &Options,
     saved: &Saved,
@@ -32,8 +33,8 @@ pub fn restore(
     roots.save(saved);
     let (workdir, known) =
         restore_known(saved, descriptors, roots.work.as_ref()).map_err(failed)?;
-    let overlay =
-        Overlay::assemble(options, Start::Restart(known), roots, workdir.as_ref(), saved)?;
+    let overlay = Overlay::assemble(options, Start::Restart(known), roots, workdir.as_ref(), saved);
+    let overlay = ManuallyDrop::new(overlay?);
     device.inspect(|&device| overlay.mounted_as(device));
     overlay.baseline.allow();
     let mut finish = || {
@@ -45,7 +46,7 @@ pub fn restore(
         nameless::restore(&overlay.tree, descriptors).map(|()| records)
     };
     let records = finish().map_err(failed)?;
-    Ok((overlay, records))
+    Ok((ManuallyDrop::into_inner(overlay), records))
 }
 
 fn restore_roots(
@@ -77,9 +78,7 @@ fn restore_known(
     let schema::Layers { hidden, covered, abilities } = saved.get(SINGLE).ok_or(Errno::PROTO)?;
     let upper_lock = saved.get(SINGLE).map(|UpperLock(fd)| descriptors.handle(fd)).transpose()?;
     let covered = match covered {
-        Some((dir, parent, name)) => {
-            Some(Covered { dir: descriptors.handle(dir)?.into(), parent, name })
-        }
+        Some((dir, parent, name)) => Some(Covered { dir: descriptors.handle(dir)?, parent, name }),
         None => None,
     };
     let known = Known { abilities: abilities.map(|it| it.0), covered, upper_lock, hidden };
@@ -87,7 +86,7 @@ fn restore_known(
     let session = match saved.get(SINGLE) {
         Some(schema::Session { dir, state_dir, since, name }) => {
             let (dir, state_dir) = (descriptors.handle(dir)?, descriptors.handle(state_dir)?);
-            Session::restore(Arc::new(state_dir), dir, since, name)?.into()
+            Session::restore(state_dir, dir, since, name)?.into()
         }
         None => {
             let session = OwnSession::postponed(work.handle.open_dir(".".as_ref())?, Some(since));

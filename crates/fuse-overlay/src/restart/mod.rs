@@ -10,14 +10,16 @@ mod nameless;
 mod names;
 mod recipe;
 
-use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
+use std::mem::ManuallyDrop;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use host::{Context, Error, Result};
 pub use recipe::Recipe;
 
 use crate::fuse::Server;
-pub use crate::fuse::is_log_noise;
+pub use crate::fuse::{TRY_AGAIN, is_log_noise};
 use crate::mount::{Device, Layout, Mount, Mountpoint};
 pub use crate::ops::RestartCause;
 use crate::options::Options;
@@ -25,7 +27,7 @@ pub use crate::saved::schema::FORMAT;
 use crate::saved::schema::{Attachment, ControlSocket, Fd, Tuning};
 use crate::saved::{SINGLE, Saved, SavedDescriptors};
 pub use crate::sys::Allocator;
-use crate::sys::{self, Errno, OrLog};
+use crate::sys::{self, Errno};
 
 /// What the last server has left.
 pub struct Restart {
@@ -71,25 +73,31 @@ impl Mount {
     }
 
     /// Goes on for a server that had the same options. Also returns the control socket.
+    ///
+    /// An error closes and undoes nothing. The process has to exit, and another may try again.
     pub fn restore(
         options: &Options,
         restart: Restart,
     ) -> Result<(Self, Option<(OwnedFd, PathBuf)>)> {
         let unreadable = |errno| Error::io("cannot read the last server's state", errno);
-        let mut descriptors = SavedDescriptors::new(restart.descriptors);
+        let numbered = restart.descriptors.into_iter().map(|fd| (fd.as_raw_fd(), fd));
+        let mut descriptors = ManuallyDrop::new(SavedDescriptors::from_iter(numbered));
         let saved = Saved::restore(&mut descriptors, Fd(restart.state)).map_err(unreadable)?;
         let attachment: Attachment = saved.get(SINGLE).ok_or(Errno::PROTO).map_err(unreadable)?;
-        let device = Device::new(descriptors.take(attachment.device).map_err(unreadable)?);
+        let device = descriptors.take(attachment.device).map_err(unreadable)?;
+        let device = ManuallyDrop::new(Device::new(device));
         let mountpoint = attachment
             .mountpoint
             .map(|(path, device_number)| Mountpoint { path: path.into(), device_number });
-        let socket = saved.get(SINGLE).and_then(|ControlSocket { listener, path }| {
-            Some((descriptors.take(listener).ok()?, path.into()))
-        });
+        let socket =
+            ManuallyDrop::new(saved.get(SINGLE).and_then(|ControlSocket { listener, path }| {
+                Some((descriptors.take(listener).ok()?, path.into()))
+            }));
 
         let number = mountpoint.as_ref().map(Mountpoint::device_number).or_else(|| device.number());
         let (overlay, records) = layers::restore(options, &saved, &mut descriptors, number)?;
-        drop(descriptors);
+        let overlay = ManuallyDrop::new(overlay);
+        drop(ManuallyDrop::into_inner(descriptors));
         if let Some(Tuning(list)) = saved.get(SINGLE) {
             let mut tuned = Options::new();
             tuned.parse(list)?;
@@ -100,21 +108,23 @@ impl Mount {
         if restart.cause != RestartCause::Upgrade {
             sys::populate_request_buffers();
         }
+        let (catching_up, thread) = (Arc::clone(&overlay), std::thread::Builder::new());
+        let thread =
+            thread.name("catch-up".into()).spawn(move || backlog::catch_up(&catching_up, records));
         let mounted = mountpoint.as_ref().map(|at| (at.path().to_owned(), at.device_number()));
-        let server = device
-            .duplicate()
-            .and_then(|fd| Server::restore(overlay.clone(), fd, mounted, restart.cause));
+        let server = thread
+            .and_then(|_| device.duplicate())
+            .and_then(|fd| Server::restore(Arc::clone(&overlay), fd, mounted, restart.cause));
         let server = server.context("cannot go on serving the mount")?;
 
-        let catching_up = overlay.clone();
-        let thread = std::thread::Builder::new().name("catch-up".into());
-        // Without this thread, nodes are still woken when they are needed, and a barrier finds the backlog.
-        thread
-            .spawn(move || backlog::catch_up(&catching_up, records))
-            .or_log("look for the last server's backlog");
+        let (overlay, device) =
+            (ManuallyDrop::into_inner(overlay), ManuallyDrop::into_inner(device));
         let path = mountpoint.as_ref().map(Mountpoint::path);
         let layout = Layout::new(options, path, attachment.current_dir.as_ref());
-        Ok((Self::of(overlay, server, device, mountpoint, layout), socket))
+        Ok((
+            Self::of(overlay, server, device, mountpoint, layout),
+            ManuallyDrop::into_inner(socket),
+        ))
     }
 
     /// Leads to the saved state. `None` if there is none, or it is incomplete.

@@ -56,7 +56,7 @@ fn find(
             if tree.numbering.number(&Handle::adopt(copy)?.stat()?) != id {
                 return Err(Errno::STALE);
             }
-            Some(tree.hold(Arc::new(descriptors.handle(fd)?)))
+            Some(tree.hold(descriptors.handle(fd)?))
         }
         Some(SavedLocator::WorkdirLink(name)) => {
             Some(Box::new(Locator::WorkdirLink(tree.writable()?.session.get()?.staged(name))))

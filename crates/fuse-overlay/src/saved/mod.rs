@@ -11,7 +11,7 @@ mod store;
 mod tests;
 
 use std::collections::HashMap;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::Arc;
 
 pub use nodes::{Dormant, SavedNodes};
@@ -88,23 +88,32 @@ impl Saved {
     }
 }
 
-/// The descriptors that the last server had open. Whatever is not taken is closed with this.
-pub struct SavedDescriptors(pub HashMap<std::os::fd::RawFd, OwnedFd>);
+/// The descriptors that the last server had open. Each stays open for as long as this lives, even
+/// if its user fails and drops it, so that another server can still try.
+pub struct SavedDescriptors {
+    unused: HashMap<RawFd, OwnedFd>,
+    in_use: Vec<Arc<Handle>>,
+}
+
+impl FromIterator<(RawFd, OwnedFd)> for SavedDescriptors {
+    fn from_iter<I: IntoIterator<Item = (RawFd, OwnedFd)>>(numbered: I) -> Self {
+        Self { unused: numbered.into_iter().collect(), in_use: Vec::new() }
+    }
+}
 
 impl SavedDescriptors {
-    pub fn new(descriptors: Vec<OwnedFd>) -> Self {
-        Self(descriptors.into_iter().map(|fd| (fd.as_raw_fd(), fd)).collect())
-    }
-
     pub fn peek(&self, Fd(number): Fd) -> Result<BorrowedFd<'_>> {
-        self.0.get(&number).map(AsFd::as_fd).ok_or(Errno::BADF)
+        self.unused.get(&number).map(AsFd::as_fd).ok_or(Errno::BADF)
     }
 
+    /// The caller must keep this one open by itself.
     pub fn take(&mut self, Fd(number): Fd) -> Result<OwnedFd> {
-        self.0.remove(&number).ok_or(Errno::BADF)
+        self.unused.remove(&number).ok_or(Errno::BADF)
     }
 
-    pub fn handle(&mut self, fd: Fd) -> Result<Handle> {
-        Handle::adopt(self.take(fd)?)
+    pub fn handle(&mut self, fd: Fd) -> Result<Arc<Handle>> {
+        let handle = Arc::new(Handle::adopt(self.take(fd)?)?);
+        self.in_use.push(handle.clone());
+        Ok(handle)
     }
 }

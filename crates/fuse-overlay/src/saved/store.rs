@@ -62,13 +62,13 @@ impl Store {
     }
 
     pub(super) fn restore(descriptors: &mut SavedDescriptors, root: Fd) -> Result<Self> {
-        let root = SharedMemory::open(descriptors.take(root)?)?;
+        let root = SharedMemory::open(descriptors.handle(root)?)?;
         if root.len() < ROOT_WORDS || root[ROOT_FORMAT].load(Relaxed) != FORMAT {
             return Err(Errno::PROTO);
         }
         let records = match root[ROOT_RECORDS].load(Relaxed) {
             INCOMPLETE => return Err(Errno::NOMEM),
-            number => SharedMemory::open(descriptors.take(Fd(number as RawFd))?)?,
+            number => SharedMemory::open(descriptors.handle(Fd(number as RawFd))?)?,
         };
         let mut store = Self::without_index(root, records);
         loop {

@@ -1,14 +1,18 @@
 //! The bytes that two builds have to agree on for an upgrade.
 
 use std::ffi::OsStr;
-use std::os::fd::RawFd;
+use std::os::fd::{OwnedFd, RawFd};
 use std::sync::atomic::Ordering::Relaxed;
 
 use layer::format::names::Namespace;
 
 use super::schema::*;
 use super::{Saved, SavedDescriptors, SavedNodes};
-use crate::sys::{Errno, FileType, SharedMemory};
+use crate::sys::{Errno, FileType, Handle, SharedMemory};
+
+fn map_memory(memfd: OwnedFd) -> SharedMemory {
+    SharedMemory::open(Handle::adopt(memfd).unwrap().into()).unwrap()
+}
 
 fn node(whereabouts: Whereabouts, pages: Pages, passthrough: Passthrough, flag: bool) -> SavedNode {
     let (kind, upper, unlinked, indexed) = (FileType::Symlink, Some(3), flag, !flag);
@@ -108,7 +112,7 @@ fn the_bytes_change_only_with_the_format() {
     let saved = sample();
     let store = saved.store().unwrap();
     assert!((1..=KINDS).all(|kind| store.all(kind).next().is_some()), "a record has no sample");
-    let words = store.copy(0).map(|memfd| SharedMemory::open(memfd).unwrap());
+    let words = store.copy(0).map(map_memory);
     let words = words.iter().flat_map(|memory| memory.iter().take(store.bytes() as usize / 8));
     let bytes: Vec<_> = words.flat_map(|word| word.load(Relaxed).to_le_bytes()).collect();
     assert_eq!(
@@ -124,8 +128,8 @@ fn the_state_of_another_format_is_refused() {
         [(FORMAT, None), (FORMAT - 1, Some(Errno::PROTO)), (FORMAT + 1, Some(Errno::PROTO))]
     {
         let [root, records] = sample().store().unwrap().copy(RawFd::MAX);
-        SharedMemory::open(root.try_clone().unwrap()).unwrap()[0].store(format, Relaxed);
-        let mut descriptors = SavedDescriptors([(0, root), (RawFd::MAX, records)].into());
+        map_memory(root.try_clone().unwrap())[0].store(format, Relaxed);
+        let mut descriptors = SavedDescriptors::from_iter([(0, root), (RawFd::MAX, records)]);
         assert_eq!(Saved::restore(&mut descriptors, Fd(0)).err(), refusal);
     }
 }

@@ -4,6 +4,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -189,7 +190,7 @@ impl Drop for RevocableBuffer {
 
 /// A memfd, mapped as words that another process may see.
 pub struct SharedMemory {
-    file: std::os::fd::OwnedFd,
+    file: Arc<Handle>,
     start: *mut std::ffi::c_void,
     words: usize,
 }
@@ -205,10 +206,10 @@ impl SharedMemory {
             memfd_create("tricklefs-state", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         ftruncate(&file, 8 * words as u64)?;
         fcntl_add_seals(&file, SealFlags::SHRINK)?;
-        Self::open(file)
+        Self::open(Handle::adopt(file)?.into())
     }
 
-    pub fn open(file: std::os::fd::OwnedFd) -> Result<Self> {
+    pub fn open(file: Arc<Handle>) -> Result<Self> {
         use rustix::fs::{SealFlags, fcntl_get_seals, fstat};
         if !fcntl_get_seals(&file)?.contains(SealFlags::SHRINK) {
             return Err(Errno::INVAL);

@@ -38,7 +38,7 @@ pub(super) fn earliest_change(inherited: Option<i64>) -> i64 {
 /// from second SINCE on may not be durable while it exists.
 pub struct Session {
     pub state_dir: Arc<Handle>,
-    pub dir: Handle,
+    pub dir: Arc<Handle>,
     pub since: i64,
     name: OsString,
     next_name: AtomicU64,
@@ -82,7 +82,7 @@ impl Session {
     }
 
     fn claim(state_dir: &Arc<Handle>, name: OsString, since: i64) -> Result<Option<Self>> {
-        let dir = state_dir.open_dir(&name)?;
+        let dir = Arc::new(state_dir.open_dir(&name)?);
         let ours = dir.try_lock()? && dir.stat()?.nlink > 0;
         let (state_dir, next_name) = (state_dir.clone(), 0.into());
         Ok(ours.then(|| Self { state_dir, dir, since, name, next_name }))
@@ -91,7 +91,7 @@ impl Session {
     /// Goes on with the session of a server that has died. `dir` still has its lock.
     pub fn restore(
         state_dir: Arc<Handle>,
-        dir: Handle,
+        dir: Arc<Handle>,
         since: i64,
         name: OsString,
     ) -> Result<Arc<Self>> {

@@ -161,13 +161,18 @@ impl Readers {
                 self.reading.fetch_add(1, SeqCst);
                 if let Err(error) = add_thread() {
                     log::debug!("cannot add a thread for requests: {error}");
-                    self.reading.fetch_sub(1, SeqCst);
-                    self.extra_threads.fetch_sub(1, SeqCst);
+                    self.take_back_extra_thread();
                 }
             }
         }
         self.resting.lock().has_ended = true;
         self.recall.iter().for_each(|threads| _ = threads.notify_all());
+    }
+
+    /// For one that was counted, and could not be started.
+    pub fn take_back_extra_thread(&self) {
+        self.reading.fetch_sub(1, SeqCst);
+        self.extra_threads.fetch_sub(1, SeqCst);
     }
 
     fn sleep_while_idle(&self, device: BorrowedFd<'_>, seen: usize) {

@@ -35,7 +35,7 @@ fn snapshot(saved: &Saved, home: &Path) -> (Fd, SavedDescriptors) {
     // No file has these numbers.
     let [root, records] = saved.store().unwrap().copy(RawFd::MAX);
     open.extend([(RawFd::MAX - 1, root), (RawFd::MAX, records)]);
-    (Fd(RawFd::MAX - 1), SavedDescriptors(open.into_iter().collect()))
+    (Fd(RawFd::MAX - 1), open.into_iter().collect())
 }
 
 impl World {
