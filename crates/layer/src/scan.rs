@@ -2,7 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 
-use host::fs::{Errno, FileType, Filesystem, RawEntry, Result, ResultExt, Stat};
+use host::fs::{Errno, FileType, RawEntry, Result, ResultExt, Stat};
 
 use crate::format::Note;
 use crate::format::names::{self, Marker};

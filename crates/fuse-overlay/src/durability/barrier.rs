@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use layer::DirLayer;
-use writeback::{Barrier, Drained, WriteError};
+use writeback::{Barrier, Drained, FileId, WriteError};
 
 use super::Durability;
 use super::records::AwaitingInheritedData;
@@ -104,12 +104,28 @@ impl Durability {
     }
 
     /// After a restart, the session has changes that the tracker has not heard of.
-    pub fn inherit_own_backlog(&self) {
+    /// From here on barriers and the drain cover them. `unreplaced` are the files that a rename was
+    /// about to replace.
+    pub fn inherit_own_backlog(&self, unreplaced: &[FileId]) -> Result<()> {
+        let Some(records) = &self.records else { return Ok(()) };
         self.inherited.unadopted.fetch_or(!self.options.volatile, Relaxed);
         self.inherited.orphaned.fetch_or(!self.options.volatile, Relaxed);
+        records.inherit(|old| unreplaced.contains(&self.tree.numbering.number(old)))
     }
 
-    pub fn has_abandoned_records(&self) -> bool {
+    /// Removes the last server's records once their files are durable. After a write error they are
+    /// for the next mount to judge.
+    pub fn retire_inherited_records(&self) {
+        if let Some(records) = self.records.as_ref().filter(|records| records.has_inherited())
+            && self.adopt_inherited(None).is_ok()
+            && self.writeback.barrier().finish().is_ok()
+            && !records.are_abandoned()
+        {
+            records.retire_inherited();
+        }
+    }
+
+    fn has_abandoned_records(&self) -> bool {
         self.records().is_ok_and(|records| records.are_abandoned())
     }
 

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use writeback::FileId;
 
 use crate::sync::Mutex;
-use crate::sys::{Errno, GONE, Handle, OrLog, Result, ResultExt};
+use crate::sys::{Errno, GONE, Handle, OrLog, Result, ResultExt, Stat};
 use crate::upper::{OwnSession, random};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -62,6 +62,8 @@ struct Open {
     users: HashMap<(RecordKind, u32), usize>,
     copies: Option<u32>,
     replacements: HashMap<FileId, u32>,
+    /// The records of the last server, in the order in which to remove them.
+    inherited: Vec<(RecordKind, u32)>,
     abandoned: bool,
 }
 
@@ -125,6 +127,44 @@ impl Records {
         self.open.lock().replacements.keys().copied().collect()
     }
 
+    fn remove(&self, kind: RecordKind, id: u32) {
+        let removed = self.session.get().and_then(|it| it.dir.remove_tree(&kind.name(id)));
+        if removed.or_log("retire a record").is_some() && kind == RecordKind::Replaced {
+            self.session.overhead.remove_replaced(id);
+        }
+    }
+
+    /// Takes over the records that the last server has left in our directory. A record that keeps
+    /// one of the files `still_in_place` is of a rename that did not happen, and goes at once.
+    pub fn inherit(&self, still_in_place: impl Fn(&Stat) -> bool) -> Result<()> {
+        let Some(session) = self.session.existing() else { return Ok(()) };
+        let entries = session.dir.entries().found()?.into_iter().flatten();
+        let mut inherited: Vec<_> = entries.filter_map(|it| RecordKind::parse(&it.name)).collect();
+        for &(kind, id) in inherited.iter().filter(|(kind, _)| *kind == RecordKind::Replaced) {
+            let old = session.dir.entry(&kind.name(id)).stat()?;
+            match still_in_place(&old) {
+                true => self.remove(kind, id),
+                false if old.is_dir() => {}
+                false => self.session.overhead.add_replaced(id, old.blocks.saturating_mul(512)),
+            }
+        }
+        // Such a record says how to read another, and so has to outlast it.
+        inherited.sort_by_key(|(kind, _)| *kind == RecordKind::Moving);
+        self.open.lock().inherited = inherited;
+        Ok(())
+    }
+
+    pub fn has_inherited(&self) -> bool {
+        !self.open.lock().inherited.is_empty()
+    }
+
+    /// The last server's backlog is durable.
+    pub fn retire_inherited(&self) {
+        let inherited = self.open.lock().inherited.clone();
+        inherited.into_iter().for_each(|(kind, id)| self.remove(kind, id));
+        self.open.lock().inherited.clear();
+    }
+
     /// Leaves all records for the next mount to judge.
     pub fn abandon(&self) {
         self.open.lock().abandoned = true;
@@ -155,8 +195,7 @@ impl RecordRef {
             open.users.remove(&(kind, id));
             open.copies.take_if(|_| kind == RecordKind::Copies);
             drop(open);
-            let removed = records.session.get().and_then(|it| it.dir.remove_tree(&kind.name(id)));
-            removed.or_log("retire a record");
+            records.remove(kind, id);
         }
     }
 }

@@ -28,6 +28,8 @@ struct Rollback {
     record: RecordRef,
     /// The record has its file already, because the target was itself a replacement.
     inherited: bool,
+    /// The space that the target takes.
+    old_bytes: u64,
 }
 
 /// One rename over another file. Dropping it says that the rename was not done.
@@ -143,6 +145,7 @@ impl Durability {
         }
         let rollback = Rollback {
             inherited: inherited.is_some(),
+            old_bytes: old.blocks.saturating_mul(512),
             record: inherited.unwrap_or_else(|| records.for_replacement(id)),
         };
         let mtimes = [time_key(stat.mtime); 2];
@@ -229,7 +232,10 @@ impl ReplaceGuard<'_> {
         let replace = || {
             match occupant {
                 _ if rollback.inherited => {}
-                Occupant::Entry => link(to, &RecordKind::Replaced.name(id))?,
+                Occupant::Entry => {
+                    link(to, &RecordKind::Replaced.name(id))?;
+                    upper.session.overhead.add_replaced(id, rollback.old_bytes);
+                }
                 _ => home.mkdir(&RecordKind::Replaced.name(id), 0o700)?,
             }
             if occupant != Occupant::Entry {

@@ -14,13 +14,10 @@ impl Durability {
         receiver.recv().ok();
     }
 
-    /// Makes each unfinished replacement durable, so that its record frees the old file. Returns how
-    /// many there were. The caller holds no lock of a node.
-    pub fn free_replaced_files(&self) -> usize {
+    /// Makes each unfinished replacement durable, so that its record frees the old file. The
+    /// caller holds no lock of a node.
+    pub fn free_replaced_files(&self) {
         let ids = self.records.as_ref().map(|records| records.replacements()).unwrap_or_default();
-        if ids.is_empty() {
-            return 0;
-        }
         let id_of = |node: &Node| node.upper_id().ok().filter(|id| ids.contains(id));
         for node in self.tree.table.nodes().iter().filter(|node| node.is_file()) {
             if let Some(id) = id_of(node).filter(|&id| !self.writeback.has_failed(id))
@@ -31,7 +28,7 @@ impl Durability {
                 self.writeback.lost(id, &errno.into());
             }
         }
+        self.retire_inherited_records();
         self.wait_for_reaper();
-        ids.len()
     }
 }

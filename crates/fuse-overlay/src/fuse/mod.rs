@@ -84,7 +84,13 @@ impl Server {
         if can_resend(&overlay, handshake) {
             workarounds::resend(device.as_fd())?;
         }
-        Self::launch(overlay, device, mounted, root, Some((handshake, cause)))
+        let nameless = overlay.tree.table.nodes().into_iter().filter(|node| node.is_removed());
+        let nameless: Vec<_> = nameless.map(|node| node.id).collect();
+        let server = Self::launch(overlay, device, mounted, root, Some((handshake, cause)))?;
+        if !nameless.is_empty() {
+            server.handlers.recount(nameless);
+        }
+        Ok(server)
     }
 
     fn launch(
@@ -116,6 +122,7 @@ impl Server {
             page_cache,
             counters: Default::default(),
             root,
+            is_successor: restart.is_some(),
             terms: OnceLock::new(),
         });
         // After an error, the next server needs the backing files that a drop would close.

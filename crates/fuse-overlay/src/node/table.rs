@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
+use dashmap::mapref::one::RefMut;
 use dashmap::{DashMap, Entry};
 use writeback::Writeback;
 
@@ -48,7 +49,7 @@ pub struct Table {
     slots: ById<Slot>,
     /// Files that another name may lead to, by the number of their upper or lower inode.
     shared: ById<Weak<Node>>,
-    /// FORGETs to come for entries that were listed without being looked up.
+    /// FORGETs to come for entries that were listed without being looked up, or were written off.
     expected_forgets: ById<u64>,
     pub saved: Saved,
     pub records: SavedNodes,
@@ -172,8 +173,12 @@ impl Table {
     }
 
     pub fn expect_forget(&self, id: u64) {
+        self.expect_forgets(id, 1);
+    }
+
+    fn expect_forgets(&self, id: u64, count: u64) {
         let mut expected = self.expected_forgets.entry(id).or_default();
-        *expected += 1;
+        *expected += count;
         self.save_expected_forgets(id, *expected);
     }
 
@@ -185,7 +190,8 @@ impl Table {
         }
     }
 
-    pub fn forget(&self, id: u64, mut count: u64) {
+    /// Returns what is left of `count` for the node that has the id now.
+    fn take_expected_forgets(&self, id: u64, mut count: u64) -> u64 {
         self.expected_forgets.remove_if_mut(&id, |_, expected| {
             let arrived = count.min(*expected);
             count -= arrived;
@@ -193,18 +199,50 @@ impl Table {
             self.save_expected_forgets(id, *expected);
             *expected == 0
         });
-        if self.records.forget_dormant(id, count) {
-            return;
+        count
+    }
+
+    pub fn forget(&self, id: u64, mut count: u64) {
+        if self.records.is_dormant(id) {
+            count = self.take_expected_forgets(id, count);
+            if self.records.forget_dormant(id, count) {
+                return;
+            }
         }
-        let Some(mut slot) = self.slots.get_mut(&id) else { return };
+        // Under the shard's lock, so that the id cannot be written off and used again in between.
+        let slot = self.slots.get_mut(&id);
+        let count = self.take_expected_forgets(id, count);
+        slot.into_iter().for_each(|slot| self.count_down(slot, count));
+    }
+
+    fn count_down(&self, mut slot: RefMut<'_, u64, Slot>, count: u64) {
         let Slot::Known { node, lookups } = &mut *slot else { return };
         *lookups = lookups.saturating_sub(count);
-        self.records.set_lookups(id, *lookups);
+        self.records.set_lookups(node.id, *lookups);
         if *lookups == 0 {
             let last = node.clone();
             *slot = Slot::Private(Arc::downgrade(&last));
             drop(slot);
             drop(last);
+        }
+    }
+
+    /// The node and its count of lookups, unless that is 0.
+    pub fn known(&self, id: u64) -> Option<(Arc<Node>, u64)> {
+        match &*self.slots.get(&id)? {
+            Slot::Known { node, lookups } => Some((node.clone(), *lookups)),
+            Slot::Private(_) => None,
+        }
+    }
+
+    /// Lets go of a node that the kernel did not have while its count was `count`. A FORGET that is
+    /// still on its way then does not hit the id's next node.
+    pub fn write_off(&self, node: &Node, count: u64) {
+        if let Some(slot) = self.slots.get_mut(&node.id)
+            && matches!(*slot, Slot::Known { lookups, .. } if lookups == count)
+        {
+            self.expect_forgets(node.id, count);
+            self.count_down(slot, count);
         }
     }
 

@@ -164,7 +164,7 @@ impl Overlay {
                 upper.set_marker(&temp.handle, Marker::Nlink, &index::encode_extra_links(others))
             })
         })?;
-        self.record_copy(source.lower, &source.stat, original, &copied);
+        let recording = self.record_copy(source.lower, &source.stat, original, &copied);
         let temp = copied.temp;
         if content == Content::MetadataOnly {
             self.durability.write_metacopy(&temp.handle)?;
@@ -177,6 +177,7 @@ impl Overlay {
             Some(origin) => publish_in_index(self, node, copy, &origin)?,
             None => self.publish(node, copy, if keeps_number { number } else { id })?,
         };
+        recording.commit();
         if let (CopyUp::Copied, Some(number)) = (outcome, unstored_number) {
             tree.numbering.keep_unstored(id, number);
         }

@@ -6,10 +6,12 @@ use layer::format::index;
 use layer::format::names::{self, Marker};
 
 use super::Need;
+use super::base::Recording;
 use super::need::{CopyUp, FinishedCopy};
 use crate::base::Role;
 use crate::node::{Link, Node};
 use crate::overlay::Overlay;
+use crate::saved::schema::Preserved;
 use crate::sys::{Errno, Name, OrLog, Result, ResultExt};
 use crate::upper::{Index, Occupant, Slot};
 
@@ -73,19 +75,22 @@ impl Overlay {
         if names::looks_like_whiteout(name) {
             upper.mark_ordinary(&file)?;
         }
-        if let Some(hidden) = parent.stack().map(|stack| stack.lookup(name)).transpose()?.flatten()
-        {
-            self.record_hidden(&hidden.lower, Role::Fallback);
-        }
-        // In this order a crash leaves the count too high, which loses nothing.
-        self.tree.keeping_times(parent, &dir, || upper.link(&file, slot))?;
-        let counted = upper.set_marker(&file, Marker::Nlink, &index::encode_extra_links(extra - 1));
-        if counted.is_err() {
-            self.tree
-                .keeping_times(parent, &dir, || upper.remove_file(slot, false))
-                .or_log("undo a link");
-        }
-        self.durability.track_metadata(parent);
-        counted
+        let hidden = parent.stack().map(|stack| stack.lookup(name)).transpose()?.flatten();
+        let recording = hidden.map(|hidden| self.record_hidden(&hidden.lower, Role::Fallback));
+        let names = Preserved::Names(i64::from(file.stat()?.nlink) + i64::from(extra));
+        self.tree.preserving(node, &names, || {
+            // In this order a crash leaves the count too high, which loses nothing.
+            self.tree.keeping_times(parent, &dir, || upper.link(&file, slot))?;
+            recording.into_iter().for_each(Recording::commit);
+            let counted =
+                upper.set_marker(&file, Marker::Nlink, &index::encode_extra_links(extra - 1));
+            if counted.is_err() {
+                self.tree
+                    .keeping_times(parent, &dir, || upper.remove_file(slot, false))
+                    .or_log("undo a link");
+            }
+            self.durability.track_metadata(parent);
+            counted
+        })
     }
 }

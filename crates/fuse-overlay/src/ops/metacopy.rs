@@ -10,9 +10,10 @@ use super::Need;
 use super::need::CopyUp;
 use crate::node::Node;
 use crate::overlay::Overlay;
+use crate::saved::schema::Preserved;
 use crate::sync::MutexGuard;
-use crate::sys::{Access, Handle, OrLog, Result, XattrFlags};
-use crate::tree::Tree;
+use crate::sys::{Access, Handle, OrLog, Result};
+use crate::tree::{Tree, times_of};
 use crate::upper::Upper;
 
 /// Whether a copy-up for `need` leaves a regular file's data in its lower layer.
@@ -55,7 +56,7 @@ impl Overlay {
         } else {
             let data = lower.open_data()?;
             change.reserve_data(&*data, before.size)?;
-            fill(upper, &file, &*data)?;
+            fill(&self.tree, node, &file, &*data)?;
             finish(kept.min(before.size))?;
         }
         Ok(CopyUp::Existed)
@@ -71,18 +72,17 @@ fn unmark(upper: &Upper, file: &Handle) -> Result<()> {
 }
 
 /// Writes the data into a metadata-only copy, and puts back what writing takes away.
-fn fill(upper: &Upper, file: &Handle, data: &dyn Data) -> Result<()> {
+fn fill(tree: &Tree, node: &Node, file: &Handle, data: &dyn Data) -> Result<()> {
     const PUNCH_HOLE: u32 = (libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE) as u32;
-    let (before, capability) = (file.stat()?, OsStr::new(CAPABILITY));
-    let capabilities = upper.layer.stored_xattr(file.place(), capability)?;
-    let filled = upper.copy_data(data, file, before.size);
-    if filled.is_err() {
-        file.fallocate(PUNCH_HOLE, 0, before.size).or_log("free the blocks of a failed copy");
-    }
-    // Each is put back even if another cannot be: the next attempt would not know what was there.
-    let times = file.restore_times(&before);
-    let has_its_mode = file.stat().is_ok_and(|now| now.perm == before.perm);
-    let mode = if has_its_mode { Ok(()) } else { file.chmod(before.perm) };
-    let set = |value| upper.set_xattr(file, capability, value, XattrFlags::empty());
-    filled.and(times).and(mode).and(capabilities.as_deref().map_or(Ok(()), set))
+    let (upper, before) = (tree.writable()?, file.stat()?);
+    let capability = upper.layer.stored_xattr(file.place(), OsStr::new(CAPABILITY))?;
+    let attributes =
+        Preserved::Attributes { times: times_of(&before), perm: before.perm, capability };
+    tree.preserving(node, &attributes, || {
+        let filled = upper.copy_data(data, file, before.size);
+        if filled.is_err() {
+            file.fallocate(PUNCH_HOLE, 0, before.size).or_log("free the blocks of a failed copy");
+        }
+        filled.and(tree.put_back(file, &attributes))
+    })
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use writeback::FileId;
 
+use super::base::Recording;
 use super::{Need, lock_entries, still_leads_to};
 use crate::node::{Locator, Node, State};
 use crate::overlay::Overlay;
@@ -90,7 +91,7 @@ impl Overlay {
             self.tree.keep_dir_number(node).or_log("store a directory's number");
         }
 
-        self.record_removal(node);
+        let recording = self.record_removal(node);
         let step = removal_step(node, parent, name, unlinking.as_ref());
         let _noted = self.tree.begin_name_change(step, None);
         let mut state = node.state();
@@ -102,6 +103,7 @@ impl Overlay {
         }
         let gone = remove_name(node, &mut state, parent, name, unlinking);
         drop(state);
+        recording.into_iter().for_each(Recording::commit);
         if let Some(remains) = remains {
             self.durability.writeback().reap(Box::new(remains));
         }

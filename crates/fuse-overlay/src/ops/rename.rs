@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use layer::format::names::Marker;
 
+use super::base::Recording;
 use super::create::prepare_for_marker_name;
 use super::remove::{freeze_link_count, prepare_unlinking, removal_step, remove_name};
 use super::{Need, lock_entries, still_leads_to};
@@ -12,8 +13,9 @@ use crate::durability::{Durability, ReplaceGuard};
 use crate::node::{Node, State, StateGuard};
 use crate::options::RedirectDir;
 use crate::overlay::Overlay;
+use crate::saved::schema::Preserved;
 use crate::sys::{Errno, RenameFlags, Result};
-use crate::tree::{Step, Tree, check_name};
+use crate::tree::{Step, Tree, check_name, times_of};
 use crate::upper::{Arrival, Occupant, Slot};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -182,7 +184,10 @@ impl Overlay {
             None if self.tree.lower_has(to.parent, to.name)?
                 || upper.layer.marks(dir.place())?.redirect.is_some() =>
             {
-                upper.make_opaque(&dir)?;
+                // Without xattrs, that takes a file in the directory.
+                let times = Preserved::Times(times_of(&dir.stat()?));
+                let _times = node.directory()?.lock_times();
+                self.tree.preserving(node, &times, || upper.make_opaque(&dir))?;
             }
             None => {}
         }
@@ -249,7 +254,7 @@ impl Overlay {
             Some(target) if target.is_upper() => Occupant::Entry,
             Some(_) => Occupant::Nothing,
         };
-        target.inspect(|target| self.record_removal(target));
+        let recording = target.and_then(|target| self.record_removal(target));
         let hide_source = self.tree.lower_has(from.parent, from.name)?;
         let arrival = Arrival { from: from_slot, is_dir: source.is_dir(), hide_source };
         if let Some(target) = target.filter(|target| target.is_dir() && target.is_upper()) {
@@ -270,6 +275,7 @@ impl Overlay {
         source.remove_link(&mut moved, from.parent, from.name);
         add_name(&self.durability, source, &mut moved, to);
         drop(moved);
+        recording.into_iter().for_each(Recording::commit);
         self.tree.name_removed(from.parent, from.name);
         if target.is_none() {
             self.tree.name_added(to.parent, to.name, source.kind);

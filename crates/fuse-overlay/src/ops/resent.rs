@@ -8,7 +8,7 @@ use std::cell::Cell;
 use std::ffi::OsStr;
 use std::sync::Arc;
 
-use super::{Caller, Location, NewEntry, RenameMode};
+use super::{Caller, Location, NewEntry, RenameMode, Writer, data_is_in_upper, read};
 use crate::node::Node;
 use crate::overlay::Overlay;
 use crate::saved::Saved;
@@ -175,12 +175,57 @@ impl Attempt {
         }
     }
 
+    pub fn is_resent(&self) -> bool {
+        self.is_resent
+    }
+
+    /// To be called once a file without a name has been counted as known to the kernel.
+    pub fn made_tmpfile(&self, node: &Node) {
+        self.save_found(node.id);
+    }
+
+    /// The id of the file that an earlier attempt has made, and of which the kernel never heard.
+    pub fn take_tmpfile(&mut self) -> Option<u64> {
+        let id = self.earlier.found.take()?;
+        self.saved.put(self.number, &self.earlier);
+        Some(id)
+    }
+
     /// For an effect that had better be left out than happen twice.
     pub fn at_most_once(&self, effect: impl FnOnce()) {
         if self.earlier.found.is_none() {
             self.save_found(0);
             effect();
         }
+    }
+}
+
+impl Overlay {
+    /// A write that is sent again may be refused for the very bytes that it has stored, as by an
+    /// append-only file, or by a full disk that copies on write.
+    pub fn write_again(
+        &self,
+        node: &Arc<Node>,
+        offset: u64,
+        data: &[u8],
+        writer: Writer,
+    ) -> Result<usize> {
+        let refusal = match self.write(node, offset, data, writer) {
+            Err(errno @ (Errno::PERM | Errno::NOSPC | Errno::DQUOT)) if data_is_in_upper(node) => {
+                errno
+            }
+            outcome => return outcome,
+        };
+        let mut stored = vec![0; data.len()];
+        let length = read(&self.tree, node, offset, &mut stored)?;
+        let done = stored[..length].iter().zip(data).take_while(|(old, new)| old == new).count();
+        if done == 0 {
+            return Err(refusal);
+        }
+        self.durability.track_data(node, offset..offset + done as u64);
+        let rest = Some(&data[done..]).filter(|rest| !rest.is_empty());
+        let more = rest.and_then(|rest| self.write(node, offset + done as u64, rest, writer).ok());
+        Ok(done + more.unwrap_or(0))
     }
 }
 

@@ -11,6 +11,8 @@ use crate::sys::{NO_ROOM, Result};
 const PATIENCE: Duration = Duration::from_millis(100);
 /// Bounds the wait while other programs go on deleting.
 const LONGEST_WAIT: Duration = Duration::from_secs(2);
+/// The same while they go on replacing files.
+const MOST_ROUNDS: usize = 8;
 
 /// Returns once no deleted file is left, or those that are left seem to be open.
 fn wait_until_forgotten(deleted: &Counter) {
@@ -38,9 +40,13 @@ impl Overlay {
         wait_until_forgotten(&upper.deleted);
         self.durability.wait_for_reaper();
         // Even with nothing to wait for, a file may have been freed since the first try.
-        let outcome = change();
-        if !lacks_room(&outcome) || self.durability.free_replaced_files() == 0 {
-            return outcome;
+        for _ in 0..MOST_ROUNDS {
+            let (_, replaced) = upper.session.overhead.replaced();
+            let outcome = change();
+            if !lacks_room(&outcome) || replaced == 0 {
+                return outcome;
+            }
+            self.durability.free_replaced_files();
         }
         change()
     }

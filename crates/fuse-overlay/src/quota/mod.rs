@@ -25,6 +25,7 @@ use crate::options::Cap;
 use crate::sync::Mutex;
 use crate::sys::{OrLog, Place, Result, ResultExt, Stat, StatVfs};
 use crate::tree::Tree;
+use crate::upper::Overhead;
 
 /// The kernel says that a deleted file is closed only after `unlink` or `close` has returned. So a
 /// call that finds no room waits this long for that news.
@@ -46,6 +47,7 @@ struct State {
     cap: Cap,
     /// `None` until the upper has been counted.
     ledger: Option<Ledger>,
+    overhead: Arc<Overhead>,
     /// What the operations under way may still take.
     reserved: Usage,
     /// Where to leave the count for the next mount.
@@ -53,10 +55,26 @@ struct State {
 }
 
 impl State {
-    /// Negative where the upper holds more than the cap.
+    /// What the user is shown. `None` until the upper has been counted.
+    fn used(&self) -> Option<Usage> {
+        let ledger = self.ledger.as_ref()?;
+        Some(
+            ledger.used()
+                + Usage::new(self.overhead.baseline_in_blocks_of(ledger.meter.block()), 0),
+        )
+    }
+
+    fn current_usage(&mut self) -> Option<Usage> {
+        self.ledger.as_mut()?.free_closed_files();
+        self.used().map(Usage::at_least_zero)
+    }
+
+    /// Negative where the mount holds more than the cap. The files that renames have replaced take
+    /// room and are not shown, since a change that finds none has them freed.
     fn room(&self) -> Usage {
-        let used = self.ledger.as_ref().map(Ledger::used).unwrap_or_default();
-        Usage::of_cap(self.cap) - used - self.reserved
+        let (bytes, files) = self.overhead.replaced();
+        let held = self.used().unwrap_or_default() + Usage::new(bytes, files as i64);
+        Usage::of_cap(self.cap) - held - self.reserved
     }
 }
 
@@ -72,7 +90,10 @@ impl Drop for Suspension<'_> {
 
 impl Quota {
     pub fn new(tree: Arc<Tree>, cap: Cap) -> Self {
-        let quota = Self { tree, enforced: false.into(), state: Mutex::default() };
+        let overhead =
+            tree.writable().map_or_else(|_| Arc::default(), |it| it.session.overhead.clone());
+        let state = Mutex::new(State { overhead, ..State::default() });
+        let quota = Self { tree, enforced: false.into(), state };
         quota.set_cap(cap);
         quota
     }
@@ -122,22 +143,26 @@ impl Quota {
         self.is_enforced().then(|| self.state.lock().ledger.as_mut().map(act))?
     }
 
-    /// Whether a change may have to wait for the count, or for a deleted file to be closed.
+    /// Whether a change may have to wait for the count, or for a file to be freed.
     pub fn may_wait(&self) -> bool {
         self.is_enforced() && {
             let state = self.state.lock();
             let is_tight = state.room().bytes < NEARLY_FULL;
-            state.ledger.as_ref().is_none_or(|ledger| is_tight && ledger.has_deleted_files())
+            let may_clear =
+                |ledger: &Ledger| ledger.has_deleted_files() || state.overhead.replaced().1 > 0;
+            state.ledger.as_ref().is_none_or(|ledger| is_tight && may_clear(ledger))
         }
     }
 
     /// `None` without a cap. The caller holds the pause lock, and no other.
     pub fn usage(&self) -> Result<Option<Usage>> {
         self.ensure_counted()?;
-        Ok(self.with_ledger(|ledger| {
-            ledger.free_closed_files();
-            ledger.used().at_least_zero()
-        }))
+        Ok(self.is_enforced().then(|| self.state.lock().current_usage()).flatten())
+    }
+
+    /// Like [`Self::usage`], but `None` where that would have to wait.
+    pub fn known_usage(&self) -> Option<Usage> {
+        self.state.try_lock().filter(|_| self.is_enforced())?.current_usage()
     }
 
     /// Makes the upper filesystem's figures those of the cap. The caller holds the pause lock, and

@@ -11,7 +11,6 @@ use host::{Error, Result};
 use layer::Covered;
 use layer::format::names::Namespace;
 
-use super::backlog::{self, OldRecords};
 use super::{nameless, names};
 use crate::options::Options;
 use crate::overlay::{Known, Overlay, Root, Roots, Start, Workdir};
@@ -26,7 +25,7 @@ pub fn restore(
     saved: &Saved,
     descriptors: &mut SavedDescriptors,
     device: Option<u64>,
-) -> Result<(Arc<Overlay>, OldRecords)> {
+) -> Result<Arc<Overlay>> {
     let failed = |errno| Error::io("cannot restore the layers", errno);
     let budget = Roots::descriptor_budget(options)?;
     let roots = restore_roots(options, saved, descriptors, budget).map_err(failed)?;
@@ -36,17 +35,19 @@ pub fn restore(
     let overlay = Overlay::assemble(options, Start::Restart(known), roots, workdir.as_ref(), saved);
     let overlay = ManuallyDrop::new(overlay?);
     device.inspect(|&device| overlay.mounted_as(device));
-    overlay.baseline.allow();
     let mut finish = || {
-        let records = backlog::restore(&overlay)?;
-        if workdir.is_some() {
+        if let Ok(upper) = overlay.tree.writable() {
+            overlay.baseline.resume(upper)?;
             overlay.pending_journal()?.iter().try_for_each(|it| overlay.mend_after_apply(it))?;
         }
-        names::finish_changes(&overlay.tree);
-        nameless::restore(&overlay.tree, descriptors).map(|()| records)
+        let unreplaced = names::finish_changes(&overlay.tree);
+        overlay.durability.inherit_own_backlog(&unreplaced)?;
+        nameless::restore(&overlay.tree, descriptors)?;
+        overlay.tree.put_back_preserved();
+        Ok(())
     };
-    let records = finish().map_err(failed)?;
-    Ok((ManuallyDrop::into_inner(overlay), records))
+    finish().map_err(failed)?;
+    Ok(ManuallyDrop::into_inner(overlay))
 }
 
 fn restore_roots(

@@ -4,7 +4,6 @@
 //! what only a restart does. It serves the `daemon` crate and is no part of the API: the next
 //! process has to share the descriptor table of this one, and this crate forks nothing.
 
-mod backlog;
 pub(crate) mod layers;
 mod nameless;
 mod names;
@@ -23,11 +22,12 @@ pub use crate::fuse::{TRY_AGAIN, is_log_noise};
 use crate::mount::{Device, Layout, Mount, Mountpoint};
 pub use crate::ops::RestartCause;
 use crate::options::Options;
+use crate::overlay::Overlay;
 pub use crate::saved::schema::FORMAT;
 use crate::saved::schema::{Attachment, ControlSocket, Fd, Tuning};
 use crate::saved::{SINGLE, Saved, SavedDescriptors};
 pub use crate::sys::Allocator;
-use crate::sys::{self, Errno};
+use crate::sys::{self, Errno, OrLog};
 
 /// What the last server has left.
 pub struct Restart {
@@ -52,6 +52,14 @@ pub fn reserve_descriptors(options: &Options) {
     let layers = (options.lowers.len() + options.data_lowers.len()) as u64;
     let size = layers + crate::fds::RESERVE + crate::fds::MOST;
     sys::process::grow_descriptor_table(std::io::stderr(), size);
+}
+
+/// No data was lost with the last server, but nobody knows any more which is unwritten. Finding that
+/// out may take long, so it runs beside requests.
+fn catch_up(Overlay { tree, durability, .. }: &Overlay) {
+    if tree.catch_up(|| durability.adopt_inherited(None).or_log("take over a backlog")).is_some() {
+        durability.retire_inherited_records();
+    }
 }
 
 #[doc(hidden)]
@@ -95,8 +103,8 @@ impl Mount {
             }));
 
         let number = mountpoint.as_ref().map(Mountpoint::device_number).or_else(|| device.number());
-        let (overlay, records) = layers::restore(options, &saved, &mut descriptors, number)?;
-        let overlay = ManuallyDrop::new(overlay);
+        let overlay =
+            ManuallyDrop::new(layers::restore(options, &saved, &mut descriptors, number)?);
         drop(ManuallyDrop::into_inner(descriptors));
         if let Some(Tuning(list)) = saved.get(SINGLE) {
             let mut tuned = Options::new();
@@ -109,8 +117,7 @@ impl Mount {
             sys::populate_request_buffers();
         }
         let (catching_up, thread) = (Arc::clone(&overlay), std::thread::Builder::new());
-        let thread =
-            thread.name("catch-up".into()).spawn(move || backlog::catch_up(&catching_up, records));
+        let thread = thread.name("catch-up".into()).spawn(move || catch_up(&catching_up));
         let mounted = mountpoint.as_ref().map(|at| (at.path().to_owned(), at.device_number()));
         let server = thread
             .and_then(|_| device.duplicate())

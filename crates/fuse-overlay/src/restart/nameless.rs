@@ -3,14 +3,14 @@
 use std::collections::HashSet;
 use std::ffi::OsString;
 use std::path::Path;
-use std::sync::Arc;
 
 use crate::lower::Lower;
 use crate::node::{DurabilityTag, Locator, State, UpperFile};
 use crate::saved::SavedDescriptors;
 use crate::saved::schema::{SavedLocator, SavedNode, Summary, Whereabouts};
-use crate::sys::{Errno, FileType, Handle, OrLog, Result, errno_of};
+use crate::sys::{Errno, FileType, Handle, OrLog, Place, Result, errno_of};
 use crate::tree::Tree;
+use crate::upper::Index;
 
 /// Also clears away the last server's staging files, but for those that such a node needs.
 pub fn restore(tree: &Tree, descriptors: &mut SavedDescriptors) -> Result<()> {
@@ -66,9 +66,23 @@ fn find(
     let of_file = locator.as_deref().filter(|_| summary.kind == FileType::RegularFile);
     let marks =
         of_file.map(|locator| tree.upper_layer()?.marks(tree.place_of(locator)?)).transpose()?;
+    if let Some(locator) = locator.as_deref().filter(|_| summary.indexed && summary.unlinked) {
+        leave_index(tree, tree.place_of(locator)?).or_log("remove an index entry");
+    }
     let has_record = marks.as_ref().is_some_and(|marks| marks.note.pending.is_some());
     let tag = if has_record { DurabilityTag::PENDING_NOTE } else { DurabilityTag::default() };
     // A metadata-only copy may have got its data since the record was written.
     let lower = lower.filter(|_| marks.is_none_or(|marks| marks.metacopy));
     Ok(State::nameless(summary, Some((UpperFile::new(id, tag), locator)), lower))
+}
+
+/// The server may have died between removing a file's last name and its index entry.
+fn leave_index(tree: &Tree, file: Place<'_>) -> Result<()> {
+    let layer = tree.upper_layer()?;
+    let Some((index, origin)) = tree.index().zip(layer.marks(file)?.origin) else { return Ok(()) };
+    let name = Index::entry_name(&origin);
+    match index.find(layer, &name)? {
+        Some(entry) if entry.identity() == file.stat()?.identity() => index.dir.unlink(&name),
+        _ => Ok(()),
+    }
 }

@@ -1,12 +1,15 @@
 //! Finishing the changes of names during which the last server died.
 
+use writeback::FileId;
+
 use crate::saved::schema::{NameChange, NameStep};
 use crate::sys::{Name, OrLog, Result};
 use crate::tree::Tree;
 use crate::upper::Slot;
 
-pub fn finish_changes(tree: &Tree) {
-    let mut open = tree.table.saved.all::<NameChange>();
+/// Returns the upper files that a rename was about to replace, and did not.
+pub fn finish_changes(tree: &Tree) -> Vec<FileId> {
+    let (mut open, mut unreplaced) = (tree.table.saved.all::<NameChange>(), Vec::new());
     // One change's directory may be within reach only once another has been finished.
     for round in (0..open.len()).rev() {
         open.retain(|(key, change)| {
@@ -14,14 +17,19 @@ pub fn finish_changes(tree: &Tree) {
             if outcome.is_err() && round > 0 {
                 return true;
             }
-            outcome.or_log("finish a change of names");
+            if outcome.or_log("finish a change of names") == Some(false) {
+                let target = change.second.as_ref().filter(|second| second.to.is_none());
+                unreplaced.extend(target.and_then(|target| target.after.summary.upper));
+            }
             tree.table.saved.remove::<NameChange>(*key);
             false
         });
     }
+    unreplaced
 }
 
-fn finish(tree: &Tree, NameChange { first, second }: &NameChange) -> Result<()> {
+/// Returns whether the change was made.
+fn finish(tree: &Tree, NameChange { first, second }: &NameChange) -> Result<bool> {
     // `None` for a free name, and `Some(None)` for one that only a lower layer has.
     let upper_id_at = |at: &Option<(u64, Name)>| -> Result<Option<Option<u64>>> {
         let Some((dir, name)) = at else { return Ok(None) };
@@ -31,11 +39,13 @@ fn finish(tree: &Tree, NameChange { first, second }: &NameChange) -> Result<()> 
     let file = Some(first.after.summary.upper);
     let is_made = if first.to.is_some() { at_new_name == file } else { at_old_name != file };
     if !is_made {
-        return Ok(());
+        return Ok(false);
     }
     [first].into_iter().chain(second).for_each(|step| correct_record(tree, step));
     // Some changes take two calls, of which the second takes the old name away or hides it.
-    let Some(((parent, name), found)) = first.from.as_ref().zip(at_old_name) else { return Ok(()) };
+    let Some(((parent, name), found)) = first.from.as_ref().zip(at_old_name) else {
+        return Ok(true);
+    };
     let (upper, parent) = (tree.writable()?, tree.node(*parent)?);
     let slot = Slot { dir: &*tree.upper_dir(&parent)?, name };
     match found {
@@ -43,6 +53,7 @@ fn finish(tree: &Tree, NameChange { first, second }: &NameChange) -> Result<()> 
         _ if at_old_name == file => upper.remove_file(slot, tree.lower_has(&parent, name)?),
         Some(_) => Ok(()),
     }
+    .map(|()| true)
 }
 
 /// Leaves a record alone that the server had brought up to date, or that has another name.

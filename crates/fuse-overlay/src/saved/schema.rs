@@ -15,7 +15,7 @@ use crate::sys::{FileType, Name};
 
 /// Changes with any record, and with whatever else the kernel would notice: the features that INIT
 /// asks for, inode numbers, and the positions in listings. An upgrade needs the same on both sides.
-pub const FORMAT: u64 = 4;
+pub const FORMAT: u64 = 5;
 
 pub trait Record: Serialize + DeserializeOwned {
     /// Never 0, which marks free space.
@@ -36,7 +36,7 @@ macro_rules! kinds {
 kinds! {
     1 Roots 2 Layers 3 UpperLock 4 Session 5 Attachment 6 Connection 7 Tuning 8 ControlSocket
     9 LastWriteError 10 Refreshed 11 SavedNode 12 ExpectedForgets 13 NameChange 14 Request
-    15 Opens 16 Narrowed 17 Unstored 18 WriteError 19 Sighting
+    15 Opens 16 Narrowed 17 Unstored 18 WriteError 19 Sighting 20 Preserved
 }
 
 /// The descriptor has to stay open for as long as a record names it.
@@ -224,6 +224,17 @@ pub struct NameStep {
     pub from: Option<(u64, Name)>,
     pub to: Option<(u64, Name)>,
     pub after: SavedNode,
+}
+
+/// What a hidden step of a request disturbs and then puts back, by node id.
+#[derive(Serialize, Deserialize)]
+pub enum Preserved {
+    /// A directory's atime and mtime, in seconds and nanoseconds.
+    Times([(i64, i64); 2]),
+    /// What writing its data takes from a metadata-only copy.
+    Attributes { times: [(i64, i64); 2], perm: u32, capability: Option<Vec<u8>> },
+    /// An indexed file's links in the upper, plus those that its marker counts.
+    Names(i64),
 }
 
 /// A request that cannot simply be served again, by the kernel's number for it.

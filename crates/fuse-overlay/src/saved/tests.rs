@@ -103,6 +103,10 @@ fn sample() -> Saved {
     {
         saved.put(key, &Sighting { at: 5, witness, stamp: 6, detail: 7, content: 8 });
     }
+    let times = [(1, 2), (3, 4)];
+    saved.put(1, &Preserved::Times(times));
+    saved.put(2, &Preserved::Attributes { times, perm: 5, capability: Some(vec![6]) });
+    saved.put(3, &Preserved::Names(4));
     saved
 }
 
@@ -117,7 +121,7 @@ fn the_bytes_change_only_with_the_format() {
     let bytes: Vec<_> = words.flat_map(|word| word.load(Relaxed).to_le_bytes()).collect();
     assert_eq!(
         (FORMAT, layer::hash(&bytes)),
-        (4, 7_941_104_263_886_329_553),
+        (5, 15_893_564_751_752_870_414),
         "raise FORMAT, and pin the new bytes"
     );
 }

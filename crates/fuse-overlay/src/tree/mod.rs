@@ -6,6 +6,7 @@ mod dormant;
 mod handles;
 mod name_change;
 mod numbers;
+mod preserve;
 mod readdir;
 mod reload;
 mod resolve;
@@ -17,8 +18,7 @@ use std::sync::Arc;
 
 use layer::{DirLayer, Reading};
 pub use name_change::Step;
-
-use crate::sys::OrLog;
+pub use preserve::times_of;
 
 #[cfg(test)]
 pub use readdir::DirEntry;
@@ -33,7 +33,7 @@ use crate::node::{DurabilityTag, Node, Pages, State, Table, UpperFile};
 use crate::options::Options;
 use crate::saved::Saved;
 use crate::sync::{RwLock, RwLockReadGuard};
-use crate::sys::{Errno, FileType, Handle, Result};
+use crate::sys::{Errno, FileType, Result};
 use crate::upper::{Index, Upper};
 
 type Listener = Box<dyn Fn(&Node) + Send + Sync>;
@@ -157,19 +157,5 @@ impl Tree {
         node.is_file()
             && !self.is_read_only()
             && (state.pages() >= Pages::Written || self.options.writeback_cache)
-    }
-
-    /// Runs a change to the upper directory `dir` that must not show in the times of `node`.
-    pub fn keeping_times<T>(
-        &self,
-        node: &Node,
-        dir: &Handle,
-        change: impl FnOnce() -> Result<T>,
-    ) -> Result<T> {
-        let _times = node.directory()?.lock_times();
-        let before = dir.stat()?;
-        let changed = change();
-        dir.restore_times(&before).or_log("restore a directory's times");
-        changed
     }
 }

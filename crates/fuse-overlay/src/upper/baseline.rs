@@ -3,8 +3,10 @@
 //! The baseline is the base of `apply`'s three-way merge. A record is appended just before the upper hides an
 //! entry, so a new file costs nothing. A record that is lost leaves `apply` to judge by times.
 
+use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use layer::DirLayer;
 use layer::format::inode_key;
@@ -12,7 +14,7 @@ use parking_lot::Mutex;
 
 use super::baseline_v1::{self, Superseded};
 use super::{STATE_DIR, Upper};
-use crate::base::{Header, History, RECORD_BYTES, Record};
+use crate::base::{Header, History, PathKey, RECORD_BYTES, Record};
 use crate::sys::{Access, Handle, RenameFlags, Result, ResultExt, Stat};
 
 const FILE: &str = "baseline";
@@ -29,6 +31,10 @@ struct Log {
     file: Option<Arc<Handle>>,
     /// Only mounts and `apply` start a baseline. Other tools add to one that exists.
     may_create: bool,
+    /// The names whose last record was for a change that was then refused.
+    refused: HashSet<PathKey>,
+    /// The names whose last record says that no lower layer has them.
+    vacant: HashSet<PathKey>,
 }
 
 /// The baseline as it is at one moment.
@@ -70,6 +76,15 @@ impl Baseline {
         self.log.lock().may_create = true;
     }
 
+    /// Like [`Self::allow`], after a restart.
+    pub fn resume(&self, upper: &Upper) -> Result<()> {
+        self.allow();
+        let file = upper.session.existing().map(|it| it.state_dir.entry(OsStr::new(FILE)).stat());
+        let size = file.transpose().found()?.flatten().map_or(0, |file| file.size);
+        upper.session.overhead.baseline_bytes.store(size, Relaxed);
+        Ok(())
+    }
+
     /// The file, open to append. It starts afresh at `since` if the upper is empty.
     pub fn open(&self, upper: &Upper, since: i64) -> Result<Option<Arc<Handle>>> {
         let mut log = self.log.lock();
@@ -97,6 +112,7 @@ impl Baseline {
             }
             file.write_all_at(&header.encode(), 0)?;
         }
+        upper.session.overhead.baseline_bytes.store(file.stat()?.size, Relaxed);
         Ok(Some(log.file.insert(Arc::new(file)).clone()))
     }
 
@@ -108,8 +124,31 @@ impl Baseline {
         records: &[Record],
     ) -> Result<Option<Arc<Handle>>> {
         let file = self.open(upper, since)?;
-        file.iter().try_for_each(|file| file.write_all_at(&encode(records), 0))?;
-        Ok(file)
+        let (Some(file), bytes) = (file, encode(records)) else { return Ok(None) };
+        file.write_all_at(&bytes, 0)?;
+        upper.session.overhead.baseline_bytes.fetch_add(bytes.len() as u64, Relaxed);
+        let Log { refused, vacant, .. } = &mut *self.log.lock();
+        for record in records {
+            refused.remove(&record.key);
+            vacant.remove(&record.key);
+        }
+        Ok(Some(file))
+    }
+
+    pub fn was_refused(&self, key: PathKey) -> bool {
+        self.log.lock().refused.contains(&key)
+    }
+
+    pub fn note_refused(&self, key: PathKey) {
+        self.log.lock().refused.insert(key);
+    }
+
+    pub fn is_vacant(&self, key: PathKey) -> bool {
+        self.log.lock().vacant.contains(&key)
+    }
+
+    pub fn note_vacant(&self, key: PathKey) {
+        self.log.lock().vacant.insert(key);
     }
 
     /// Replaces all records, durably. No request may be running.
@@ -119,6 +158,7 @@ impl Baseline {
         let file = state_dir.create_file(staged, 0o600)?;
         file.write_all_at(&[&header.encode(), &encode(records)[..]].concat(), 0)?;
         file.fsync()?;
+        upper.session.overhead.baseline_bytes.store(file.stat()?.size, Relaxed);
         self.close();
         state_dir.rename(staged, state_dir, OsStr::new(FILE), RenameFlags::empty())
     }
@@ -127,12 +167,14 @@ impl Baseline {
     pub fn remove(&self, upper: &Upper) -> Result<()> {
         let state_dir = &upper.session.get()?.state_dir;
         self.close();
+        upper.session.overhead.baseline_bytes.store(0, Relaxed);
         baseline_v1::remove(upper, state_dir)?;
         state_dir.unlink(OsStr::new(FILE)).found().map(drop)
     }
 
     pub fn close(&self) {
-        self.log.lock().file = None;
+        let mut log = self.log.lock();
+        *log = Log { may_create: log.may_create, ..Log::default() };
     }
 
     pub fn read(&self, upper: &DirLayer, work: Option<&Handle>) -> Result<Contents> {

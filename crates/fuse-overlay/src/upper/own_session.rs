@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 
 use super::workdir::earliest_change;
-use super::{STATE_DIR, Session, Staged};
+use super::{Overhead, STATE_DIR, Session, Staged};
 use crate::sys::{Handle, NO_ROOM, OrLog, Result, ResultExt};
 
 type Listener = Box<dyn Fn(&Session) + Send + Sync>;
@@ -15,6 +15,7 @@ type Listener = Box<dyn Fn(&Session) + Send + Sync>;
 pub struct OwnSession {
     /// As in [`Session`].
     pub since: i64,
+    pub overhead: Arc<Overhead>,
     session: OnceLock<Arc<Session>>,
     /// The work directory, until the session has begun. Locked while that is tried.
     work: Mutex<Option<Handle>>,
@@ -24,17 +25,24 @@ pub struct OwnSession {
 
 impl From<Arc<Session>> for OwnSession {
     fn from(session: Arc<Session>) -> Self {
-        let (work, has_trusted_markers, on_begin) = Default::default();
-        Self { since: session.since, session: session.into(), work, has_trusted_markers, on_begin }
+        let (overhead, work, has_trusted_markers, on_begin) = Default::default();
+        Self {
+            since: session.since,
+            session: session.into(),
+            overhead,
+            work,
+            has_trusted_markers,
+            on_begin,
+        }
     }
 }
 
 impl OwnSession {
     /// For a workdir that has no room for a session now.
     pub fn postponed(work: Handle, inherited: Option<i64>) -> Self {
-        let (session, has_trusted_markers, on_begin) = Default::default();
+        let (overhead, session, has_trusted_markers, on_begin) = Default::default();
         let (since, work) = (earliest_change(inherited), Mutex::new(Some(work)));
-        Self { since, session, work, has_trusted_markers, on_begin }
+        Self { since, overhead, session, work, has_trusted_markers, on_begin }
     }
 
     pub fn existing(&self) -> Option<&Arc<Session>> {

@@ -24,18 +24,16 @@ impl Handlers {
         is_sync: bool,
     ) {
         let (node, caller, this) = (call.node.clone(), call.caller, self.clone());
+        let (is_resent, writer) =
+            (call.attempt.is_resent(), || caller.as_sender_of_write(clears_setid));
         let write_at = |offset| {
             if clears_setid {
                 self.clear_setid(&node, &caller)?;
             }
             let count = match write.path {
                 WritePath::DirtyPages => self.overlay.write_accepted(&node, offset, data)?,
-                _ => self.overlay.write(
-                    &node,
-                    offset,
-                    data,
-                    caller.as_sender_of_write(clears_setid),
-                )?,
+                _ if is_resent => self.overlay.write_again(&node, offset, data, writer())?,
+                _ => self.overlay.write(&node, offset, data, writer())?,
             };
             if is_sync {
                 self.overlay.durability.fsync(&node, false)?;

@@ -14,6 +14,7 @@ macro_rules! or_fail {
 mod attributes;
 mod call;
 mod data;
+mod forget;
 mod ioctl;
 mod listing;
 mod names;
@@ -47,6 +48,8 @@ pub struct Handlers {
     pub attempts: Attempts,
     pub counters: Counters,
     pub root: Root,
+    /// Another server has had this connection before.
+    pub is_successor: bool,
     pub terms: OnceLock<Terms>,
 }
 

@@ -57,13 +57,6 @@ impl Handlers {
         });
     }
 
-    pub fn forget(&self, id: INodeNo, count: u64) {
-        self.tree.table.forget(id.0, count);
-        if self.terms().passthrough {
-            self.passthrough.drop_if_forgotten(id.0);
-        }
-    }
-
     pub fn make(&self, call: Call<ReplyEntry>, name: &OsStr, new: &NewEntry<'_>) {
         let created = self.change(|it| call.attempt.create(it, call.at(name), new));
         self.reply_entry(call, created);

@@ -91,12 +91,13 @@ impl Handlers {
 
     /// Without a name, this is O_TMPFILE.
     pub fn create(
-        &self,
-        call: Call<ReplyCreate>,
+        self: &Arc<Self>,
+        mut call: Call<ReplyCreate>,
         name: Option<&OsStr>,
         new: &NewEntry<'_>,
         flags: i32,
     ) {
+        call.attempt.take_tmpfile().inspect(|&id| self.forget(INodeNo(id), 1));
         let created = self.change(|it| match name {
             Some(name) => call.attempt.create(it, call.at(name), new),
             None => it.tmpfile(&call.node, new),
@@ -106,6 +107,9 @@ impl Handlers {
             return call.fail(Errno::STALE);
         };
         let ((attr, timeout), generation) = (self.introduce(&entry), generation(&entry.node));
+        if name.is_none() {
+            call.attempt.made_tmpfile(&entry.node);
+        }
         let flags =
             if handle == passthrough::DIRECT { FopenFlags::FOPEN_DIRECT_IO } else { CACHED };
         match backing {

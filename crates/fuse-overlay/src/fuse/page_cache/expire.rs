@@ -3,11 +3,13 @@
 //! Dropping pages or names may wait for other requests, so a handler leaves that to another thread.
 
 use std::io;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use super::{PageCache, PageRange};
+use crate::fuse::workarounds;
 use crate::node::{Link, Node};
-use crate::sys::OrLog;
+use crate::sys::{self, OrLog};
 use crate::tree::Stale;
 
 /// A negative offset spares all pages.
@@ -82,6 +84,16 @@ impl PageCache {
     pub fn expire_names(self: &Arc<Self>, names: Vec<Link>, then: impl FnOnce() + Send + 'static) {
         let entry = |Link { parent, name }| Stale::Entry { parent: parent.id, name };
         self.drop_stale_then(names.into_iter().map(entry).collect(), then);
+    }
+
+    /// Runs `job` where it may wait for requests.
+    pub fn outside_requests(&self, job: impl FnOnce() + Send + 'static) {
+        self.notifying.run(job);
+    }
+
+    /// Waits for an inode that the kernel is just dropping, and so [for requests](Self::outside_requests).
+    pub fn has_inode(&self, id: u64) -> sys::Result<bool> {
+        workarounds::has_inode(self.device.as_fd(), id)
     }
 
     /// A lower hard link has parted, and so become another inode.

@@ -42,6 +42,7 @@ pub struct PageCache {
     tree: Arc<Tree>,
     transport: Arc<Transport>,
     root: Root,
+    device: Arc<OwnedFd>,
     notifier: OnceLock<Notifier>,
     /// For notifications that wait for other requests, which may need the transport's pool.
     notifying: Pool,
@@ -89,6 +90,7 @@ impl PageCache {
         root: Root,
         is_restart: bool,
     ) -> io::Result<Self> {
+        let device = Arc::new(device.try_clone()?);
         Ok(Self {
             tree,
             transport,
@@ -96,7 +98,8 @@ impl PageCache {
             notifier: OnceLock::new(),
             notifying: Pool::default(),
             dirty: dirty::DirtyPages::new(is_restart),
-            read_ahead: read_ahead::ReadAhead::new(device)?,
+            read_ahead: read_ahead::ReadAhead::new(device.clone())?,
+            device,
             has_coherent_direct_writes: host::kernel_version() >= [6, 19, 0],
         })
     }

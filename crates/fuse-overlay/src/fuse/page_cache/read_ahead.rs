@@ -38,7 +38,7 @@ const PAUSE_AFTER_COLLISION: Duration = Duration::from_secs(2);
 const NO_NODE: u64 = 0;
 
 pub struct ReadAhead {
-    device: OwnedFd,
+    device: Arc<OwnedFd>,
     /// Locked by the one thread that reads ahead.
     scans: Mutex<Scans>,
     /// The node of the store that is under way.
@@ -61,9 +61,9 @@ fn local_device(tree: &Tree, node: &Node) -> Option<u64> {
 }
 
 impl ReadAhead {
-    pub fn new(device: &OwnedFd) -> io::Result<Self> {
+    pub fn new(device: Arc<OwnedFd>) -> io::Result<Self> {
         Ok(Self {
-            device: device.try_clone()?,
+            device,
             scans: Mutex::default(),
             storing: NO_NODE.into(),
             under_way: Mutex::default(),

@@ -17,6 +17,17 @@ pub fn resend(device: BorrowedFd<'_>) -> io::Result<()> {
     Ok(())
 }
 
+/// Whether the kernel has the inode `id`, as it tells when that inode's attributes are expired.
+pub fn has_inode(device: BorrowedFd<'_>, id: u64) -> Result<bool> {
+    const NOTIFY_INVAL_INODE: u32 = 2;
+    const NO_PAGES: u64 = u64::MAX;
+    let header = [40, NOTIFY_INVAL_INODE, 0, 0].map(u32::to_ne_bytes);
+    let body = [id, NO_PAGES, 0].map(u64::to_ne_bytes);
+    let sent = rustix::io::write(device, &[header.as_flattened(), body.as_flattened()].concat());
+    // After an unmount it has none.
+    Ok(sent.unless(&[Errno::NOENT, Errno::NODEV])?.is_some())
+}
+
 /// Puts the first `length` bytes of `buffer` in the kernel's cache, as the start of the file `id`.
 pub fn store(device: BorrowedFd, id: u64, buffer: &RevocableBuffer, length: usize) -> Result<()> {
     buffer.send(device, &store_header(id, 0, length), length)

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::super::check::{Comparison, Verdict};
 use super::super::execute::{Operand, execute_as};
-use super::super::model::{Mtime, Target};
+use super::super::model::Target;
 use super::super::steps::Op;
 use super::World;
 use crate::node::Node;
@@ -90,7 +90,7 @@ impl World {
 
         let saved = Saved::restore(&mut descriptors, state).unwrap();
         self.core =
-            restart::layers::restore(&self.options, &saved, &mut descriptors, None).unwrap().0;
+            restart::layers::restore(&self.options, &saved, &mut descriptors, None).unwrap();
         drop(descriptors);
         let core = self.core.clone();
         let again = |node: &Arc<Node>| {
@@ -122,19 +122,8 @@ impl World {
         core.tree.wake_all();
         core.tree.table.forget_all();
 
-        // A replaced file may keep a link in the workdir until the unmount.
-        self.spare_links |= done.setup.index || matches!(op, Op::Rename(_)) && to.node.is_some();
         if !done.setup.has(Feature::UpperXattrs) {
             done.reopen();
-        }
-        // The request may have been filling a metadata-only copy.
-        for id in [at, to].iter().filter_map(|end| end.node) {
-            if done.setup.metacopy || self.model.inodes[id].metacopy {
-                done.inodes[id].mtime = Mtime::Any;
-            }
-        }
-        for inode in done.inodes.iter_mut().filter(|inode| inode.is_dir() || inode.metacopy) {
-            inode.mtime = Mtime::Any;
         }
         self.expect_one_of(vec![done], true).map_err(|why| format!("after a restart: {why}"))
     }
