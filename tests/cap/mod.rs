@@ -3,6 +3,7 @@
 mod counting;
 mod lifetime;
 mod settings;
+mod workdir;
 
 use std::fs::File;
 use std::io::Write;

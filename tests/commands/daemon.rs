@@ -204,3 +204,26 @@ fn it_logs_to_a_file_or_to_syslog() {
         (0..1000).for_each(|number| assert_missing(format!("merged/{number}")));
     });
 }
+
+#[test]
+fn the_daemon_takes_no_limit_from_the_mounters_shell() {
+    in_layers(Sandbox::new(), || {
+        write("lower/big", pattern(MIB));
+        let limits = || {
+            let table = read(format!("/proc/{}/limits", pid_of(&status("merged"))));
+            table.lines().filter(|line| !line.contains("open files")).collect::<Vec<_>>().join("\n")
+        };
+        mount_with("");
+        let usual = limits();
+        ok("unmount --wait merged");
+        sh(&format!(
+            "ulimit -S -f 8; ulimit -S -t 5; ulimit -S -v 900000; ulimit -S -d 900000
+            ulimit -S -p 5000; ulimit -S -s 1024; tricklefs -o {LAYERS} merged"
+        ));
+        append("merged/big", "more");
+        assert_eq!(
+            (limits(), &status("merged")["restartable"]),
+            (usual, &kernel_is_at_least(6, 9).into())
+        );
+    });
+}

@@ -43,12 +43,31 @@ fn a_working_machine_is_healthy_and_nothing_is_left() {
             report.expect(check, "ok", "");
         }
         report.expect("filesystem", "ok", "ext4");
+        report.expect("ordering", "ok", "");
+        report.expect("syncfs in run", "ok", "");
+        report.expect("syncfs", if kernel_is_at_least(7, 4) { "ok" } else { "limit" }, "barrier");
         report.expect("reflink", "limit", "XFS");
         assert_eq!(list(&f.upper), [""; 0]);
         assert!(
             succeed(tricklefs().arg("doctor").arg(&f.upper))
                 .contains("remedy: for instant copy-ups")
         );
+    });
+}
+
+#[test]
+fn a_disk_without_a_journal_and_a_request_timeout_are_limits() {
+    Sandbox::new().user(User::Root).run(|f| {
+        std::env::set_current_dir(&f.root).unwrap();
+        require_tool("mkfs.ext4");
+        sh("mkdir disk; mkfs.ext4 -q -O ^has_journal image 16M; mount -o loop image disk
+            mount -t tmpfs none /proc/sys/fs; mkdir /proc/sys/fs/fuse");
+        write("/proc/sys/fs/fuse/default_request_timeout", "0\n");
+        write("/proc/sys/fs/fuse/max_request_timeout", "30\n");
+        let report = Report::of("disk");
+        assert!(report.healthy);
+        report.expect("ordering", "limit", "no journal");
+        report.expect("request timeout", "limit", "\"fs.fuse.max_request_timeout is 30 s");
     });
 }
 

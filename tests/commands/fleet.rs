@@ -91,6 +91,9 @@ fn stopped_daemons_are_waited_for_together() {
         let traced = ["-f", "-o", "calls", "-e", "trace=connect,close,statfs", BINARY, "status"];
         let table = succeed(Command::new(strace).args(traced));
         assert_eq!(table.matches("unresponsive").count(), 4, "{table}");
+        for daemon in &stopped {
+            assert!(table.split_whitespace().any(|word| word == daemon.to_string()), "{table}");
+        }
         assert_eq!(table.matches("mounted").count(), 1, "{table}");
         // All five connections are open at once, and no mount is asked a second time.
         let calls = read("calls");
@@ -140,9 +143,60 @@ fn status_names_the_container() {
             assert_eq!(status(path)["container"]["id"], id);
             assert!(ok("status").contains(&format!(" {name}  {}", absolute(path).display())));
             assert!(ok("status --prometheus").contains(&format!("container_id=\"{id}\"")));
+            assert_eq!([pid_of(&status(name)), pid_of(&status(id))], [pid_of(&status(path)); 2]);
             kill_daemon(pid_of(&status(path)));
-            assert_eq!(status(path)["container"]["id"], id);
+            assert_eq!(status(name)["container"]["id"], id);
         }
+    });
+}
+
+#[test]
+fn every_command_takes_a_containers_name_or_id() {
+    in_layers(Sandbox::new(), || {
+        let id = "0123456789abcdef".repeat(4);
+        let list = |store: &str, id: &str| {
+            let listed = format!(r#"[{{"id":"{id}","layer":"top","names":["web"]}}]"#);
+            populate(
+                store,
+                &["overlay/top/merged/", &format!("overlay-containers/containers.json={listed}")],
+            );
+        };
+        list("one", &id);
+        let script =
+            format!("-o {LAYERS} one/overlay/top/merged; echo >one/overlay/top/merged/new");
+        let engine = other_namespace(&script);
+        mkdir("web");
+        for word in ["web", &id, &id[..12]] {
+            for verb in ["sync", "refresh", "tune", "status"] {
+                ok(&format!("{verb} {word}"));
+            }
+            assert_eq!(ok(&format!("diff {word}")), "A /new\n");
+        }
+        ok("upgrade web");
+        refused(&mut command("sync 0123"), 1, "`tricklefs status` lists");
+
+        list("two", "other");
+        ok("-o lowerdir=lower two/overlay/top/merged");
+        refused(&mut command("unmount web"), 1, "2 containers are called web");
+        ok("unmount --wait other");
+        ok("unmount --wait web");
+        assert_eq!(states(), [""; 0]);
+        engine.end();
+    });
+}
+
+#[test]
+fn a_restart_changes_no_label() {
+    Sandbox::new().run(|f| {
+        f.require(Ability::Resend);
+        f.lower(&[]);
+        f.mount();
+        let before = ok("status --prometheus");
+        f.kill_server();
+        let after = ok("status --prometheus");
+        assert_eq!(series(&before), series(&after));
+        let pid = after.lines().find(|line| line.starts_with("tricklefs_server_pid{")).unwrap();
+        assert!(pid.ends_with(&format!(" {}", f.daemon())), "{pid}");
     });
 }
 
@@ -151,8 +205,6 @@ fn the_metrics_have_the_bytes_moved_and_the_time_of_held_writes() {
     in_layers(Sandbox::new(), || {
         mount_with("flush_rate=4M,max_dirty=1M");
         assert_eq!(read("merged/file"), "old");
-        // The throttle can hold a write past the last bound, so writes must be under 1% of requests.
-        (0..1000).for_each(|number| assert!(!absolute(&format!("merged/{number}")).exists()));
         write("merged/new", vec![7; 3 << 20]);
         let page = ok("status --prometheus");
         let value = |name: &str, label: &str| -> f64 {

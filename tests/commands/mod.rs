@@ -8,6 +8,7 @@ mod engine_form;
 mod fleet;
 mod generate;
 mod mounting;
+mod troubleshooting;
 mod trust;
 
 use std::io::{BufRead, BufReader};

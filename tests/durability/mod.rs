@@ -8,6 +8,7 @@ mod filesystems;
 mod lowers;
 mod power_cuts;
 mod recovery;
+mod syncfs;
 mod write_errors;
 
 use crate::harness::{Fixture, MIB, pattern, succeed, tricklefs};

@@ -11,7 +11,7 @@ use super::{barrier, figure, new};
 use crate::harness::*;
 
 /// Makes the blocks of one upper file fail, and no others: they become a hole in an image on a full filesystem.
-fn break_blocks_of(file: &Path, disk: &Disk, backing: &Path) {
+pub fn break_blocks_of(file: &Path, disk: &Disk, backing: &Path) {
     let image = open(disk.image(), OFlags::WRONLY);
     fallocate(&image, FallocateFlags::empty(), 0, image.metadata().unwrap().len()).unwrap();
     for extent in xfs_io("fiemap", file).lines().skip(1) {

@@ -258,7 +258,8 @@ const BUILDS: &str = r#"ln -s usr/lib usr/lib64 /; PATH=/usr/bin:/bin; mkdir /pr
     while true; do
         mkdir out; make -sj3; echo $(out/all) $(cat out/* | sha256sum); rm -r out
         [ ! -e /control/stop ] || break
-    done"#;
+    done
+    touch /control/stopped; while [ -e /control/hold ]; do sleep 0.1; done"#;
 
 #[test]
 #[ignore = "it takes minutes"]
@@ -279,7 +280,8 @@ fn a_users_build_gives_the_same_bytes_through_1000_kills_and_10_upgrades() {
         let expected = build();
         assert!(expected.starts_with("42 "), "{expected}");
         eventually("no daemon is left", || daemons().is_empty());
-        ["stop", "started"].into_iter().for_each(|name| remove(control.join(name)));
+        ["stop", "started", "stopped"].into_iter().for_each(|name| remove(control.join(name)));
+        write(control.join("hold"), "");
 
         let status = || {
             let all = succeed(tricklefs().args(["status", "--json"]));
@@ -304,8 +306,17 @@ fn a_users_build_gives_the_same_bytes_through_1000_kills_and_10_upgrades() {
             }
             let history = ["restarts", "upgrades"].map(|field| status()[field].as_u64());
             write(control.join("stop"), "");
+            eventually("the build has stopped", || control.join("stopped").exists());
+            succeed(tricklefs().args(["sync", "--all"]));
+            std::thread::sleep(time_limit(1));
+            let [work, upper] =
+                ["work", "upper"].map(|it| status()[it].as_str().unwrap().to_owned());
+            let left = leftovers(status()["pid"].as_u64().unwrap() as u32, work.as_ref());
+            let linked = sh(&format!("find {upper} -type f -links +1"));
+            remove(control.join("hold"));
             let builds = builds.join().unwrap();
             assert_eq!(history, [Some(1000), Some(10)]);
+            assert_eq!((left, linked), Default::default(), "space or a link is left over");
             builds
         });
         println!("{} builds", builds.lines().count());

@@ -127,7 +127,12 @@ impl Contract {
     pub fn succeed(&mut self, step: Step) {
         match step {
             Step::Fsync(path) => self.fsync(path),
-            Step::Barrier | Step::Flusher | Step::Apply | Step::Unmount | Step::UnmountWait => {
+            Step::Barrier
+            | Step::Syncfs
+            | Step::Flusher
+            | Step::Apply
+            | Step::Unmount
+            | Step::UnmountWait => {
                 *self = self.present();
             }
             _ => {}

@@ -45,7 +45,10 @@ pub struct Machine {
 }
 
 fn run(arguments: &[&str], mountpoint: &Path, rest: &[&str]) -> io::Result<Vec<u8>> {
-    let output = tricklefs().args(arguments).arg(mountpoint).args(rest).output()?;
+    stdout_of(tricklefs().args(arguments).arg(mountpoint).args(rest).output()?)
+}
+
+fn stdout_of(output: std::process::Output) -> io::Result<Vec<u8>> {
     match output.status.success() {
         true => Ok(output.stdout),
         false => Err(io::Error::other(String::from_utf8_lossy(&output.stderr).trim())),
@@ -134,10 +137,10 @@ impl Machine {
     }
 
     fn live_daemons(&self) -> Vec<u32> {
-        let ending = format!("{}\0", self.merged.display());
+        let option = format!("log_file={},", self.log_file().display());
         let is_ours = |pid: &u32| {
-            fs::read(format!("/proc/{pid}/cmdline"))
-                .is_ok_and(|line| line.ends_with(ending.as_bytes()))
+            fs::read_to_string(format!("/proc/{pid}/cmdline"))
+                .is_ok_and(|line| line.contains(&option))
         };
         daemons().into_iter().filter(is_ours).collect()
     }
@@ -155,7 +158,10 @@ impl Machine {
             setup.options,
             disk = self.disk.display(),
         );
-        let mounted = run(&["-o", &options], &self.merged, &[]);
+        let mounted = match setup.workload.steps.contains(&Step::Syncfs) {
+            true => stdout_of(mount_fuseblk(&options, &self.merged)),
+            false => run(&["-o", &options], &self.merged, &[]),
+        };
         self.daemons.extend(self.live_daemons());
         mounted.map(drop)
     }
@@ -215,6 +221,7 @@ impl Machine {
             _ if setup.plain => self.sync_disk()?,
             Step::Barrier => drop(run(&["sync"], &self.merged, &[])?),
             Step::UnmountWait => drop(run(&["unmount", "--wait"], &self.merged, &[])?),
+            Step::Syncfs => rustix::fs::syncfs(File::open(&self.merged)?)?,
             Step::Flusher => return self.let_flusher_finish(),
             Step::Unmount => {
                 self.unmount();

@@ -16,16 +16,16 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 use std::str::FromStr;
 
-use fastrand::Rng;
-use parking_lot::Mutex;
-
-use crate::harness::{Sandbox, User, skip};
 use device::Backing;
+use fastrand::Rng;
 use filesystems::Filesystem;
 use machine::{Machine, Setup};
+use parking_lot::Mutex;
 use report::Tally;
 use scenarios::{Depth, Exploration, Scenario};
-use workloads::{WORKLOADS, Workload};
+use workloads::{Step, WORKLOADS, Workload};
+
+use crate::harness::{Sandbox, User, fuseblk_gets_syncfs, skip};
 
 /// Mounting and unmounting mostly wait, so more threads than processors pay.
 const THREADS: usize = 4;
@@ -77,7 +77,9 @@ impl Plan {
         for filesystem in Filesystem::ALL {
             // Without a journal the contract leaves those to the kernel's writeback.
             let is_covered = |it: &&Workload| filesystem.has_journal() || !it.has_special_files();
-            for workload in WORKLOADS.iter().filter(is_covered) {
+            let can_run =
+                |it: &&Workload| fuseblk_gets_syncfs() || !it.steps.contains(&Step::Syncfs);
+            for workload in WORKLOADS.iter().filter(is_covered).filter(can_run) {
                 let setup =
                     Setup { filesystem, workload, options: &self.options, plain: self.plain };
                 jobs.extend(Scenario::ALL.map(|scenario| Job {
@@ -165,6 +167,18 @@ fn a_write_error_during_recovery_is_remembered() {
 fn a_replaced_files_blocks_are_not_reused_before_the_rename_is_durable() {
     let plan = Plan::for_jobs("Ext4Writeback replace_several Never", "");
     expect_no_violation(Plan { states: 40, ..plan });
+}
+
+#[test]
+fn syncfs_is_a_barrier_and_is_caught_where_it_is_none() {
+    let plan = |options| Plan::for_jobs("Ext4Ordered syncfs Never", options);
+    Sandbox::new().user(User::Root).run(|f| {
+        if !fuseblk_gets_syncfs() {
+            skip("it needs Linux 6.18");
+        }
+        assert!(plan("").explore(&f.root.join("barrier")).violations.is_empty());
+        assert!(!plan("disable=syncfs").explore(&f.root.join("none")).violations.is_empty());
+    });
 }
 
 #[test]

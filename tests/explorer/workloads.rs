@@ -1,10 +1,10 @@
 //! The workloads. A new one needs only an entry here: `contract` works out what it must leave.
 
-use super::device::DATA_MARK;
-use super::log::BLOCK;
-
 use Entry::*;
 use Step::*;
+
+use super::device::DATA_MARK;
+use super::log::BLOCK;
 
 const SMALL: usize = 10_000;
 const MEDIUM: usize = 32 * BLOCK;
@@ -36,6 +36,8 @@ pub enum Step {
     Fsync(&'static str),
     /// `tricklefs sync`.
     Barrier,
+    /// A workload that has this is mounted so that the call reaches the daemon.
+    Syncfs,
     /// Lets the flusher finish, which otherwise rests. A program learns of no error from this.
     Flusher,
     Apply,
@@ -293,6 +295,23 @@ pub const WORKLOADS: &[Workload] = &[
             Barrier,
             Chown("a/link", 7),
             Chown("a/fifo", 7),
+        ],
+        ..EMPTY
+    },
+    Workload {
+        name: "syncfs",
+        lower: &[File("a/chmodded", SMALL), File("deleted", SMALL)],
+        upper: &[File("file", SMALL)],
+        steps: &[
+            Chmod("a/chmodded", 0o600),
+            Create("new", LARGE),
+            Rename("new", "file"),
+            Syncfs,
+            Remove("deleted"),
+            Mkdir("d"),
+            Create("d/created", SMALL),
+            Syncfs,
+            Write("d/created", 0, SMALL),
         ],
         ..EMPTY
     },

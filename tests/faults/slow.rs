@@ -19,10 +19,7 @@ fn while_stalled(
     slow: impl Fn(usize) + Sync,
     bystander: impl FnOnce(),
 ) {
-    disk.signal_daemon(Signal::STOP);
-    eventually("the disk has stopped", || {
-        read(format!("/proc/{}/stat", disk.daemon())).contains(") T ")
-    });
+    disk.stop_server();
     thread::scope(|scope| {
         let slow = &slow;
         let waiting: Vec<_> = (0..crowd).map(|n| scope.spawn(move || slow(n))).collect();
@@ -179,4 +176,31 @@ fn requests_that_wait_for_pages_leave_threads_for_those_pages() {
             f.signal_daemon(Signal::CONT);
         });
     });
+}
+
+/// Nobody reads a file of the hung layer, but the daemon guesses that somebody will.
+#[test]
+fn a_guess_holds_up_no_read_of_a_healthy_layer() {
+    for is_nested in [false, true] {
+        Sandbox::new().timeout(30).run(|f| {
+            let files =
+                |first: u32| Vec::from_iter((0..20).map(|n| format!("d/{}=1", first + 2 * n)));
+            let mut disk = f.sibling("disk");
+            populate(disk.lower(&[]), &files(11));
+            disk.mount();
+            populate(f.lower(&[]), &files(10));
+            if is_nested {
+                let names = (0..20).map(|n| format!("d/{}", 11 + 2 * n));
+                populate(&f.lowers[0], &files(11));
+                names.for_each(|name| bind(disk.mountpoint.join(&name), f.lowers[0].join(&name)));
+            } else {
+                f.lowers.push(disk.mountpoint.clone());
+            }
+            f.mount();
+            assert_eq!(list("d").len(), 40);
+            disk.stop_server();
+            (0..20).for_each(|n| assert_eq!(read(format!("d/{}", 10 + 2 * n)), "1"));
+            disk.signal_server(Signal::CONT);
+        });
+    }
 }

@@ -274,6 +274,15 @@ impl Fixture {
         try_signal(self.daemon(), signal).unwrap();
     }
 
+    /// Makes this mount a disk that hangs, until it gets SIGCONT.
+    pub fn stop_server(&self) {
+        self.signal_server(Signal::STOP);
+        let tasks = format!("/proc/{}/task", self.daemon());
+        let has_stopped =
+            |task: &String| super::read(format!("{tasks}/{task}/stat")).contains(") T ");
+        super::eventually("the server has stopped", || super::list(&tasks).iter().all(has_stopped));
+    }
+
     pub fn kill_supervisor(&self) {
         try_signal(self.supervisor(), Signal::KILL).unwrap();
         wait_for_exit(self.supervisor());
@@ -298,7 +307,7 @@ impl Fixture {
     }
 
     #[track_caller]
-    fn find_next_server(&mut self) {
+    pub fn find_next_server(&mut self) {
         let old = self.daemon;
         super::eventually("another server answers", || {
             self.daemon = self.status()["pid"].as_u64().map(|pid| pid as u32);

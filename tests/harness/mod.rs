@@ -28,6 +28,8 @@ mod checks;
 mod command;
 mod files;
 mod fixture;
+mod fuseblk;
+mod injection;
 mod kernel;
 mod layers;
 mod sandbox;
@@ -42,6 +44,8 @@ pub use command::{
 };
 pub use files::*;
 pub use fixture::{Ability, Fixture, Program};
+pub use fuseblk::{fuseblk_gets_syncfs, mount_fuseblk};
+pub use injection::{injecting, leftovers};
 pub use kernel::kernel_is_at_least;
 pub use layers::{Format, Snapshot, populate, survey, tree};
 pub use rustix::io::Errno;

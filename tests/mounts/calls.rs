@@ -175,13 +175,18 @@ fn a_remount_makes_the_mount_read_only_and_writable_again() {
         assert!(remount("ro,remount").contains("open for writing"));
         drop(writer);
         append("file", "+");
-        assert_eq!(remount("ro,noatime,remount,user_id=0,group_id=0,allow_other,suid"), "");
+        assert_eq!(remount("ro,noexec,noatime,remount,user_id=0,group_id=0,allow_other,suid"), "");
         fails(Errno::ROFS, try_append("file", "!"));
         assert_eq!(f.status()["dirty_inodes"], 0);
-        assert_eq!(remount("rw,remount"), "");
+        let is_noexec = || {
+            rustix::fs::statvfs(".").unwrap().f_flag.contains(rustix::fs::StatVfsMountFlags::NOEXEC)
+        };
+        // A person names what is to change, and mount(8) all that is to be.
+        succeed(tricklefs().args(["-o", "remount,rw"]).arg(&f.mountpoint));
         append("file", "+");
-        let flags = rustix::fs::statvfs(".").unwrap().f_flag;
-        assert!(flags.contains(rustix::fs::StatVfsMountFlags::NOEXEC));
+        assert!(is_noexec());
+        assert_eq!(remount("rw,remount"), "");
+        assert!(!is_noexec());
         f.option("ro");
         f.remount();
         let refused = tricklefs().args(["-o", "remount,rw"]).arg(&f.mountpoint).output().unwrap();

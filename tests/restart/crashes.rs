@@ -226,3 +226,38 @@ fn a_foreground_mount_and_a_run_survive() {
         assert_eq!((output.status.code(), &output.stdout[..]), (Some(0), &b"kept\n"[..]));
     });
 }
+
+#[test]
+fn a_successor_that_cannot_start_is_tried_again() {
+    Sandbox::new().run(|f| {
+        f.require(Ability::Resend);
+        let log = f.root.join("log");
+        f.lower(&["file=data"]);
+        f.option(&format!("log_file={}", log.display()));
+        f.mount();
+        let mut deleted = open("deleted", rustix::fs::OFlags::RDWR | rustix::fs::OFlags::CREATE);
+        remove("deleted");
+        // Each successor meets the fault anew, at a later step of its start each time.
+        let faults = [
+            ("clone3", "EAGAIN", 1..=3),
+            ("socketpair", "EMFILE", 1..=2),
+            ("fstatfs", "ENOMEM", 1..=2),
+            ("getdents64", "ENOMEM", 3..=4),
+        ];
+        for (call, errno, points) in faults {
+            for nth in points {
+                write(&log, "");
+                injecting(f.supervisor(), &format!("{call}:error={errno}:when={nth}"), || {
+                    f.signal_server(Signal::KILL);
+                    eventually("a successor has failed", || {
+                        read(&log).contains("cannot take the mount over")
+                    });
+                });
+                f.find_next_server();
+                std::io::Write::write_all(&mut deleted, b"x").unwrap();
+            }
+        }
+        assert_eq!((read("file"), read_uncached(&deleted, 0, 9)), ("data".into(), "x".repeat(9)));
+        assert_eq!(f.status()["restarts"], 9);
+    });
+}

@@ -1,6 +1,7 @@
 //! A mount outlives its daemon. The core's own tests kill it at each system call of each request.
 
 mod crashes;
+mod traces;
 mod upgrades;
 
 use std::fs::File;
@@ -114,5 +115,12 @@ fn each_request_takes_effect_once(f: &mut Fixture, times: u32, replace: fn(&mut 
         is_over.store(true, SeqCst);
         workers.map(|worker| worker.join().unwrap())
     });
+    assert_nothing_is_left_over(f);
     f.expect_tree(&expected);
+}
+
+#[track_caller]
+fn assert_nothing_is_left_over(f: &Fixture) {
+    succeed(tricklefs().arg("sync").arg(&f.mountpoint));
+    eventually("no deleted file is kept", || leftovers(f.daemon(), &f.work).is_empty());
 }

@@ -97,7 +97,8 @@ const MANIFEST: &str = r#"{"format":5,"version":"0.2.0","options":
     {"lists":[{"Unix":[114,111]}],"unknown":0,"lowers":[{"Unix":[47]}],"hidden":[],"upper":null,
     "work":null,"source":null,"whiteout_files":false},"patience":"UntilDurable",
     "stop":{"OnHangup":7},"history":{"restarts":1,"upgrades":2},"state":9,"can_resend":true,
-    "device":44,"log":{"File":5},"locks":[6],"warnings":["one"]}"#;
+    "device":44,"log":{"file":5,"syslog":true,"debug":false},"locks":[6],"warnings":["one"],
+    "holds_syncs":true}"#;
 
 #[test]
 fn a_manifest_of_this_format_passes_the_trial_and_one_of_another_is_refused() {

@@ -2,6 +2,8 @@
 
 mod keep;
 mod limits;
+mod stuck;
+mod syncs;
 mod terminal;
 
 use std::collections::BTreeSet;
@@ -16,7 +18,7 @@ use crate::harness::*;
 const EVERY_USER: [User; 4] =
     [User::AnyRoot, User::SingleId, User::Ordinary, User::OrdinaryWithoutSubordinateIds];
 
-const PROGRAMS: &str = "awk cat chmod chown dd echo env false grep id ln ls mkdir mount mv rm rmdir sh sleep stat touch true tty wc";
+const PROGRAMS: &str = "awk cat chmod chown dd echo env false grep id ln ls mkdir mount mv rm rmdir sh sleep stat sync touch true tty wc";
 
 /// A root filesystem of a few of this machine's programs, with no /dev, /proc or /sys.
 pub fn image(f: &mut Fixture) -> PathBuf {

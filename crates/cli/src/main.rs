@@ -113,7 +113,7 @@ impl Command {
 }
 
 fn main() -> ExitCode {
-    logging::log_to(logging::Sink::Command(HashSet::new()), false);
+    logging::log_to(logging::Sink::Command(HashSet::new()));
     dispatch().unwrap_or_else(|error| exit::report(error).into())
 }
 

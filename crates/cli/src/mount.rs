@@ -66,7 +66,8 @@ pub fn run(args: Args) -> Result<()> {
         }
         options = options.upper(upper).work(work);
     }
-    let setup = Setup { options, warnings, locks: image.map_or(Vec::new(), |it| it.locks) };
+    let locks = image.map_or(Vec::new(), |it| it.locks);
+    let setup = Setup { options, warnings, locks, ..Setup::default() };
     if args.foreground {
         return daemon::serve(setup, &args.mountpoint, || created.keep());
     }

@@ -108,7 +108,7 @@ fn configured(config: &Config, lists: &[OsString]) -> Result<Setup> {
     options.read_environment();
     warnings.extend(add(&mut options, lists)?);
     config.options(Section::Overrides).try_for_each(|it| options.parse(it).map(drop))?;
-    Ok(Setup { options, warnings, locks: Vec::new() })
+    Ok(Setup { options, warnings, ..Setup::default() })
 }
 
 /// Sets the arguments of each `-o`, and prints and returns the warnings.

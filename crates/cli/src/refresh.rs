@@ -16,7 +16,7 @@ Examples:
   tricklefs refresh merged
   tricklefs refresh merged inputs/main.c inputs/include")]
 pub struct Args {
-    /// The mount
+    /// The mount, or its container
     mountpoint: PathBuf,
     /// Only this, and all below it: a path from the mount's root, or any path into the mount or a
     /// lower layer

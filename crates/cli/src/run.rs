@@ -53,6 +53,9 @@ pub struct Args {
     /// Lift the --no-net of an earlier run with --keep
     #[arg(long, overrides_with = "no_net")]
     net: bool,
+    /// Leave the seccomp listener to the command; its sync and syncfs may then make nothing durable
+    #[arg(long)]
+    no_seccomp: bool,
     /// The program and its arguments [default: the image's]
     #[arg(value_name = "COMMAND", required_unless_present_any = ["image", "keep", "entrypoint"], trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -73,6 +76,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         writable: &args.overlay,
         user: (args.user || args.no_user).then_some(args.user),
         no_net: (args.no_net || args.net).then_some(args.no_net),
+        may_use_seccomp: !args.no_seccomp,
         entrypoint: args.entrypoint.as_deref(),
         command: &args.command,
         overrides: args.options.overrides(),

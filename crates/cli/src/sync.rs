@@ -11,7 +11,7 @@ use terminal::output;
 /// Wait until a mount's changes are durable
 ///
 /// Only this mount's data is written, within its budget. This also works on a mount that is
-/// unmounted and still draining. sync(1) and syncfs(2) are no barrier on a FUSE mount.
+/// unmounted and still draining. `status` says whether syncfs(2) is a barrier too.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -31,7 +31,7 @@ pub struct Mounts {
     /// Every mount that `status` lists
     #[arg(short, long, conflicts_with = "mountpoint")]
     pub all: bool,
-    /// The mount
+    /// The mount, or its container
     #[arg(required_unless_present = "all")]
     pub mountpoint: Option<PathBuf>,
 }

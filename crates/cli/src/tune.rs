@@ -4,14 +4,15 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use daemon::client::{self, Daemon, Request, Tuned};
-use fuse_overlay::Cap;
+use daemon::logging;
+use fuse_overlay::{Cap, Options};
 use host::{ErrorKind, Result, bail};
 use terminal::output;
 use writeback::Budget;
 
 use crate::mount_options::BudgetFlags;
 
-/// Change the writeback budget or the disk cap of a mount, and print them
+/// Change the writeback budget, the disk cap or the log of a mount, and print them
 ///
 /// The command also works on a mount that is unmounted and still draining.
 #[derive(clap::Args)]
@@ -20,16 +21,17 @@ Examples:
   tricklefs tune merged flush_rate=32M max_dirty=1G
   tricklefs tune merged --flush-age 500ms
   tricklefs tune merged max_size=20G
+  tricklefs tune merged debug log_file=/tmp/merged.log # and back: debug=off log_file=off
   tricklefs tune --all flush_rate=8M
   tricklefs tune merged                                # only print")]
 pub struct Args {
     /// Every mount that `status` lists, in place of MOUNTPOINT
     #[arg(short, long)]
     all: bool,
-    /// The mount
+    /// The mount, or its container
     #[arg(required_unless_present = "all")]
     mountpoint: Option<PathBuf>,
-    /// A budget or cap option, as NAME=VALUE
+    /// A budget or cap option, debug or log_file, as NAME=VALUE
     #[arg(value_name = "OPTION", value_delimiter = ',')]
     options: Vec<String>,
     #[command(flatten)]
@@ -40,18 +42,55 @@ pub fn run(mut args: Args) -> Result<()> {
     if let Some(first) = args.mountpoint.take_if(|_| args.all) {
         args.options.splice(..0, first.to_string_lossy().split(',').map(Into::into));
     }
+    let log = LogChange::take_from(&mut args.options)?;
     let request = Request::Tune(settings(&args)?);
     let mounts = client::select(args.mountpoint.as_deref(), client::PATIENCE)?;
+    let file =
+        log.file.map(|path| path.as_deref().map(logging::open_log).transpose()).transpose()?;
     let ask = |daemon: &Daemon| {
+        if log.debug.is_some() || file.is_some() {
+            daemon.tune_log(log.debug, file.as_ref().map(Option::as_ref))?;
+        }
         daemon
             .follow(&request, Some(client::PATIENCE), |_| bail!(Other, "the daemon made no sense"))
     };
-    mounts.ask_each(ask, |mountpoint, Tuned { budget, cap, warnings }| {
+    mounts.ask_each(ask, |mountpoint, Tuned { budget, cap, log, warnings }| {
         warnings.iter().for_each(|warning| output::warn(output::printable(warning)));
         let cap = if cap.is_set() { format!(",{cap}") } else { String::new() };
         let name = output::printable(&format!("{}: ", mountpoint.display()));
-        Ok(writeln!(output::stdout(), "{}{budget}{cap}", if args.all { &name } else { "" })?)
+        let file = log
+            .log_file
+            .map(|it| output::printable(&format!(",log_file={it}")))
+            .unwrap_or_default();
+        let debug = if log.debug { ",debug" } else { "" };
+        Ok(writeln!(
+            output::stdout(),
+            "{}{budget}{cap}{debug}{file}",
+            if args.all { &name } else { "" }
+        )?)
     })
+}
+
+/// What is `None` stays as it is.
+#[derive(Default)]
+struct LogChange {
+    debug: Option<bool>,
+    file: Option<Option<PathBuf>>,
+}
+
+impl LogChange {
+    fn take_from(words: &mut Vec<String>) -> Result<Self> {
+        let (mut change, mut options) = (Self::default(), Options::new());
+        let name = |word: &str| word.split('=').next().unwrap_or_default().to_owned();
+        for word in words.extract_if(.., |word| ["debug", "log_file"].contains(&&*name(word))) {
+            options.parse(&word).map_err(|error| error.with_kind(ErrorKind::Usage))?;
+            match &*name(&word) {
+                "debug" => change.debug = Some(options.is_debug()),
+                _ => change.file = Some(options.log_file().map(Into::into)),
+            }
+        }
+        Ok(change)
+    }
 }
 
 fn settings(args: &Args) -> Result<Vec<(String, String)>> {
@@ -61,7 +100,9 @@ fn settings(args: &Args) -> Result<Vec<(String, String)>> {
     for (name, value) in given.chain(args.budget.settings()) {
         if !Budget::OPTIONS.contains(&name) && !Cap::OPTIONS.contains(&name) {
             let [budget, cap] = [Budget::OPTIONS, Cap::OPTIONS].map(|names| names.join(", "));
-            let known = format!("the budget options are {budget}, and those of the cap {cap}");
+            let known = format!(
+                "the budget options are {budget}, those of the cap {cap}, and those of the log debug, log_file"
+            );
             bail!(Usage, "cannot tune {name}"; "{known}");
         }
         Tuned::default().set(name, value).map_err(|error| error.with_kind(ErrorKind::Usage))?;

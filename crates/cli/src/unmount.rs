@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use daemon::client::{self, Daemon, Found, Request, Silence};
+use daemon::client::{self, Census, Daemon, Found, Request, Silence};
 use fuse_overlay::{Mountpoint, State};
 use host::{Context, Result, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -16,6 +16,8 @@ use crate::sync::{self, Deadline, Progress};
 const SILENCE: Duration = Duration::from_secs(2);
 /// The data is durable by then; other clients may be keeping the daemon alive.
 const EXIT_PATIENCE: Duration = Duration::from_secs(10);
+const DEAD: &str = "the daemon was dead and its changes may not be durable yet";
+const DEAD_REMEDY: &str = "mount again and run `tricklefs sync`";
 
 /// Unmount an overlay, without waiting for the disk
 ///
@@ -35,7 +37,7 @@ pub struct Args {
     /// Detach a mount that is in use; its users carry on until they are done
     #[arg(short, long)]
     lazy: bool,
-    /// The mount
+    /// The mount, or its container
     mountpoint: PathBuf,
 }
 
@@ -57,6 +59,11 @@ pub fn run(args: Args) -> Result<()> {
     };
     match client::find(&args.mountpoint, patience)? {
         Found::Live(mountpoint, daemon) => unmount_served(*daemon, &|_| unmount_here(&mountpoint))?,
+        Found::Elsewhere(Census { daemons, silent })
+            if daemons.is_empty() && matches!(&silent[..], [mount] if mount.free_callers()?) =>
+        {
+            ensure!(!args.wait, NotDurable, "{DEAD}"; "{DEAD_REMEDY}");
+        }
         Found::Elsewhere(census) if !args.wait || census.daemons.iter().any(Daemon::is_mounted) => {
             let daemon = client::the_one_elsewhere(census, &args.mountpoint)?;
             unmount_served(daemon, &|daemon| daemon.ask(&Request::Unmount { lazy: args.lazy }))?;
@@ -75,11 +82,15 @@ pub fn run(args: Args) -> Result<()> {
             if let Some(alive) = silent.filter(|silent| silent.state != Silence::Dead) {
                 return Err(alive.explain()).context("not unmounted");
             }
-            unmount_here(&mountpoint)?;
+            let is_gone = || {
+                Mountpoint::find(mountpoint.path())
+                    .map_or(true, |top| top.device_number() != mountpoint.device_number())
+            };
+            if !(mount.free_callers()? && is_gone()) {
+                unmount_here(&mountpoint)?;
+            }
             client::remove_dead_sockets();
-            ensure!(!args.wait, NotDurable,
-                "unmounted, but the daemon was dead and its changes may not be durable yet";
-                "mount again and run `tricklefs sync`");
+            ensure!(!args.wait, NotDurable, "unmounted, but {DEAD}"; "{DEAD_REMEDY}");
         }
     }
     Ok(())

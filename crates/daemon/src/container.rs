@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 /// An engine's list of ten thousand containers is well within this.
 const LARGEST_FILE: u64 = 32 << 20;
+const LONGEST_BRIEF: usize = 40;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Container {
@@ -32,10 +33,22 @@ impl Container {
         }
     }
 
-    /// The name, or else the id as engines shorten it.
+    /// The name, or else the id as engines shorten it. One long name must not widen a whole table.
     pub fn brief(&self) -> &str {
+        let brief = self.name.as_deref().unwrap_or(self.short_id());
+        &brief[..brief.floor_char_boundary(LONGEST_BRIEF)]
+    }
+
+    fn short_id(&self) -> &str {
         let is_digest = self.id.len() == 64 && self.id.bytes().all(|it| it.is_ascii_hexdigit());
-        self.name.as_deref().unwrap_or(if is_digest { &self.id[..12] } else { &self.id })
+        if is_digest { &self.id[..12] } else { &self.id }
+    }
+
+    /// Whether `word` is its name or its id, whole or as `status` shortens it.
+    pub fn is_called(&self, word: &str) -> bool {
+        self.name.as_deref() == Some(word)
+            || self.brief() == word
+            || word.starts_with(self.short_id()) && self.id.starts_with(word)
     }
 }
 

@@ -7,9 +7,10 @@ use std::mem::ManuallyDrop;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::mpsc::{self, Sender};
 
-use fuse_overlay::Mount;
 use fuse_overlay::restart::{Restart, TRY_AGAIN, Target};
+use fuse_overlay::{Mount, Mountpoint};
 use host::{Context, Error, ErrorKind, OrLog, Result, bail, child};
 use nix::sys::signal::Signal;
 use nix::sys::stat::{Mode, umask};
@@ -21,7 +22,7 @@ use crate::logging::{self, Sink};
 use crate::restart::{self, Supervised};
 use crate::server::{Server, Service};
 use crate::settings::{Patience, Settings, Setup, Stop};
-use crate::sys;
+use crate::{abort, sys};
 
 /// What a new daemon tells its caller, unless it has an error to tell.
 const MOUNTED: u8 = 0;
@@ -49,13 +50,20 @@ pub fn spawn(setup: Setup, mountpoint: &Path) -> Result<()> {
 pub struct TiedDaemon {
     pid: Pid,
     hangup: PipeWriter,
+    /// Dropping this ends the thread that watches the daemon.
+    _watching: Sender<()>,
 }
 
 impl TiedDaemon {
-    /// As [`spawn`].
+    /// As [`spawn`]. It starts a thread, which frees the mount's users if the daemon is killed.
     pub fn spawn(setup: Setup, mountpoint: &Path) -> Result<Self> {
         let (watched, hangup) = io::pipe().context("cannot start the daemon")?;
-        Ok(Self { pid: start(setup, mountpoint, Stop::OnHangup(watched.as_raw_fd()))?, hangup })
+        let pid = start(setup, mountpoint, Stop::OnHangup(watched.as_raw_fd()))?;
+        let ((_watching, stopped), device) =
+            (mpsc::channel(), Mountpoint::find(mountpoint)?.device_number());
+        let watch = move || abort::watch(pid.as_raw().cast_unsigned(), device, &stopped);
+        std::thread::Builder::new().spawn(watch).or_log("watch the daemon");
+        Ok(Self { pid, hangup, _watching })
     }
 
     /// Unmounts, and returns whether all changes then became durable. If not, the daemon has said why.

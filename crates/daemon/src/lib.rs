@@ -4,6 +4,7 @@
 //! answer it in `server/answers.rs`, send it with `Daemon::ask`, and raise `PROTOCOL`.
 #![allow(missing_docs, reason = "the crate is internal, and promises no stable interface")]
 
+mod abort;
 pub mod client;
 pub mod container;
 mod control;

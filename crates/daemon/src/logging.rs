@@ -13,22 +13,32 @@ use std::time::SystemTime;
 use host::{Context, Result};
 use log::{Level, LevelFilter, Log, Metadata, Record};
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use terminal::output;
 
 use crate::settings::Setup;
 
+/// Where the log goes while it has no file.
 pub enum Sink {
     /// Stderr, with each warning only once: a command may read the same layers several times.
     Command(HashSet<String>),
     Stderr,
     Syslog,
-    File(File),
 }
 
-struct Logger(Mutex<Sink>);
+/// What `tune` can change of a daemon's log.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct LogSettings {
+    pub debug: bool,
+    /// For display.
+    pub log_file: Option<String>,
+}
+
+struct Logger(Mutex<(Sink, Option<File>)>);
 
 /// The `log` crate takes one logger for the life of the process.
-static LOGGER: Logger = Logger(Mutex::new(Sink::Stderr));
+static LOGGER: Logger = Logger(Mutex::new((Sink::Stderr, None)));
 
 thread_local! {
     /// The warnings of the client's request that this thread is serving.
@@ -53,48 +63,70 @@ fn copy_to_log(warning: &str) {
     }
 }
 
-/// Starts a mount's log with the warnings so far: in its `log_file=`, or else in `fallback`.
-pub fn log_mount(Setup { options, warnings, .. }: &mut Setup, fallback: Sink) {
-    let place = if matches!(fallback, Sink::Syslog) { "syslog" } else { "stderr" };
-    let (sink, failure) = match options.log_file().map(open_log) {
-        Some(Ok(file)) => (Sink::File(file), None),
-        Some(Err(error)) => (fallback, Some(format!("{error}; logging to {place} instead"))),
-        None => (fallback, None),
+/// Starts a mount's log with the warnings so far: in its `log_file=`, or else in `sink`.
+pub fn log_mount(Setup { options, warnings, .. }: &mut Setup, sink: Sink) {
+    let place = if matches!(sink, Sink::Syslog) { "syslog" } else { "stderr" };
+    let (file, failure) = match options.log_file().map(open_log).transpose() {
+        Ok(file) => (file, None),
+        Err(error) => (None, Some(format!("{error}; logging to {place} instead"))),
     };
-    log_to(sink, options.is_debug());
+    log_to(sink);
+    switch(file, options.is_debug());
     warnings.iter().for_each(|warning| copy_to_log(warning));
     warnings.extend(failure.inspect(|warning| warn_of_mount(warning)));
 }
 
 /// The log's descriptor, if the log is a file.
 pub fn descriptor() -> Option<RawFd> {
-    match &*LOGGER.0.lock() {
-        Sink::File(file) => Some(file.as_raw_fd()),
-        _ => None,
-    }
+    LOGGER.0.lock().1.as_ref().map(File::as_raw_fd)
 }
 
 pub fn is_to_stderr() -> bool {
-    matches!(*LOGGER.0.lock(), Sink::Stderr | Sink::Command(_))
+    matches!(*LOGGER.0.lock(), (Sink::Stderr | Sink::Command(_), None))
+}
+
+pub fn falls_back_on_syslog() -> bool {
+    matches!(LOGGER.0.lock().0, Sink::Syslog)
+}
+
+pub fn is_debug() -> bool {
+    log::max_level() >= Level::Debug
+}
+
+pub fn settings() -> LogSettings {
+    let path =
+        descriptor().and_then(|file| std::fs::read_link(format!("/proc/self/fd/{file}")).ok());
+    LogSettings { debug: is_debug(), log_file: path.map(|path| path.display().to_string()) }
 }
 
 /// A FIFO must hold up neither the mount nor, once it is full, a request.
-fn open_log(path: &Path) -> Result<File> {
+pub fn open_log(path: &Path) -> Result<File> {
     let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
     let file = File::options().append(true).create(true).mode(0o600).custom_flags(flags).open(path);
     file.with_context(|| format!("cannot open the log {}", path.display()))
 }
 
-/// Sends the log to `sink` from now on. A file also gets notes on mounting and draining.
-pub fn log_to(sink: Sink, debug: bool) {
-    log::set_max_level(match sink {
-        _ if debug => LevelFilter::Debug,
-        Sink::File(_) => LevelFilter::Info,
-        _ => LevelFilter::Warn,
-    });
-    *LOGGER.0.lock() = sink;
+pub fn log_to(sink: Sink) {
+    LOGGER.0.lock().0 = sink;
+    set_debug(false);
     // Fails only when this logger is installed already.
     log::set_logger(&LOGGER).ok();
+}
+
+/// Sends the log to `file`, or to the sink. Returns the file that it had.
+pub fn switch(file: Option<File>, debug: bool) -> Option<File> {
+    let old = std::mem::replace(&mut LOGGER.0.lock().1, file);
+    set_debug(debug);
+    old
+}
+
+/// A file also gets notes on mounting and draining.
+pub fn set_debug(debug: bool) {
+    log::set_max_level(match descriptor() {
+        _ if debug => LevelFilter::Debug,
+        Some(_) => LevelFilter::Info,
+        None => LevelFilter::Warn,
+    });
 }
 
 impl Log for Logger {
@@ -103,7 +135,7 @@ impl Log for Logger {
     }
 
     fn log(&self, record: &Record) {
-        if log::max_level() < Level::Debug && fuse_overlay::restart::is_log_noise(record) {
+        if !is_debug() && fuse_overlay::restart::is_log_noise(record) {
             return;
         }
         let (level, message) = (record.level(), output::printable(&record.args().to_string()));
@@ -114,15 +146,17 @@ impl Log for Logger {
         }
         let pid = std::process::id();
         let written = match &mut *self.0.lock() {
-            Sink::Command(said) if said.contains(&message) => return,
-            Sink::Command(said) => {
+            (Sink::Command(said), None) if said.contains(&message) => return,
+            (Sink::Command(said), None) => {
                 to_stderr(level, &message);
                 said.insert(message);
                 return;
             }
-            Sink::Stderr => return to_stderr(level, &message),
-            Sink::Syslog => to_syslog(&format!("<{}>tricklefs[{pid}]: {message}", priority(level))),
-            Sink::File(file) => {
+            (Sink::Stderr, None) => return to_stderr(level, &message),
+            (Sink::Syslog, None) => {
+                to_syslog(&format!("<{}>tricklefs[{pid}]: {message}", priority(level)))
+            }
+            (_, Some(file)) => {
                 let now = humantime::format_rfc3339_millis(SystemTime::now());
                 file.write_all(format!("{now} [{pid}] {level} {message}\n").as_bytes())
             }

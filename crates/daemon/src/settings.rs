@@ -7,12 +7,15 @@ use fuse_overlay::Options;
 use serde::{Deserialize, Serialize};
 
 /// What to mount.
+#[derive(Default)]
 pub struct Setup {
     pub options: Options,
     /// What was wrong with the options. Engines discard stderr, so the log and `status` repeat it.
     pub warnings: Vec<String>,
     /// Files that stay open for as long as the daemon lives.
     pub locks: Vec<File>,
+    /// Whoever starts the mount's users turns their sync and syncfs into barriers.
+    pub holds_syncs: bool,
 }
 
 /// How long to drain after an unmount.

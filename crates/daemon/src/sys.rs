@@ -21,6 +21,12 @@ pub fn duplicate(number: RawFd) -> io::Result<OwnedFd> {
     Ok(unsafe { OwnedFd::from_raw_fd(copy) })
 }
 
+/// Takes over a descriptor of a server that has died. Its copy in this process must be forgotten.
+pub fn inherit(number: RawFd) -> Option<OwnedFd> {
+    // SAFETY: F_GETFD only reads a flag. The descriptor is open, and its owner is gone.
+    unsafe { (libc::fcntl(number, libc::F_GETFD) >= 0).then(|| OwnedFd::from_raw_fd(number)) }
+}
+
 pub fn ignore_signal(which: Signal) -> io::Result<()> {
     // SAFETY: no handler is installed.
     unsafe { signal(which, SigHandler::SigIgn) }?;

@@ -29,6 +29,7 @@ mod tools;
 mod tree;
 mod upper;
 
+pub use fuse::OpenRequest;
 pub use host::{Error, ErrorKind};
 pub use mount::{Layout, Mount, Mountpoint, Selected, State, Status, Traffic};
 pub use options::{Cap, OptionGroup, OptionSpec, Options};

@@ -63,6 +63,33 @@ pub fn act_as<T>(owner: Owner, ours: Owner, action: impl FnOnce() -> Result<T>) 
     outcome
 }
 
+/// A line of a thread's status, such as `State`.
+fn status_field(pid: u32, name: &str) -> Option<String> {
+    // The name of the thread, in the first line, may be any bytes.
+    let status = fs::read(format!("/proc/{pid}/status")).ok()?;
+    let value = |line: &str| Some(line.strip_prefix(name)?.strip_prefix(":\t")?.to_owned());
+    String::from_utf8_lossy(&status).lines().find_map(value)
+}
+
+pub fn name_of(pid: u32) -> Option<String> {
+    status_field(pid, "Name")
+}
+
+pub fn parent_of(pid: u32) -> Option<u32> {
+    status_field(pid, "PPid")?.parse().ok()
+}
+
+/// Whether the first thread has ended, and the process is still there.
+pub fn is_zombie(pid: u32) -> bool {
+    status_field(pid, "State").is_some_and(|state| state.starts_with('Z'))
+}
+
+/// The kernel turns each fatal signal into a SIGKILL for every thread.
+pub fn is_being_killed(pid: u32) -> bool {
+    let pending = status_field(pid, "SigPnd").and_then(|mask| u128::from_str_radix(&mask, 16).ok());
+    pending.is_some_and(|mask| mask >> (libc::SIGKILL - 1) & 1 != 0)
+}
+
 /// Whether we have CAP_SYS_ADMIN over the whole machine, not just in a user namespace.
 pub fn is_real_admin() -> bool {
     capabilities(None).is_ok_and(|held| held.effective.contains(CapabilitySet::SYS_ADMIN))

@@ -203,6 +203,12 @@ impl Writeback {
         state.throttle.delay(bytes, &state.tracker, &state.budget, self.engine.device.now())
     }
 
+    /// True if the backlog is small again, so that the writers who are sleeping may go on.
+    pub fn end_throttle_if_drained(&self) -> bool {
+        let state = &mut *self.engine.state.lock();
+        state.throttle.end_if_drained(&state.tracker, &state.budget, self.engine.device.now())
+    }
+
     /// Calls `fsync` or `fdatasync` now. It also reports, once, an error that the file met in the background.
     pub fn fsync(&self, id: FileId, file: BorrowedFd, data_only: bool) -> io::Result<()> {
         let pending = self.engine.begin_fsync(&mut self.engine.state.lock(), id);
@@ -278,7 +284,7 @@ impl Writeback {
             oldest_age_ms: milliseconds(now.saturating_sub(oldest)),
             flushed_bytes: state.throttle.flushed_bytes,
             flush_rate: state.throttle.recent_rate(now),
-            throttled_ms: milliseconds(state.throttle.throttled),
+            throttled_ms: milliseconds(state.throttle.throttled(now)),
             errors: state.errors.count,
             last_error: state.errors.last.as_ref().map(WriteError::to_string),
             shared: matches!(self.engine.share, Share::Shared(_)),

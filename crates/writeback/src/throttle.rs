@@ -33,7 +33,7 @@ pub(crate) struct Throttle {
     held_until: Duration,
     pub flushed_bytes: u64,
     /// The time during which at least one writer was held, up to `counted_until`.
-    pub throttled: Duration,
+    throttled: Duration,
     counted_until: Duration,
 }
 
@@ -50,6 +50,11 @@ impl Throttle {
     pub fn recent_rate(&self, now: Duration) -> u64 {
         let is_recent = now.saturating_sub(self.last_job).as_secs_f64() < MEMORY;
         self.speed().filter(|_| is_recent).unwrap_or(0.0) as u64
+    }
+
+    /// The time for which writers have been held so far. It never goes back.
+    pub fn throttled(&self, now: Duration) -> Duration {
+        self.throttled.saturating_sub(self.counted_until.saturating_sub(now))
     }
 
     fn speed(&self) -> Option<f64> {
@@ -89,6 +94,18 @@ impl Throttle {
         self.throttled += (now + delay).saturating_sub(self.counted_until.max(now));
         self.counted_until = self.counted_until.max(now + delay);
         delay
+    }
+
+    /// A delay is reckoned from the backlog of one moment. Far above a limit it is much too long.
+    pub fn end_if_drained(&mut self, tracker: &Tracker, budget: &Budget, now: Duration) -> bool {
+        let is_drained = budget.max_dirty.is_none_or(|limit| brake(tracker.bytes(), limit) == 0.0)
+            && brake(tracker.files() as u64, MAX_FILES as u64) == 0.0
+            && brake(tracker.ranges() as u64, MAX_RANGES as u64) == 0.0;
+        if is_drained {
+            self.throttled = self.throttled(now);
+            (self.held_until, self.counted_until) = (now, now);
+        }
+        is_drained
     }
 }
 

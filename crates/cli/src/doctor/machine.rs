@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use fuse_overlay::{Mount, Options};
+use fuse_overlay::{Mount, Options, Status};
 use host::ids::IdKind;
 use host::namespace::{self, Ids};
 use host::scratch::{self, Scratch};
@@ -22,6 +22,7 @@ pub fn examine() -> Result<Vec<Finding>> {
     let faults = Mount::check_kernel().map(|()| "none known that needs a slower mode".to_owned());
     findings.push(Finding::new("kernel faults", Limit, faults));
     findings.push(Finding::new("restart", Limit, restart()));
+    findings.push(Finding::new("request timeout", Limit, request_timeout()));
     let device = Mount::check_device().map(|()| "can be opened".to_owned());
     let has_device = device.is_ok();
     findings.push(Finding::new("/dev/fuse", Problem, device));
@@ -58,6 +59,10 @@ fn inside_namespace(has_device: bool) -> Vec<Finding> {
         let private = trial_mount("").map(|_| "mounts in a namespace of its own".to_owned());
         findings.push(Finding::new("passthrough", Limit, passthrough(ids)));
         findings.push(Finding::new("run", Limit, private));
+        findings.push(Finding::new("syncfs", Limit, syncfs()));
+        // This comes last, as the filter stays.
+        let held = sandbox::run::hold_syncs().map(|_| "a barrier with --keep".to_owned());
+        findings.push(Finding::new("syncfs in run", Limit, held));
     }
     findings
 }
@@ -80,6 +85,28 @@ fn restart() -> Result<String> {
         "a daemon's crash ends its mount, though `upgrade` works";
         "use Linux {major}.{minor} or later");
     Ok("a mount outlives a crash of its daemon".to_owned())
+}
+
+/// The kernel ends a whole mount if one request takes longer than the smaller of these.
+fn request_timeout() -> Result<String> {
+    let read = |name| {
+        let seconds: u32 =
+            fs::read_to_string(format!("/proc/sys/fs/fuse/{name}")).ok()?.trim().parse().ok()?;
+        (seconds > 0).then(|| format!("fs.fuse.{name} is {seconds} s"))
+    };
+    let set: Vec<_> =
+        ["default_request_timeout", "max_request_timeout"].into_iter().filter_map(read).collect();
+    ensure!(set.is_empty(), Unsupported,
+        "{}, so a slow copy-up, fsync or lower ends the whole mount", set.join(" and ");
+        "as root, set that to 0 with sysctl, or to more than any request takes");
+    Ok("none".to_owned())
+}
+
+fn syncfs() -> Result<String> {
+    ensure!(trial_mount("fsync=1")?.syncfs_is_barrier, Unsupported,
+        "no barrier on a mount, as that takes Linux 7.4 and real root";
+        "follow rpm, ostree or `sync -f` with `tricklefs sync`");
+    Ok("a barrier".to_owned())
 }
 
 fn fusermount() -> Result<String> {
@@ -120,13 +147,13 @@ fn passthrough(ids: Ids) -> Result<String> {
         "use a kernel with CONFIG_FUSE_PASSTHROUGH, and an upper that is not itself stacked"
             .to_owned()
     };
-    ensure!(trial_mount("io=passthrough").is_ok_and(|mode| mode == "passthrough"), Unsupported,
+    ensure!(trial_mount("io=passthrough").is_ok_and(|status| status.io == "passthrough"), Unsupported,
         "io=passthrough falls back to the default"; "{remedy}");
     Ok("io=passthrough works".to_owned())
 }
 
-/// Mounts, writes a file and unmounts. Returns the I/O mode that the mount ended up with.
-fn trial_mount(settings: &str) -> Result<String> {
+/// Mounts, writes a file and unmounts. Returns what the mount said of itself.
+fn trial_mount(settings: &str) -> Result<Status> {
     let scratch = Scratch::new(&scratch::default_parent(), "tricklefs-doctor")?;
     // Ubuntu's AppArmor profile lets fusermount3 mount below /tmp, but not below /var/tmp.
     let in_tmp = Scratch::new("/tmp".as_ref(), "tricklefs-doctor").ok();
@@ -137,9 +164,9 @@ fn trial_mount(settings: &str) -> Result<String> {
     options.parse(format!("volatile,{settings}"))?;
     let mount = Mount::new(&options, &merged)?;
     fs::write(merged.join("trial"), "trial").context("cannot write through a trial mount")?;
-    let mode = mount.status().io;
+    let status = mount.status();
     mount.detach()?;
     mount.drain(None)?;
     ensure!(fs::read(upper.join("trial"))? == b"trial", Other, "a trial mount lost a write");
-    Ok(mode)
+    Ok(status)
 }

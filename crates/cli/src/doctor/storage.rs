@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::Path;
 
+use fuse_overlay::Mount;
 use host::scratch::Scratch;
 use host::{Error, Result, ensure, failure, mount_table};
 use rustix::fs::{CWD, FileType, Mode, RenameFlags, XattrFlags};
@@ -90,7 +91,13 @@ pub fn examine(dir: &Path) -> Vec<Finding> {
         );
         Finding::new(name, Limit, outcome.map(|()| "supported".to_owned()))
     });
-    std::iter::once(Finding::new("filesystem", Limit, describe(dir))).chain(abilities).collect()
+    let ordering =
+        Mount::check_ordering(dir).map(|()| "a large rename does not wait for the disk".to_owned());
+    let own = [
+        Finding::new("filesystem", Limit, describe(dir)),
+        Finding::new("ordering", Limit, ordering),
+    ];
+    own.into_iter().chain(abilities).collect()
 }
 
 fn describe(dir: &Path) -> Result<String> {

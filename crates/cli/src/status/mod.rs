@@ -41,7 +41,7 @@ pub struct Args {
     #[arg(long, value_name = "TIME", default_value = "1s", requires = "watch")]
     #[arg(value_parser = sync::parse_duration)]
     interval: Duration,
-    /// The mount to show in full [default: all, in brief]
+    /// The mount or container to show in full [default: all, in brief]
     mountpoint: Option<PathBuf>,
 }
 

@@ -1,8 +1,9 @@
 //! Status in Prometheus's text format.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
 use daemon::client::Report;
+use fuse_overlay::OpenRequest;
 use terminal::output::printable;
 
 use super::histogram;
@@ -24,6 +25,15 @@ const METRICS: &[Metric] = &[
     ("dirty_inodes", "Inodes not yet durable.", |it| Some(it.status.writeback.dirty_inodes)),
     ("oldest_change_age_seconds", "Age of the oldest change that is not yet durable.", |it| {
         Some(it.status.writeback.oldest_age_ms)
+    }),
+    ("requests_in_flight", "Requests that were read and are not yet answered.", |it| {
+        Some(it.status.traffic.in_flight)
+    }),
+    ("oldest_request_age_seconds", "Age of the oldest request in flight.", |it| {
+        Some(it.status.traffic.oldest_request.as_ref().map_or(0, |request| request.age_ms))
+    }),
+    ("syncfs_is_barrier", "1 if syncfs waits until the changes are durable.", |it| {
+        Some(it.status.syncfs_is_barrier.into())
     }),
     ("read_bytes_total", "Bytes read for programs.", |it| Some(it.status.traffic.read_bytes)),
     ("written_bytes_total", "Bytes written for programs.", |it| {
@@ -58,6 +68,18 @@ pub fn render(rows: &[Row]) -> String {
     text += &family("mount_info", "Always 1; the labels tell the user and the container.", owners);
     let versions = reports.iter().map(|&(labels, it)| (with(labels, "version", &it.version), 1.0));
     text += &family("daemon_info", "Always 1; the label tells the daemon's version.", versions);
+    let pids =
+        labelled.iter().filter_map(|(labels, row)| Some((labels.clone(), row.pid()?.into())));
+    text += &family("server_pid", "The process that serves the mount.", pids);
+    // A quick request would only add a series that nobody needs.
+    let slow = labelled
+        .iter()
+        .filter_map(|(labels, row)| Some((with_request(labels, row.slow_request()?), 1.0)));
+    text += &family(
+        "slow_request_info",
+        "Always 1; the labels tell a request that is a second old.",
+        slow,
+    );
     for (name, help, value) in METRICS {
         let unit = if name.contains("_seconds") { 1e3 } else { 1.0 };
         let values = reports.iter().filter_map(|&(labels, it)| Some((labels.clone(), value(it)?)));
@@ -80,27 +102,23 @@ fn family(name: &str, help: &str, samples: impl Iterator<Item = (String, f64)>) 
     text
 }
 
-/// Gives each row labels of its own, since one repeated series makes Prometheus drop the scrape.
+/// One repeated series would make Prometheus drop the scrape. No restart changes these labels.
 fn labelled(rows: &[Row]) -> Vec<(String, &Row)> {
-    let mut uses = HashMap::new();
-    rows.iter().for_each(|row| *uses.entry(labels(row)).or_insert(0) += 1);
-    let distinct = |row: &Row| match (labels(row), row) {
-        (labels, _) if uses[&labels] == 1 => labels,
-        (labels, Row::Answering { id, uid, .. }) => with(&labels, "id", &format!("{uid}/{id}")),
-        (labels, Row::Silent { device, .. }) => with(&labels, "id", &device.to_string()),
-    };
-    // What is alike even so is one mount that was bound onto itself.
+    let labels =
+        |row: &Row| with(&format!("mountpoint=\"{}\"", escape(row.mountpoint())), "id", &row.id());
+    // What is alike is one mount that was bound onto itself.
     let mut seen = HashSet::new();
-    rows.iter().map(|row| (distinct(row), row)).filter(|(it, _)| seen.insert(it.clone())).collect()
+    rows.iter().map(|row| (labels(row), row)).filter(|(it, _)| seen.insert(it.clone())).collect()
 }
 
-/// The pid tells a mount from a predecessor that is still draining.
-fn labels(row: &Row) -> String {
-    let mountpoint = format!("mountpoint=\"{}\"", escape(row.mountpoint()));
-    match row {
-        Row::Answering { pid: Some(pid), .. } => with(&mountpoint, "pid", &pid.to_string()),
-        _ => mountpoint,
-    }
+fn with_request(labels: &str, request: &OpenRequest) -> String {
+    let known = [
+        ("kind", Some(request.kind.clone())),
+        ("path", request.path.clone()),
+        ("caller", request.command.clone()),
+        ("caller_pid", request.pid.map(|pid| pid.to_string())),
+    ];
+    with_known(labels, known)
 }
 
 fn with_owner(labels: &str, row: &Row) -> String {
@@ -109,6 +127,10 @@ fn with_owner(labels: &str, row: &Row) -> String {
         ("container_id", row.container().map(|it| it.id.clone())),
         ("container_name", row.container().and_then(|it| it.name.clone())),
     ];
+    with_known(labels, known)
+}
+
+fn with_known<const N: usize>(labels: &str, known: [(&str, Option<String>); N]) -> String {
     let known = known.into_iter().filter_map(|(name, value)| Some((name, value?)));
     known.fold(labels.into(), |labels, (name, value)| with(&labels, name, &value))
 }

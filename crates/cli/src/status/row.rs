@@ -1,8 +1,8 @@
 //! What is known of one mount.
 
-use daemon::client::{self, Daemon, Report, Silence, SilentMount};
+use daemon::client::{Daemon, Report, Silence, SilentMount};
 use daemon::container::Container;
-use fuse_overlay::State;
+use fuse_overlay::{OpenRequest, State};
 use serde::Serialize;
 
 #[derive(Serialize)]
@@ -19,6 +19,9 @@ pub enum Row {
     Silent {
         state: Silence,
         mountpoint: String,
+        pid: Option<i32>,
+        #[serde(skip)]
+        id: Option<String>,
         uid: Option<u32>,
         device: u64,
         container: Option<Container>,
@@ -31,11 +34,29 @@ impl Row {
         Self::Answering { pid, uid, id, report: Box::new(daemon.report) }
     }
 
-    pub fn silent(SilentMount { state, mountpoint, device, uid, .. }: SilentMount) -> Self {
-        let is_ours = uid.is_some_and(client::is_us);
-        let container = is_ours.then(|| Container::of(&mountpoint)).flatten();
+    pub fn silent(mount: SilentMount) -> Self {
+        let container = mount.container();
+        let SilentMount { state, mountpoint, device, uid, pid, id, .. } = mount;
         let mountpoint = mountpoint.to_string_lossy().into_owned();
-        Self::Silent { state, mountpoint, uid, device, container }
+        Self::Silent { state, mountpoint, pid, id, uid, device, container }
+    }
+
+    pub fn pid(&self) -> Option<i32> {
+        let (Self::Answering { pid, .. } | Self::Silent { pid, .. }) = self;
+        *pid
+    }
+
+    /// Tells a mount from others of its name, such as a predecessor that is still draining.
+    pub fn id(&self) -> String {
+        match self {
+            Self::Answering { id, .. } | Self::Silent { id: Some(id), .. } => id.clone(),
+            Self::Silent { device, .. } => device.to_string(),
+        }
+    }
+
+    pub fn slow_request(&self) -> Option<&OpenRequest> {
+        let Self::Answering { report, .. } = self else { return None };
+        report.status.traffic.slow_request()
     }
 
     pub fn uid(&self) -> Option<u32> {

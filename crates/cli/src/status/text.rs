@@ -13,7 +13,7 @@ use terminal::output::{BAD, GOOD, HEADING, NOTABLE, printable, size};
 use super::histogram;
 use super::row::Row;
 
-const COLUMNS: [&str; 10] = [
+const COLUMNS: [&str; 11] = [
     "STATE",
     "PID",
     "DIRTY",
@@ -23,6 +23,7 @@ const COLUMNS: [&str; 10] = [
     "THROTTLED",
     "COPY-UPS",
     "REQUESTS",
+    "IN-FLIGHT",
     "ERRORS",
 ];
 
@@ -44,8 +45,7 @@ pub fn table(rows: &[Row]) -> String {
         add_column("CAP-USED", share_of_cap);
     }
     if rows.iter().any(|row| row.container().is_some()) {
-        // One long name must not widen every line.
-        add_column("CONTAINER", |row| Some(format!("{:.40}", printable(row.container()?.brief()))));
+        add_column("CONTAINER", |row| Some(printable(row.container()?.brief())));
     }
     let width = |column: usize| cells.iter().chain([&titles]).map(|row| row[column].len()).max();
     let widths: Vec<_> = (0..titles.len()).filter_map(width).collect();
@@ -58,7 +58,11 @@ pub fn table(rows: &[Row]) -> String {
     let titles = line(Style::new(), &titles, "MOUNTPOINT");
     let lines =
         rows.iter().zip(&cells).map(|(row, cells)| line(style(row), cells, row.mountpoint()));
-    let lines = lines.chain(warnings(rows));
+    let waiting = rows.iter().filter_map(|row| {
+        let line = printable(&format!("{}: {}", row.mountpoint(), row.slow_request()?));
+        Some(format!("{BAD}waiting:{BAD:#} {line}"))
+    });
+    let lines = lines.chain(waiting).chain(warnings(rows));
     lines.fold(format!("{HEADING}{titles}{HEADING:#}\n"), |table, line| table + &line + "\n")
 }
 
@@ -89,13 +93,15 @@ fn warnings(rows: &[Row]) -> impl Iterator<Item = String> {
 }
 
 fn cells(row: &Row) -> [String; COLUMNS.len()] {
-    let Row::Answering { pid, report, .. } = row else {
-        return std::array::from_fn(|column| if column == 0 { row.state() } else { "-" }.into());
+    let pid = row.pid().map_or("-".into(), |pid| pid.to_string());
+    let Row::Answering { report, .. } = row else {
+        let mut known = [row.state().into(), pid].into_iter();
+        return std::array::from_fn(|_| known.next().unwrap_or("-".into()));
     };
-    let Status { writeback, facts, requests, .. } = &report.status;
+    let Status { writeback, facts, requests, traffic, .. } = &report.status;
     [
         row.state().into(),
-        pid.map_or("-".into(), |pid| pid.to_string()),
+        pid,
         size(writeback.dirty_bytes),
         writeback.dirty_inodes.to_string(),
         time(writeback.oldest_age_ms),
@@ -103,12 +109,14 @@ fn cells(row: &Row) -> [String; COLUMNS.len()] {
         time(writeback.throttled_ms),
         facts.copy_ups.to_string(),
         requests.values().copied().fold(0, u64::saturating_add).to_string(),
+        traffic.in_flight.to_string(),
         writeback.errors.to_string(),
     ]
 }
 
 fn style(row: &Row) -> Style {
     match row {
+        _ if row.slow_request().is_some() => BAD,
         Row::Answering { report, .. } if report.status.writeback.errors > 0 => BAD,
         Row::Answering { report, .. } if report.status.state == State::Mounted => GOOD,
         Row::Answering { .. } => NOTABLE,
@@ -123,28 +131,30 @@ pub fn details(row: &Row) -> serde_json::Result<String> {
         fields.push(("container".to_owned(), format!("{id}{name}")));
     }
     fields.extend(row.uid().map(|uid| ("user".into(), uid.to_string())));
+    fields.extend(row.pid().map(|pid| ("pid".into(), pid.to_string())));
     match row {
-        Row::Answering { pid, report, .. } => fields.extend(fields_of(*pid, report)?),
-        Row::Silent { state, mountpoint, .. } => {
-            fields.push(("problem".into(), state.explain(mountpoint.as_ref()).to_string()));
+        Row::Answering { report, .. } => fields.extend(fields_of(report)?),
+        Row::Silent { state, mountpoint, pid, .. } => {
+            fields.push(("problem".into(), state.explain(mountpoint.as_ref(), *pid).to_string()));
         }
     }
     let width = fields.iter().map(|(name, _)| name.len()).max().unwrap_or(0);
     let (name, style, state) = (printable(row.mountpoint()), style(row), row.state());
-    let mut text = format!("{HEADING}{name}{HEADING:#}: {style}{state}{style:#}\n");
+    let waiting =
+        row.slow_request().map(|it| printable(&format!(", and waiting: {it}"))).unwrap_or_default();
+    let mut text = format!("{HEADING}{name}{HEADING:#}: {style}{state}{waiting}{style:#}\n");
     text.extend(
         fields.iter().map(|(name, value)| format!("  {name:width$}  {}\n", printable(value))),
     );
     Ok(text)
 }
 
-fn fields_of(pid: Option<i32>, report: &Report) -> serde_json::Result<Vec<(String, String)>> {
+fn fields_of(report: &Report) -> serde_json::Result<Vec<(String, String)>> {
     let Report { status, warnings, .. } = report;
     let Status { layout, writeback, .. } = status;
     let mut fields = Vec::new();
     let mut add = |name: &str, value: String| fields.push((name.replace('_', " "), value));
     warnings.iter().for_each(|warning| add("warning", warning.clone()));
-    pid.into_iter().for_each(|pid| add("pid", pid.to_string()));
     add("version", report.version.clone());
     let next = if report.restartable { "" } else { "; a crash would end the mount" };
     add("restarts", format!("{}{next}", report.history.restarts));
@@ -155,6 +165,9 @@ fn fields_of(pid: Option<i32>, report: &Report) -> serde_json::Result<Vec<(Strin
     let access = if status.read_only { "read-only" } else { "writable" };
     let volatile = if layout.volatile { ", volatile" } else { "" };
     add("mode", format!("{access}{volatile}, io={}", status.io));
+    add("syncfs", if status.syncfs_is_barrier { "a barrier" } else { "no barrier" }.into());
+    report.log.log_file.iter().for_each(|file| add("log", file.clone()));
+    report.log.debug.then(|| add("debug", "yes".into()));
     let sharing = if writeback.shared { "shared on the device" } else { "this mount's own" };
     add("budget", format!("{} ({sharing})", status.budget));
     if let (Some(bytes), Some(inodes)) = (status.upper_bytes, status.upper_inodes) {
@@ -168,6 +181,8 @@ fn fields_of(pid: Option<i32>, report: &Report) -> serde_json::Result<Vec<(Strin
     add("read", size(status.traffic.read_bytes));
     add("written", size(status.traffic.written_bytes));
     histogram::summary(&status.traffic).into_iter().for_each(|summary| add("latency", summary));
+    let oldest = status.traffic.oldest_request.as_ref().map(|it| format!("; the oldest is {it}"));
+    add("in flight", format!("{}{}", status.traffic.in_flight, oldest.unwrap_or_default()));
     add("throttled", time(writeback.throttled_ms));
     add("write errors", writeback.errors.to_string());
     writeback.last_error.iter().for_each(|error| add("last error", error.clone()));

@@ -19,7 +19,7 @@ pub const UNMOUNTED_TARGET: &str = "The directory of `tricklefs run --keep`";
 
 #[derive(clap::Args)]
 pub struct TargetArgs {
-    /// A live mount, or the directory of `tricklefs run --keep`
+    /// A live mount or its container, or the directory of `tricklefs run --keep`
     #[arg(required_unless_present_any = ["lower", "upper", "options"])]
     target: Option<PathBuf>,
     /// A lower layer; repeat it, topmost first

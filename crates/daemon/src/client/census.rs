@@ -14,7 +14,9 @@ use rustix::io::Errno;
 use terminal::output;
 
 use super::connection::Daemon;
-use super::greeting::{Greetings, Silence, greet_all, time_until};
+use super::greeting::{Greetings, Silence, SilentSocket, greet_all, time_until};
+use crate::abort::abort_connection;
+use crate::container::Container;
 use crate::control::address::{self, Socket};
 use crate::control::{protocol, trust};
 
@@ -31,12 +33,27 @@ pub struct SilentMount {
     pub mountpoint: PathBuf,
     pub device: u64,
     pub uid: Option<u32>,
+    /// A server that is stopped or stuck, or one that was killed and cannot exit.
+    pub pid: Option<i32>,
+    /// As [`Daemon::id`], if there is a socket.
+    pub id: Option<String>,
     pub(super) mount_namespace: Option<u64>,
 }
 
 impl SilentMount {
     pub fn explain(&self) -> Error {
-        self.state.explain(&self.mountpoint)
+        self.state.explain(&self.mountpoint, self.pid)
+    }
+
+    /// The engine's files are read only for a mount of this user.
+    pub fn container(&self) -> Option<Container> {
+        self.uid.filter(|&uid| trust::is_us(uid)).and_then(|_| Container::of(&self.mountpoint))
+    }
+
+    /// If a killed server still holds the connection, this frees its callers, and returns true.
+    pub fn free_callers(&self) -> Result<bool> {
+        let is_held = self.state == Silence::Dead && self.pid.is_some();
+        is_held.then(|| abort_connection(self.device)).transpose().map(|freed| freed.is_some())
     }
 }
 
@@ -83,29 +100,40 @@ fn served(daemons: &[Daemon]) -> HashSet<u64> {
 /// A probe of a stopped daemon keeps its mount busy for as long as this process lives.
 pub(super) fn diagnose(
     mounts: &[&Entry],
-    sockets: &[(Socket, Silence)],
+    sockets: &[SilentSocket],
     deadline: Instant,
 ) -> Vec<SilentMount> {
     let start = |&mount: &&Entry| {
         let is_its =
             |socket: &Socket| socket.device == mount.device && mount.owner() == Some(socket.owner);
-        let by_socket = sockets.iter().find(|(socket, _)| is_its(socket)).map(|&(_, state)| state);
-        (by_socket, (by_socket != Some(Silence::Unresponsive)).then(|| probe(mount)))
+        let own = sockets.iter().find(|it| is_its(&it.socket));
+        let would_wait =
+            own.is_some_and(|it| it.state == Silence::Unresponsive || it.pid.is_some());
+        (own, (!would_wait).then(|| probe(mount)))
     };
     let probes: Vec<_> = mounts.iter().map(start).collect();
     let deadline = Instant::now() + time_until(deadline).min(PROBE_PATIENCE);
     let mount_namespace = protocol::mount_namespace();
-    let conclude = |(mount, (by_socket, probe)): (&&Entry, (Option<_>, Option<Probe>))| {
+    let conclude = |(mount, (own, probe)): (&&Entry, (Option<&SilentSocket>, Option<Probe>))| {
         let left = deadline.saturating_duration_since(Instant::now());
         let state = match probe.map(|probe| probe.recv_timeout(left)) {
-            None | Some(Err(mpsc::RecvTimeoutError::Timeout)) => Silence::Unresponsive,
+            Some(Err(mpsc::RecvTimeoutError::Timeout)) => Silence::Unresponsive,
             Some(Ok(Err(Errno::NOTCONN | Errno::CONNABORTED))) => Silence::Dead,
             Some(Ok(Ok(()))) => Silence::Unreachable,
-            // The mount is covered, or closed to us.
-            Some(_) => by_socket.unwrap_or(Silence::Unreachable),
+            // The mount was not probed, is covered, or is closed to us.
+            _ => own.map_or(Silence::Unreachable, |it| it.state),
         };
         let (uid, Entry { path, device, .. }) = (mount.owner(), mount);
-        SilentMount { state, mountpoint: path.clone(), device: *device, uid, mount_namespace }
+        let (pid, id) = (own.and_then(|it| it.pid), own.map(|it| it.socket.id()));
+        SilentMount {
+            state,
+            mountpoint: path.clone(),
+            device: *device,
+            uid,
+            pid,
+            id,
+            mount_namespace,
+        }
     };
     mounts.iter().zip(probes).map(conclude).collect()
 }
@@ -130,7 +158,7 @@ fn silent_elsewhere(greetings: &Greetings, table: &[Entry]) -> Vec<SilentMount> 
     let served = served(&greetings.daemons);
     let visible = LazyCell::new(mount_table::overlays_of_all_namespaces);
     let mut found = Vec::new();
-    for (socket, state) in &greetings.silent {
+    for SilentSocket { socket, state, pid } in &greetings.silent {
         let Socket { device, owner, .. } = *socket;
         let is_here = table.iter().any(|entry| entry.device == device);
         let location = socket.location();
@@ -159,8 +187,8 @@ fn silent_elsewhere(greetings: &Greetings, table: &[Entry]) -> Vec<SilentMount> 
                 name.unwrap_or_else(|| entry.path.clone())
             }
         };
-        let (state, uid) = (*state, Some(owner));
-        found.push(SilentMount { state, mountpoint, device, uid, mount_namespace });
+        let (state, uid, pid, id) = (*state, Some(owner), *pid, Some(socket.id()));
+        found.push(SilentMount { state, mountpoint, device, uid, pid, id, mount_namespace });
     }
     found
 }

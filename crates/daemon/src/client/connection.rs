@@ -1,16 +1,21 @@
 //! A connection to one daemon.
 
+use std::fs::File;
 use std::io::{self, ErrorKind, Read};
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use fuse_overlay::State;
-use host::{Error, Result, bail, ensure, failure};
+use host::{Error, Result, bail, descriptors, ensure, failure};
 use serde::de::DeserializeOwned;
 
 use crate::control::address::Socket;
 use crate::control::protocol::{self, Backlog, PROTOCOL, Reply, Report, Request};
+
+/// How long a daemon may take to greet a command that is no use without it.
+pub const PATIENCE: Duration = Duration::from_secs(30);
 
 /// A connection to a daemon, which stays alive for as long as this does.
 pub struct Daemon {
@@ -28,9 +33,9 @@ impl Daemon {
         self.address.owner
     }
 
-    /// Tells this from every other daemon, in whichever namespaces.
+    /// Tells this from every other daemon, in whichever namespaces. No restart changes it.
     pub fn id(&self) -> String {
-        self.address.name().to_string_lossy().into_owned()
+        self.address.id()
     }
 
     pub fn is_mounted(&self) -> bool {
@@ -69,6 +74,18 @@ impl Daemon {
             outcome = exchange(&socket, request, silence, &mut on_progress);
         }
         outcome
+    }
+
+    /// What is `None` stays as it is. A `file` of `Some(None)` ends logging to a file.
+    pub fn tune_log(&self, debug: Option<bool>, file: Option<Option<&File>>) -> Result<()> {
+        self.check_protocol()?;
+        let request = Request::Log { debug, file: file.map(|file| file.is_some()) };
+        protocol::send(&self.socket, &request).map_err(explain)?;
+        if let Some(Some(file)) = file {
+            descriptors::send(&self.socket, &[0], &[file.as_fd()])
+                .map_err(|it| explain(it.into()))?;
+        }
+        await_answer(&self.socket, Some(PATIENCE), |_| Ok(()))
     }
 
     pub(super) fn reconnect(&self) -> Result<UnixStream> {

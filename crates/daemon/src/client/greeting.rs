@@ -10,6 +10,7 @@ use rustix::io::{Errno, retry_on_intr};
 use serde::Serialize;
 
 use super::connection::Daemon;
+use crate::abort::is_orphaned_zombie;
 use crate::control::address::{Connection, Socket};
 use crate::control::protocol::{self, LONGEST_REPLY, Reply, Report, Request};
 use crate::control::trust;
@@ -32,14 +33,15 @@ pub enum Silence {
 }
 
 impl Silence {
-    pub fn explain(self, mountpoint: &std::path::Path) -> Error {
+    pub fn explain(self, mountpoint: &std::path::Path, pid: Option<i32>) -> Error {
         let path = mountpoint.display();
+        let process = pid.map(|pid| format!(", process {pid},")).unwrap_or_default();
         match self {
             Self::Dead => {
                 failure!(Other, "the daemon of {path} is dead"; "unmount it and mount again")
             }
             Self::Unresponsive => {
-                failure!(TimedOut, "the daemon of {path} does not answer"; "is it stopped?")
+                failure!(TimedOut, "the daemon of {path}{process} does not answer"; "is it stopped?")
             }
             Self::Unreachable => failure!(PermissionDenied, "cannot reach the daemon of {path}";
                 "only its owner and root can, only where they share its /run or /tmp, and only \
@@ -61,7 +63,25 @@ impl Silence {
 #[derive(Default)]
 pub struct Greetings {
     pub daemons: Vec<Daemon>,
-    pub silent: Vec<(Socket, Silence)>,
+    pub silent: Vec<SilentSocket>,
+}
+
+pub struct SilentSocket {
+    pub socket: Socket,
+    pub state: Silence,
+    /// The process that still has the socket open, if we can see it.
+    pub pid: Option<i32>,
+}
+
+impl SilentSocket {
+    fn after(socket: Socket, error: &io::Error) -> Self {
+        Self { socket, state: Silence::after(error), pid: None }
+    }
+
+    fn timed_out(Asked { socket, connection: Connection { pid, .. }, .. }: Asked) -> Self {
+        let is_dead = pid.is_some_and(|pid| is_orphaned_zombie(pid.cast_unsigned()));
+        Self { socket, state: if is_dead { Silence::Dead } else { Silence::Unresponsive }, pid }
+    }
 }
 
 pub fn time_until(deadline: Instant) -> Duration {
@@ -125,7 +145,7 @@ pub fn greet_all(
             Err(error) if Errno::from_io_error(&error) == Some(Errno::MFILE) => {
                 return Err(Error::io("cannot ask every daemon", error).remedy("raise `ulimit -n`"));
             }
-            Err(error) => greetings.silent.push((socket, Silence::after(&error))),
+            Err(error) => greetings.silent.push(SilentSocket::after(socket, &error)),
         }
     }
     let (deadline, mut allowances) = (Instant::now() + time_until(deadline), HashMap::new());
@@ -145,12 +165,12 @@ pub fn greet_all(
             let asked = waiting.swap_remove(at);
             match report {
                 Ok(report) => greetings.daemons.push(asked.into_daemon(report)),
-                Err(error) => greetings.silent.push((asked.socket, Silence::after(&error))),
+                Err(error) => greetings.silent.push(SilentSocket::after(asked.socket, &error)),
             }
         }
     }
-    greetings.silent.extend(waiting.into_iter().map(|it| (it.socket, Silence::Unresponsive)));
+    greetings.silent.extend(waiting.into_iter().map(SilentSocket::timed_out));
     greetings.daemons.sort_by(|a, b| b.address.name().cmp(a.address.name()));
-    greetings.silent.sort_by(|(a, _), (b, _)| b.name().cmp(a.name()));
+    greetings.silent.sort_by(|a, b| b.socket.name().cmp(a.socket.name()));
     Ok(greetings)
 }

@@ -1,5 +1,6 @@
-//! Finding the daemon that a path names.
+//! Finding the daemon that a path or a container's name stands for.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -9,14 +10,12 @@ use host::{Error, Result, bail, ensure, failure};
 use terminal::output;
 
 use super::census::{Census, SilentMount, census, census_of, diagnose};
-use super::connection::Daemon;
-use super::greeting::{Silence, greet_all};
+use super::connection::{Daemon, PATIENCE};
+use super::greeting::{Silence, SilentSocket, greet_all};
 use crate::control::address::{self, Socket};
 use crate::control::{protocol, trust};
 
-/// How long a daemon may take to greet a command that is no use without it.
-pub const PATIENCE: Duration = Duration::from_secs(30);
-/// The same in a search of many daemons, where one that is stopped may be nothing to us.
+/// Like [`PATIENCE`], in a search of many daemons, where one that is stopped may be nothing to us.
 pub const SEARCH_PATIENCE: Duration = Duration::from_secs(3);
 
 /// What is at a path.
@@ -32,10 +31,16 @@ pub enum Found {
 /// A mount of this namespace for which no daemon has answered.
 pub struct Unanswered {
     entry: Entry,
-    sockets: Vec<(Socket, Silence)>,
+    sockets: Vec<SilentSocket>,
 }
 
 impl Unanswered {
+    /// Unlike [`Self::diagnose`], this asks the mount nothing.
+    pub fn free_callers(&self) -> Result<bool> {
+        let is_held = self.sockets.iter().any(|it| it.state == Silence::Dead && it.pid.is_some());
+        if is_held { self.diagnose().free_callers() } else { Ok(false) }
+    }
+
     /// If the daemon is stopped, this may keep the mount busy for as long as the process lives.
     pub fn diagnose(&self) -> SilentMount {
         diagnose(&[&self.entry], &self.sockets, Instant::now() + SEARCH_PATIENCE).remove(0)
@@ -45,7 +50,7 @@ impl Unanswered {
 /// Looks at `path`. For a live mount of this user that takes the same time however many there are.
 pub fn find(path: &Path, patience: Duration) -> Result<Found> {
     let start = Instant::now();
-    let by_name = || by_name(path, start + patience.min(SEARCH_PATIENCE));
+    let by_name = || by_any_name(path, start + patience.min(SEARCH_PATIENCE));
     let mountpoint = match Mountpoint::find(path) {
         Ok(mountpoint) => mountpoint,
         Err(error) => {
@@ -114,7 +119,9 @@ pub fn reach(path: &Path) -> Result<Daemon> {
 
 /// The same for a path that need not name a mount at all.
 pub fn reach_elsewhere(path: &Path) -> Result<Option<Daemon>> {
-    by_name(path, Instant::now() + SEARCH_PATIENCE)?.map(|found| reached(found, path)).transpose()
+    by_any_name(path, Instant::now() + SEARCH_PATIENCE)?
+        .map(|found| reached(found, path))
+        .transpose()
 }
 
 fn reached(found: Found, path: &Path) -> Result<Daemon> {
@@ -148,6 +155,38 @@ pub fn the_one_elsewhere(mut census: Census, path: &Path) -> Result<Daemon> {
     ensure!(trust::owns_path(daemon.uid(), daemon.mountpoint()), PermissionDenied,
         "{shown} is not mounted here, only in a namespace of user {}", daemon.uid(); "{REMEDY}");
     Ok(daemon)
+}
+
+fn by_any_name(path: &Path, deadline: Instant) -> Result<Option<Found>> {
+    match (by_name(path, deadline)?, path.to_str().filter(|word| !word.contains('/'))) {
+        (None, Some(word)) => by_container(word),
+        (found, _) => Ok(found),
+    }
+}
+
+/// Looks for a container's name or id. This user's own come first, as any daemon can claim a name.
+fn by_container(word: &str) -> Result<Option<Found>> {
+    let Census { mut daemons, mut silent } = census(SEARCH_PATIENCE)?;
+    daemons.retain(|it| it.report.container.as_ref().is_some_and(|it| it.is_called(word)));
+    daemons.retain(|it| trust::owns_path(it.uid(), it.mountpoint()));
+    silent.retain(|it| it.container().is_some_and(|it| it.is_called(word)));
+    if !silent.is_empty() || daemons.iter().any(|it| trust::is_us(it.uid())) {
+        daemons.retain(|it| trust::is_us(it.uid()));
+    }
+    let paths =
+        daemons.iter().map(Daemon::mountpoint).chain(silent.iter().map(|it| &*it.mountpoint));
+    let mut paths = BTreeSet::from_iter(paths.map(Path::to_owned));
+    ensure!(paths.len() < 2, InvalidInput, "{} containers are called {word}", paths.len();
+        "give the mountpoint that `tricklefs status` shows");
+    let Some(path) = paths.pop_first().filter(|path| path.is_absolute()) else { return Ok(None) };
+    // A daemon's own word for its mountpoint must not lead to another's mount.
+    let is_meant = |found: &Daemon| daemons.iter().any(|it| it.id() == found.id());
+    Ok(match find(&path, SEARCH_PATIENCE)? {
+        Found::Live(_, daemon) if !is_meant(&daemon) => {
+            Some(Found::Elsewhere(Census { daemons, silent }))
+        }
+        found => Some(found),
+    })
 }
 
 /// Looks for the name that `status` prints. Those that it had in this namespace come first.

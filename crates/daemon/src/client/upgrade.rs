@@ -16,9 +16,8 @@ const PATIENCE: Duration = Duration::from_secs(120);
 /// The supervisor has the same descriptors. Its /proc is open to more, because a server that has
 /// created a file for another user counts as setuid.
 fn open_state(server: i32, state: RawFd, owner: u32) -> io::Result<File> {
-    let status = fs::read_to_string(format!("/proc/{server}/status"))?;
-    let parent = status.lines().find_map(|line| line.strip_prefix("PPid:")).unwrap_or("");
-    let path = format!("/proc/{}/fd/{state}", parent.trim());
+    let parent = host::process::parent_of(server.cast_unsigned()).ok_or(io::ErrorKind::NotFound)?;
+    let path = format!("/proc/{parent}/fd/{state}");
     let file = File::options().read(true).custom_flags(libc::O_PATH).open(path)?;
     // The daemon chose the number and gets the file, so it must be nothing but its own state.
     let name = fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()))?;

@@ -64,6 +64,10 @@ impl Socket {
         self.path.file_name().unwrap_or_default()
     }
 
+    pub fn id(&self) -> String {
+        format!("{}/{}", self.owner, self.name().display())
+    }
+
     pub fn connect(&self) -> io::Result<Connection> {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let socket =

@@ -17,11 +17,12 @@ use serde::{Deserialize, Serialize};
 use writeback::Budget;
 
 use crate::container::Container;
+use crate::logging::LogSettings;
 use crate::settings::History;
 
 /// Raise it with each change to a message. The requests that it takes to upgrade or to remount never
 /// change, and a command sends no other to a daemon with another number.
-pub const PROTOCOL: u32 = 1;
+pub const PROTOCOL: u32 = 2;
 /// Well above the longest command line.
 pub const LONGEST_REQUEST: u32 = 64 << 20;
 /// Twice the report of a mount that has 500 layers with the longest of paths.
@@ -41,6 +42,11 @@ pub enum Request {
     Sync,
     /// Names and values of budget and cap options. Answered with [`Tuned`].
     Tune(Vec<(String, String)>),
+    /// What is `None` stays. With a `file` of true, its descriptor follows. Answered with `()`.
+    Log {
+        debug: Option<bool>,
+        file: Option<bool>,
+    },
     /// Paths from the mount's root. Answered with `()`.
     Refresh(Vec<OsString>),
     Tool(Choice, Action),
@@ -91,6 +97,8 @@ pub struct Tuned {
     pub budget: Budget,
     #[serde(flatten)]
     pub cap: Cap,
+    #[serde(flatten)]
+    pub log: LogSettings,
     pub warnings: Vec<String>,
 }
 
@@ -130,6 +138,8 @@ pub struct Report {
     pub version: String,
     #[serde(flatten)]
     pub history: History,
+    #[serde(flatten)]
+    pub log: LogSettings,
     /// Whether the mount would get another server if this one died.
     pub restartable: bool,
     /// The memory that is kept for that.

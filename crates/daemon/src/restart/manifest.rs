@@ -36,13 +36,15 @@ pub struct Manifest {
     pub log: Log,
     pub locks: Vec<RawFd>,
     pub warnings: Vec<String>,
+    pub holds_syncs: bool,
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Log {
-    Stderr,
-    Syslog,
-    File(RawFd),
+pub struct Log {
+    pub file: Option<RawFd>,
+    /// In place of stderr, while there is no file.
+    pub syslog: bool,
+    pub debug: bool,
 }
 
 impl Manifest {

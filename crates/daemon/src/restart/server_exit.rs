@@ -91,14 +91,13 @@ fn exit_of_first_thread(server: Pid) -> Exit {
 }
 
 /// Ends the mount's connection if a dead server's thread still holds it, as then our exit would not.
-pub fn abort_connection(device: u64) {
+pub fn free_callers(device: u64) {
     let is_held = waitpid(None, Some(WaitPidFlag::WNOHANG)) == Ok(WaitStatus::StillAlive);
-    let control = format!("/sys/fs/fuse/connections/{}/abort", rustix::fs::minor(device));
+    let is_mounted = || host::mount_table::overlays().iter().any(|entry| entry.device == device);
     if is_held
-        && device != 0
-        && host::mount_table::overlays().iter().any(|entry| entry.device == device)
-        && let Err(error) = fs::write(&control, "1")
+        && is_mounted()
+        && let Err(error) = crate::abort::abort_connection(device)
     {
-        log::error!("cannot write to {control}: {error}; `umount --force` frees the mount's users");
+        log::error!("{error}");
     }
 }

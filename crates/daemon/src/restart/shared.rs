@@ -1,13 +1,15 @@
 //! What a server and its supervisor know of each other.
 
+use std::fs::File;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicI32, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64};
 
 use fuse_overlay::Mount;
 use nix::unistd::{Pid, getppid};
 
+use crate::logging;
 use crate::settings::History;
-use crate::sys::Watch;
+use crate::sys::{self, Watch};
 
 /// How far a server has come.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,6 +31,9 @@ pub struct SharedState {
     /// Whether the kernel can send the requests of the last server again.
     pub can_resend: AtomicU32,
     pub device: AtomicU64,
+    /// The descriptor of the log, or 0 if that is no file.
+    log_file: AtomicI32,
+    debug: AtomicBool,
     /// The descriptors of an upgrade.
     pub binary: AtomicI32,
     pub manifest: AtomicI32,
@@ -43,6 +48,18 @@ impl SharedState {
     pub fn may_try_again(&self) -> bool {
         self.state.load(SeqCst) != 0
             && (self.can_resend.load(SeqCst) != 0 || self.is_at(Stage::Starting))
+    }
+
+    pub fn publish_log(&self) {
+        self.log_file.store(logging::descriptor().unwrap_or(0), SeqCst);
+        self.debug.store(logging::is_debug(), SeqCst);
+    }
+
+    /// Takes over the log of a server that has died. That may have closed the file that we had.
+    pub fn inherit_log(&self) {
+        let file = Some(self.log_file.load(SeqCst)).filter(|&number| number != 0);
+        let file = file.and_then(sys::inherit).map(File::from);
+        std::mem::forget(logging::switch(file, self.debug.load(SeqCst)));
     }
 
     pub fn enter(&self, stage: Stage) {
@@ -69,6 +86,11 @@ impl Supervised {
         shared.device.store(mount.device_number().unwrap_or(0), SeqCst);
         shared.state.store(mount.state_descriptor().unwrap_or(0), SeqCst);
         shared.enter(Stage::Serving);
+    }
+
+    /// To be called before the log's old file is closed.
+    pub fn log_changed(&self) {
+        self.watch.shared.publish_log();
     }
 
     /// Has the supervisor let go of the descriptors, so that the layers are free once this process

@@ -66,6 +66,7 @@ impl Supervisor {
         let (supervisor, forwarded) = (getpid(), SigSet::from_iter(FORWARDED));
         forwarded.thread_block()?;
         self.watch.shared.enter(Stage::Starting);
+        self.watch.shared.publish_log();
         let Some(server) = self.watch.fork()? else {
             sys::forward_signals(&FORWARDED, None);
             let (watch, history) = (self.watch, self.history);
@@ -105,7 +106,9 @@ impl Supervisor {
         }
         // Signals wait for the next server. Only a bad argument fails.
         SigSet::from_iter(FORWARDED).thread_block().ok();
-        let signal = match server_exit::wait(server) {
+        let exit = server_exit::wait(server);
+        shared.inherit_log();
+        let signal = match exit {
             _ if shared.is_at(Stage::Upgrading) => {
                 let error = self.exec_new_binary();
                 log::error!("cannot run the new binary, so this one goes on: {error}");
@@ -140,7 +143,7 @@ impl Supervisor {
             "the server keeps dying, {MOST_EARLY_DEATHS} times in a row now, and that ends the \
              mount; unmount it and mount again"
         );
-        server_exit::abort_connection(self.watch.shared.device.load(SeqCst));
+        server_exit::free_callers(self.watch.shared.device.load(SeqCst));
         std::process::exit(exit::FAILURE.into())
     }
 
@@ -171,7 +174,7 @@ impl Supervisor {
 
     /// Ends as the server did, as far as that takes no core dump.
     fn end_mount(&self, signal: Signal) -> ! {
-        server_exit::abort_connection(self.watch.shared.device.load(SeqCst));
+        server_exit::free_callers(self.watch.shared.device.load(SeqCst));
         if signal == Signal::SIGKILL {
             // If the signal cannot be raised, the status below says the same.
             raise(signal).ok();

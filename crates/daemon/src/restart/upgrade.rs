@@ -51,11 +51,12 @@ impl<'a> Upgrade<'a> {
             state,
             can_resend: mount.can_resend(),
             device: mount.device_number().unwrap_or(0),
-            log: match logging::descriptor() {
-                Some(file) => Log::File(file),
-                None if logging::is_to_stderr() => Log::Stderr,
-                None => Log::Syslog,
+            log: Log {
+                file: logging::descriptor(),
+                syslog: logging::falls_back_on_syslog(),
+                debug: logging::is_debug(),
             },
+            holds_syncs: settings.setup.holds_syncs,
             locks: settings.setup.locks.iter().map(File::as_raw_fd).collect(),
             warnings: settings.setup.warnings.clone(),
         };
@@ -127,14 +128,12 @@ pub fn finish(arguments: &[OsString], restore: Restore) -> Result<()> {
     // A copy holds the same locks. The originals are closed with all else that nobody needs.
     let locks = manifest.locks.iter().map(|&file| sys::duplicate(file).map(File::from));
     let (options, locks) = (manifest.options.options()?, locks.collect::<io::Result<_>>()?);
-    let sink = match manifest.log {
-        Log::Stderr => Sink::Stderr,
-        Log::Syslog => Sink::Syslog,
-        Log::File(file) => Sink::File(sys::duplicate(file)?.into()),
-    };
-    logging::log_to(sink, options.is_debug());
+    let Log { file, syslog, debug } = manifest.log;
+    logging::log_to(if syslog { Sink::Syslog } else { Sink::Stderr });
+    logging::switch(file.map(sys::duplicate).transpose()?.map(File::from), debug);
     fuse_overlay::restart::reserve_descriptors(&options);
-    let setup = Setup { options, warnings: manifest.warnings, locks };
+    let setup =
+        Setup { options, warnings: manifest.warnings, locks, holds_syncs: manifest.holds_syncs };
     let settings = Settings { setup, patience: manifest.patience, stop: manifest.stop };
 
     let mut supervisor = Supervisor::new(settings.into(), manifest.history, restore)?;

@@ -1,5 +1,6 @@
 //! The answer to each control request.
 
+use std::fs::File;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -7,11 +8,14 @@ use std::time::Duration;
 use std::{io, thread};
 
 use fuse_overlay::{Mount, State};
-use host::{Context, Result};
+use host::fs::Handle;
+use host::{Context, Result, descriptors, ensure};
 
 use super::state::Server;
 use super::{tools, upgrade};
 use crate::control::protocol::{self, Backlog, Reply, Request, Tuned, reply};
+use crate::logging;
+use crate::restart::Supervised;
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -22,6 +26,10 @@ pub fn answer(server: &Server, client: &UnixStream, request: Request) -> io::Res
         Request::Status => reply(client, Ok(server.report())),
         Request::Sync => reply(client, sync(mount, client)),
         Request::Tune(settings) => reply(client, tune(server, &settings)),
+        Request::Log { debug, file } => {
+            let receive = |is_sent: bool| is_sent.then(|| receive_file(client)).transpose();
+            reply(client, tune_log(server, debug, file.map(receive).transpose()?))
+        }
         Request::Refresh(paths) => {
             let paths: Vec<_> = paths.into_iter().map(PathBuf::from).collect();
             reply(client, mount.refresh(&paths))
@@ -67,7 +75,8 @@ fn sync(mount: &Mount, client: &UnixStream) -> Result<State> {
 
 fn tune(server: &Server, settings: &[(String, String)]) -> Result<Tuned> {
     let (mount, _turn) = (&server.mount, server.tuning.lock());
-    let mut tuned = Tuned { budget: mount.budget(), cap: mount.cap(), warnings: Vec::new() };
+    let (budget, cap, log) = (mount.budget(), mount.cap(), logging::settings());
+    let mut tuned = Tuned { budget, cap, log, warnings: Vec::new() };
     for (name, value) in settings {
         tuned.set(name, value)?;
     }
@@ -77,4 +86,23 @@ fn tune(server: &Server, settings: &[(String, String)]) -> Result<Tuned> {
     }
     mount.tune(tuned.budget.clone());
     Ok(tuned)
+}
+
+/// The client opens the log, so that it can have the daemon write only where it could itself.
+fn receive_file(client: &UnixStream) -> io::Result<File> {
+    Ok(descriptors::receive(client, &mut [0])?.1.pop().ok_or(io::ErrorKind::InvalidData)?.into())
+}
+
+fn tune_log(server: &Server, debug: Option<bool>, file: Option<Option<File>>) -> Result<()> {
+    let _turn = server.tuning.lock();
+    if let Some(Some(file)) = &file {
+        let device = Handle::adopt(file.try_clone()?.into())?.place().stat_cached()?.dev;
+        ensure!(Some(device) != server.mount.device_number(), InvalidInput,
+            "the log would be inside the mount, and wait for itself"; "name a file outside it");
+    }
+    let debug = debug.unwrap_or_else(logging::is_debug);
+    let _old = file.and_then(|file| logging::switch(file, debug));
+    logging::set_debug(debug);
+    server.supervised.iter().for_each(Supervised::log_changed);
+    Ok(())
 }

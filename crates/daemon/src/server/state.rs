@@ -18,7 +18,7 @@ pub struct Server {
     warnings: Vec<String>,
     /// Looked up on demand, because the cost grows with the number of containers.
     container: OnceLock<Option<Container>>,
-    /// Held while a `tune` reads and sets the budget.
+    /// Held while a `tune` reads and changes the settings.
     pub tuning: Mutex<()>,
     pub upgrading: Mutex<()>,
 }
@@ -37,9 +37,12 @@ impl Server {
     pub fn report(&self) -> Report {
         let (mount, supervised) = (&self.mount, self.supervised.as_ref());
         let container = self.container.get_or_init(|| Container::of(mount.mountpoint()?.path()));
+        let mut status = mount.status();
+        status.syncfs_is_barrier |= self.settings.setup.holds_syncs;
         Report {
             protocol: PROTOCOL,
-            status: mount.status(),
+            status,
+            log: crate::logging::settings(),
             device: mount.device_number(),
             mount_namespace: protocol::mount_namespace(),
             warnings: [&self.settings.setup.warnings[..], &self.warnings].concat(),

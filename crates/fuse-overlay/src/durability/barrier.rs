@@ -13,7 +13,7 @@ use super::Durability;
 use super::records::AwaitingInheritedData;
 use super::state::State;
 use crate::node::Node;
-use crate::options::IoMode;
+use crate::options::{Feature, IoMode};
 use crate::sync::Mutex;
 use crate::sys::{Errno, Filesystem, OrLog, Result, ResultExt};
 use crate::upper::Predecessors;
@@ -170,6 +170,11 @@ impl Durability {
         self.suspect_passed_through();
         self.states.barrier_begun();
         Ok(self.writeback.barrier())
+    }
+
+    /// Like fsync, syncfs returns at once on a volatile mount.
+    pub fn owes_syncfs(&self) -> bool {
+        self.options.allows(Feature::Syncfs) && !self.options.volatile && !self.tree.is_read_only()
     }
 
     /// Whether a barrier or the drain may have to walk the merged tree.

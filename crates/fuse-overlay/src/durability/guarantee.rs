@@ -28,13 +28,12 @@ impl Guarantee {
             () if !options.allows(Feature::OrderedJournal) => Self::Unordered,
             #[cfg(test)]
             () if options.overrides.journal => Self::Journal,
-            () => Self::of(upper),
+            () => Self::of(upper.filesystem, upper.root_stat.dev),
         }
     }
 
-    pub fn of(layer: &Layer) -> Self {
-        let device = layer.root_stat.dev;
-        match layer.filesystem {
+    pub fn of(filesystem: Filesystem, device: u64) -> Self {
+        match filesystem {
             Filesystem::Memory => Self::Volatile,
             Filesystem::Ext4 => Self::of_ext4(mount_options::of_journalled_ext4(device)),
             Filesystem::Xfs => Self::of_xfs(mount_options::in_mount_table(device)),

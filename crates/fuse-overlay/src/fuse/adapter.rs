@@ -34,7 +34,8 @@ impl Filesystem for Adapter {
     }
 
     fn lookup(&self, req: &Request, dir: Id, name: &OsStr, reply: ReplyEntry) {
-        self.0.serve(Op::Lookup, req, dir, reply, |it, call| it.lookup(call, dir, name));
+        self.0
+            .serve_name(Op::Lookup, req, (dir, name), reply, |it, call| it.lookup(call, dir, name));
     }
 
     fn forget(&self, _: &Request, id: Id, count: u64) {
@@ -100,7 +101,7 @@ impl Filesystem for Adapter {
     ) {
         let mut new = new_entry(FileType::from_raw_mode(mode), mode, umask, owner);
         new.spec.rdev = convert::device_from_wire(rdev);
-        self.0.serve(Op::Mknod, req, dir, reply, |it, call| it.make(call, name, &new));
+        self.0.serve_name(Op::Mknod, req, (dir, name), reply, |it, call| it.make(call, name, &new));
     }
 
     fn mkdir(
@@ -114,7 +115,7 @@ impl Filesystem for Adapter {
         reply: ReplyEntry,
     ) {
         let new = new_entry(FileType::Directory, mode, umask, owner);
-        self.0.serve(Op::Mkdir, req, dir, reply, |it, call| it.make(call, name, &new));
+        self.0.serve_name(Op::Mkdir, req, (dir, name), reply, |it, call| it.make(call, name, &new));
     }
 
     fn symlink(
@@ -128,7 +129,8 @@ impl Filesystem for Adapter {
     ) {
         let mut new = new_entry(FileType::Symlink, 0o777, 0, owner);
         new.spec.target = target.as_os_str();
-        self.0.serve(Op::Symlink, req, dir, reply, |it, call| it.make(call, name, &new));
+        self.0
+            .serve_name(Op::Symlink, req, (dir, name), reply, |it, call| it.make(call, name, &new));
     }
 
     fn create(
@@ -144,7 +146,7 @@ impl Filesystem for Adapter {
         reply: ReplyCreate,
     ) {
         let new = new_entry(FileType::RegularFile, mode, umask, owner);
-        self.0.serve(Op::Create, req, dir, reply, |it, call| {
+        self.0.serve_name(Op::Create, req, (dir, name), reply, |it, call| {
             it.create(call, Some(name), &new, flags)
         });
     }
@@ -165,11 +167,11 @@ impl Filesystem for Adapter {
     }
 
     fn unlink(&self, req: &Request, dir: Id, name: &OsStr, reply: ReplyEmpty) {
-        self.0.serve(Op::Unlink, req, dir, reply, |it, call| it.unlink(call, name));
+        self.0.serve_name(Op::Unlink, req, (dir, name), reply, |it, call| it.unlink(call, name));
     }
 
     fn rmdir(&self, req: &Request, dir: Id, name: &OsStr, reply: ReplyEmpty) {
-        self.0.serve(Op::Rmdir, req, dir, reply, |it, call| it.rmdir(call, name));
+        self.0.serve_name(Op::Rmdir, req, (dir, name), reply, |it, call| it.rmdir(call, name));
     }
 
     fn rename(
@@ -184,7 +186,9 @@ impl Filesystem for Adapter {
         reply: ReplyEmpty,
     ) {
         let (to, mode) = ((new_dir, new_name), convert::rename_mode(flags));
-        self.0.serve(Op::Rename, req, dir, reply, |it, call| it.rename(call, name, to, mode));
+        self.0.serve_name(Op::Rename, req, (dir, name), reply, |it, call| {
+            it.rename(call, name, to, mode)
+        });
     }
 
     fn link(&self, req: &Request, id: Id, dir: Id, name: &OsStr, reply: ReplyEntry) {
@@ -259,6 +263,10 @@ impl Filesystem for Adapter {
 
     fn fsyncdir(&self, req: &Request, id: Id, _: Fh, data_only: bool, reply: ReplyEmpty) {
         self.0.serve(Op::Fsyncdir, req, id, reply, |it, call| it.fsync(call, data_only));
+    }
+
+    fn syncfs(&self, req: &Request, _: Id, reply: ReplyEmpty) {
+        self.0.serve_without_node(Op::Syncfs, || self.0.syncfs(req.pid(), reply));
     }
 
     /// Without OPENDIR the kernel keeps a listing for ever.

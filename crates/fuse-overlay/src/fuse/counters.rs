@@ -1,9 +1,8 @@
 //! How many requests of each kind have arrived, what they moved and how long they took.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 macro_rules! requests {
     ($($kind:ident $name:literal)*) => {
@@ -22,7 +21,7 @@ requests! {
     Releasedir "releasedir" Fsyncdir "fsyncdir" Statfs "statfs" Setxattr "setxattr"
     Getxattr "getxattr" Listxattr "listxattr" Removexattr "removexattr" Create "create"
     Fallocate "fallocate" Lseek "lseek" CopyFileRange "copy_file_range" Tmpfile "tmpfile"
-    Other "other"
+    Syncfs "syncfs" Other "other"
 }
 
 impl Op {
@@ -37,13 +36,12 @@ pub struct Counters {
     pub read: Counter,
     /// In bytes.
     pub written: Counter,
-    pub latency: Arc<Latency>,
 }
 
 impl Default for Counters {
     fn default() -> Self {
-        let (read, written, latency) = Default::default();
-        Self { requests: std::array::from_fn(|_| Counter::default()), read, written, latency }
+        let (read, written) = Default::default();
+        Self { requests: std::array::from_fn(|_| Counter::default()), read, written }
     }
 }
 
@@ -84,11 +82,7 @@ pub struct Latency {
 }
 
 impl Latency {
-    pub fn start(self: &Arc<Self>) -> Timer {
-        Timer { latency: self.clone(), start: Instant::now() }
-    }
-
-    fn record(&self, time: Duration) {
+    pub fn record(&self, time: Duration) {
         let nanoseconds = time.as_nanos() as u64;
         self.buckets[BOUNDS_US.partition_point(|bound| bound * 1000 < nanoseconds)].add(1);
         self.sum_ns.add(nanoseconds);
@@ -106,18 +100,6 @@ impl Latency {
 
     pub fn sum_us(&self) -> u64 {
         self.sum_ns.get() / 1000
-    }
-}
-
-/// Records a request's time when it is dropped, on whichever thread has answered.
-pub struct Timer {
-    latency: Arc<Latency>,
-    start: Instant,
-}
-
-impl Drop for Timer {
-    fn drop(&mut self) {
-        self.latency.record(self.start.elapsed());
     }
 }
 

@@ -7,6 +7,7 @@ mod adapter;
 mod convert;
 mod counters;
 mod handlers;
+mod in_flight;
 pub mod kernel;
 mod negotiate;
 mod page_cache;
@@ -25,6 +26,7 @@ use std::time::{Duration, Instant};
 use adapter::Adapter;
 use fuser::{InitFlags, Session, SessionACL};
 use handlers::Handlers;
+pub use in_flight::OpenRequest;
 pub use negotiate::CAP_ENDS_PASSTHROUGH;
 use page_cache::{Mounted, PageCache};
 pub use root::Root;
@@ -101,7 +103,7 @@ impl Server {
         restart: Option<(Handshake, RestartCause)>,
     ) -> io::Result<Self> {
         let (tree, transport) =
-            (overlay.tree.clone(), Arc::new(Transport::new(&device, &overlay.options)?));
+            (overlay.tree.clone(), Arc::new(Transport::new(&device, &overlay)?));
         let page_cache =
             PageCache::new(tree.clone(), transport.clone(), &device, root, restart.is_some());
         let page_cache = Arc::new(page_cache?);
@@ -121,6 +123,7 @@ impl Server {
             transport,
             page_cache,
             counters: Default::default(),
+            in_flight: Default::default(),
             root,
             is_successor: restart.is_some(),
             terms: OnceLock::new(),
@@ -223,6 +226,14 @@ impl Server {
         &self.handlers.counters
     }
 
+    pub fn in_flight(&self) -> &in_flight::InFlight {
+        &self.handlers.in_flight
+    }
+
+    pub fn takes_syncfs(&self) -> bool {
+        self.handlers.terms().syncfs
+    }
+
     /// The ids of the nodes that are passed through at this moment.
     pub fn backed_nodes(&self) -> Vec<u64> {
         self.handlers.passthrough.backed()
@@ -267,6 +278,16 @@ fn watch_readers(handlers: &Arc<Handlers>, device: &OwnedFd, acl: SessionACL) {
         Ok(())
     };
     let may_grow = handlers.tree.options().threads.is_none();
-    handlers.transport.readers.watch(device.as_fd(), may_grow.then_some(add_thread));
+    let look_at_requests = || {
+        let overdue = handlers.in_flight.newly_overdue(&handlers.tree.table, Instant::now());
+        overdue.inspect(|line| log::warn!("{line}"));
+    };
+    let is_idle = || handlers.in_flight.count() == 0;
+    handlers.transport.readers.watch(
+        device.as_fd(),
+        may_grow.then_some(add_thread),
+        is_idle,
+        look_at_requests,
+    );
     extra.into_iter().for_each(join);
 }

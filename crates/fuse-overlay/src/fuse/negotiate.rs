@@ -10,6 +10,8 @@ use crate::sys::{Filesystem, process};
 
 pub const CAP_ENDS_PASSTHROUGH: &str =
     "using io=cached, not io=passthrough, for upper files: the cap must see every write";
+/// Of protocol 7.47. fuser has no name for it yet, and passes it on.
+const HAS_SYNCFS: InitFlags = InitFlags::from_bits_retain(1 << 44);
 const LARGEST_WRITE: u32 = 1 << 20;
 /// Read-ahead from a hung lower stays in the background, and must leave room for all other reads.
 const MOST_BACKGROUND: u16 = 512;
@@ -22,6 +24,8 @@ pub struct Terms {
     pub direct_create: bool,
     pub read_ahead: bool,
     pub passthrough: bool,
+    /// The kernel sends SYNCFS.
+    pub syncfs: bool,
     pub warnings: Vec<String>,
     pub handshake: Handshake,
 }
@@ -70,6 +74,8 @@ pub fn negotiate(overlay: &Overlay, config: &mut KernelConfig) -> Terms {
     ask(InitFlags::FUSE_POSIX_ACL | InitFlags::FUSE_DONT_MASK, options.acl && options.xattrs);
     ask(InitFlags::FUSE_DO_READDIRPLUS | InitFlags::FUSE_CACHE_SYMLINKS, true);
     ask(InitFlags::FUSE_PARALLEL_DIROPS, true);
+    // The kernel ignores the flag unless the device was opened with this privilege.
+    terms.syncfs = ask(HAS_SYNCFS, overlay.durability.owes_syncfs()) && process::is_real_admin();
     let killpriv = ask(InitFlags::FUSE_HANDLE_KILLPRIV_V2, options.allows(Feature::KillprivV2));
     // From then on no request names its caller, who must be looked up in /proc. fuser refuses this
     // without ACLs, and where it has to keep other users out.
@@ -95,4 +101,46 @@ pub fn negotiate(overlay: &Overlay, config: &mut KernelConfig) -> Terms {
         log::debug!("background requests are limited to {nearest}");
     }
     terms
+}
+
+#[test]
+fn syncfs_is_taken_where_it_is_offered_and_owed() {
+    use std::os::fd::OwnedFd;
+
+    use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
+
+    struct Negotiator(std::sync::Arc<Overlay>);
+    impl fuser::Filesystem for Negotiator {
+        fn init(&mut self, _: &fuser::Request, config: &mut KernelConfig) -> std::io::Result<()> {
+            negotiate(&self.0, config);
+            Ok(())
+        }
+    }
+    let cases = [
+        (HAS_SYNCFS, "", true),
+        (HAS_SYNCFS, "volatile", false),
+        (HAS_SYNCFS, "disable=syncfs", false),
+    ];
+    for (offered, list, is_taken) in
+        cases.into_iter().chain([(InitFlags::FUSE_HAS_RESEND, "", false)])
+    {
+        let home = tempfile::tempdir().unwrap();
+        let [lower, upper, work] = ["lower", "upper", "work"].map(|name| home.path().join(name));
+        [&lower, &upper, &work].into_iter().try_for_each(std::fs::create_dir).unwrap();
+        let mut options = crate::Options::new().lower(lower).upper(upper).work(work);
+        options.parse(list).unwrap();
+        let (kernel, device): (OwnedFd, _) =
+            socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)
+                .unwrap();
+        let handshake = Handshake { major: 7, minor: 47, offered: offered.bits() };
+        rustix::io::write(&kernel, &super::workarounds::init_request(handshake)).unwrap();
+        let negotiator = Negotiator(Overlay::open(&options, None).unwrap());
+        super::workarounds::start(negotiator, device, fuser::SessionACL::All, 1).unwrap();
+        // After the header come the `flags` of `fuse_init_out` in word 3, and its `flags2` in word 8.
+        let mut reply = [0; 128];
+        rustix::io::read(&kernel, &mut reply).unwrap();
+        let word = |at: usize| u64::from(u32::from_ne_bytes(reply[16..].as_chunks().0[at]));
+        let taken = InitFlags::from_bits_retain(word(8) << 32 | word(3));
+        assert_eq!(taken.contains(HAS_SYNCFS | InitFlags::FUSE_INIT_EXT), is_taken, "{list}");
+    }
 }

@@ -123,8 +123,10 @@ impl Device {
     /// The mount's `st_dev`. Linux tells it from 6.16 on.
     pub fn number(&self) -> Option<u64> {
         let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", self.fd.as_raw_fd())).ok()?;
-        let minor = info.lines().find_map(|line| line.strip_prefix("fuse_connection:"))?;
-        Some(makedev(0, minor.trim().parse().ok()?))
+        let number = info.lines().find_map(|line| line.strip_prefix("fuse_connection:"))?;
+        // In the kernel's own encoding. Only a `fuseblk` mount has a major number.
+        let number: u32 = number.trim().parse().ok()?;
+        Some(makedev(number >> 20, number & 0xf_ffff))
     }
 }
 

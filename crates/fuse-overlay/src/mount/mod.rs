@@ -23,12 +23,13 @@ pub use selected::Selected;
 pub use status::{Layout, State, Status, Traffic};
 use writeback::{Barrier, Budget};
 
+use crate::durability::Guarantee;
 use crate::fuse::{Root, Server};
 use crate::options::Options;
 use crate::overlay::Overlay;
 use crate::saved::schema::Tuning;
 use crate::saved::{SINGLE, Saved};
-use crate::sys::OrLog;
+use crate::sys::{Filesystem, Handle, OrLog};
 
 /// A mounted overlay, served by threads of this process.
 ///
@@ -110,6 +111,23 @@ impl Mount {
         Ok(())
     }
 
+    /// Checks that an upper layer in `dir` could be changed without waiting for its disk.
+    pub fn check_ordering(dir: impl AsRef<Path>) -> Result<()> {
+        let dir = Handle::locate(dir.as_ref())?;
+        let filesystem = dir.filesystem()?;
+        let cost = match Guarantee::of(filesystem, dir.stat()?.dev) {
+            Guarantee::Volatile | Guarantee::Journal => return Ok(()),
+            Guarantee::OrderedMetadata => "its journal does not cover data",
+            Guarantee::Unordered if filesystem == Filesystem::Ext4 => {
+                "it has no journal of its own"
+            }
+            Guarantee::Unordered => "it is not known to keep changes in order",
+        };
+        Err(failure!(Unsupported,
+            "{cost}, so each copy-up and each rename over a file waits until all of that file is on the disk";
+            "put upper layers on ext4 with a journal and default options, or on XFS"))
+    }
+
     /// Serves a `/dev/fuse` descriptor that someone else has mounted, and will unmount.
     pub fn from_device(options: &Options, device: OwnedFd) -> Result<Self> {
         Self::adopt(options, device, &Saved::default())
@@ -171,21 +189,33 @@ impl Mount {
     /// The mount's settings and counters at this moment.
     pub fn status(&self) -> Status {
         let writeback = self.overlay.durability.writeback();
-        let usage = self.usage();
+        let traffic = Traffic::of(&self.server, &self.overlay.tree.table);
+        // Counting could get stuck where that request is.
+        let usage = match traffic.slow_request() {
+            Some(_) => self.overlay.quota.known_usage(),
+            None => self.usage(),
+        };
         Status {
             state: self.state(),
             layout: self.layout.clone(),
             read_only: self.overlay.tree.is_read_only(),
             io: self.server.io_mode().into(),
+            syncfs_is_barrier: self.syncfs_is_barrier(),
             budget: writeback.budget(),
             cap: self.cap(),
             upper_bytes: usage.map(|used| used.bytes as u64),
             upper_inodes: usage.map(|used| used.inodes as u64),
             writeback: writeback.stats(),
             facts: self.overlay.facts(),
-            traffic: Traffic::of(&self.server),
+            traffic,
             requests: self.server.counters().snapshot(),
         }
+    }
+
+    fn syncfs_is_barrier(&self) -> bool {
+        let is_fuseblk = self.device_number().is_some_and(|number| rustix::fs::major(number) != 0);
+        (self.server.takes_syncfs() || is_fuseblk && host::kernel_version() >= [6, 18, 0])
+            && self.overlay.durability.owes_syncfs()
     }
 
     /// Returns once every change made so far is durable, or with the first write error.

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use writeback::{Budget, Stats};
 
-use crate::fuse::Server;
+use crate::fuse::{OpenRequest, Server};
+use crate::node::Table;
 use crate::options::{Cap, Options};
 use crate::overlay::Facts;
 
@@ -23,6 +24,9 @@ pub struct Status {
     pub read_only: bool,
     /// The data path in use, such as `cached`.
     pub io: String,
+    /// Whether syncfs(2) waits until the changes are durable.
+    #[serde(default)]
+    pub syncfs_is_barrier: bool,
     /// The writeback budget in force.
     pub budget: Budget,
     /// The cap in force.
@@ -47,6 +51,7 @@ pub struct Status {
 
 /// Only what reaches the daemon counts: no read from the kernel's cache, and no passthrough.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Traffic {
     /// The bytes that READ requests were answered with.
@@ -59,18 +64,29 @@ pub struct Traffic {
     pub latency_count: u64,
     /// The time that they took together.
     pub latency_sum_us: u64,
+    /// The requests that have been read and not yet answered.
+    pub in_flight: u64,
+    /// The first of them.
+    pub oldest_request: Option<OpenRequest>,
 }
 
 impl Traffic {
-    pub(super) fn of(server: &Server) -> Self {
-        let counters = server.counters();
-        let (latency_buckets, latency_count) = counters.latency.cumulative();
+    /// The oldest request, if it has taken so long that it may be stuck.
+    pub fn slow_request(&self) -> Option<&OpenRequest> {
+        self.oldest_request.as_ref().filter(|request| request.age_ms >= 1000)
+    }
+
+    pub(super) fn of(server: &Server, table: &Table) -> Self {
+        let (counters, in_flight) = (server.counters(), server.in_flight());
+        let (latency_buckets, latency_count) = in_flight.latency.cumulative();
         Self {
             read_bytes: counters.read.get(),
             written_bytes: counters.written.get(),
             latency_buckets,
             latency_count,
-            latency_sum_us: counters.latency.sum_us(),
+            latency_sum_us: in_flight.latency.sum_us(),
+            in_flight: in_flight.count() as u64,
+            oldest_request: in_flight.oldest(table),
         }
     }
 }

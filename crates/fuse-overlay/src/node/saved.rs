@@ -58,6 +58,17 @@ impl Table {
         }
     }
 
+    /// A node's directory and its name there, if it has a name. `None` if that cannot be told without
+    /// waiting.
+    pub fn peek_at_name(&self, id: u64) -> Option<Option<(u64, Name)>> {
+        let first =
+            |state: StateGuard| state.links().first().map(|it| (it.parent.id, it.name.clone()));
+        let of_node = self.get(id).ok().and_then(|node| node.try_state().map(first));
+        of_node.or_else(|| {
+            Some(self.records.get(id)?.1.whereabouts.name().map(|(dir, name)| (dir, name.into())))
+        })
+    }
+
     /// Makes the node for `state`, which was just found under this name, if a dormant one has the
     /// name. `shared` is the inode that other names may lead to. The caller holds the lock of
     /// `parent` for a new child.

@@ -202,6 +202,11 @@ impl Options {
         self.log_file.as_deref()
     }
 
+    /// Whether changes are flushed, as they are unless the mount is `volatile` or `ro`.
+    pub fn is_durable(&self) -> bool {
+        !self.volatile && !self.read_only
+    }
+
     /// Whether `debug` was given.
     pub fn is_debug(&self) -> bool {
         self.debug
@@ -278,6 +283,8 @@ pub enum Feature {
     Idmap,
     /// Having the kernel send the requests of the last server again.
     Resend,
+    /// Having the kernel pass syncfs(2) and sync(2) on.
+    Syncfs,
     /// Mounting a directory of a filesystem that is attached nowhere.
     BindRoot,
     XattrAt,
@@ -305,6 +312,7 @@ impl Feature {
         ("statx", Self::Statx),
         ("idmap", Self::Idmap),
         ("resend", Self::Resend),
+        ("syncfs", Self::Syncfs),
         ("bind_root", Self::BindRoot),
         ("xattr_at", Self::XattrAt),
         ("cachestat", Self::Cachestat),

@@ -283,9 +283,10 @@ const TROUBLESHOOTING: &[OptionSpec] = &[
         .summary("Whether another process takes over if the daemon dies (default on)")
         .action(Switch(|options, on| options.restart = on)),
     option("log_file=FILE")
-        .summary("Append the log to this file instead of sending it to syslog")
+        .summary("Append the log to this file instead of sending it to syslog (default off)")
         .action(Value(|options, value| {
-            values::path(value).map(|log| options.log_file = Some(log))
+            let is_off = value.text() == "off";
+            values::path(value).map(|log| options.log_file = Some(log).filter(|_| !is_off))
         })),
     option("debug").summary("Log every request").action(Switch(|options, on| options.debug = on)),
     option("disable=FEATURE[:FEATURE]...")

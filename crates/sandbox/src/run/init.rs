@@ -20,6 +20,7 @@ use terminal::output;
 
 use super::program::Program;
 use super::root::{self, Network};
+use super::syncs::hold_syncs;
 use crate::sys;
 
 /// Sent four times: the overlay is mounted, it is init's root, the command may start, and it has.
@@ -43,6 +44,8 @@ pub struct Init<'a> {
     pub mask: SigSet,
     /// Takes the place of standard input.
     pub input: Option<&'a File>,
+    /// Init begins by sending a [`GO`] with a seccomp listener, or without if it gets none.
+    pub holds_syncs: bool,
 }
 
 impl Init<'_> {
@@ -60,6 +63,10 @@ impl Init<'_> {
             rustix::stdio::dup2_stdin(input)?;
         }
         close_descriptors_to_outside(channel.as_raw_fd());
+        if self.holds_syncs {
+            let listener = hold_syncs().inspect_err(|error| output::warn(error)).ok();
+            host::descriptors::send(channel, &[GO], listener.as_ref().map(AsFd::as_fd).as_slice())?;
+        }
         await_go(channel)?;
         let _terminal = root::enter(self.root, self.ids, self.network)?;
         self.program.make_directory()?;

@@ -16,6 +16,8 @@ pub struct Job<'a> {
     /// Whether the command runs as the caller.
     pub user: Option<bool>,
     pub no_net: Option<bool>,
+    /// Whether sync and syncfs may be made barriers through a seccomp listener.
+    pub may_use_seccomp: bool,
     pub entrypoint: Option<&'a OsStr>,
     pub command: &'a [OsString],
     /// Lists of mount options that win over the keep directory's.

@@ -14,6 +14,7 @@ mod outside;
 mod program;
 mod resolver;
 mod root;
+mod syncs;
 
 use std::path::Path;
 
@@ -32,6 +33,8 @@ use self::outside::InitProcess;
 pub use self::outside::pass_on_interrupt;
 use self::program::Program;
 use self::root::Network;
+use self::syncs::Listener;
+pub use self::syncs::hold_syncs;
 
 /// Returns the command's exit status. `summarize` gets the changes, unless the command never started.
 pub fn run(job: &Job, setup: Setup, summarize: impl FnOnce(Result<Vec<Change>>)) -> Result<u8> {
@@ -47,6 +50,7 @@ pub fn run(job: &Job, setup: Setup, summarize: impl FnOnce(Result<Vec<Change>>))
     let mount_options = layers.for_mount(options.clone())?;
     let input = GuardedInput::open(&layers.temporary("input")).context("cannot protect stdin")?;
     let root = layers.mountpoint();
+    let holds_syncs = job.may_use_seccomp && mount_options.is_durable();
     let mut init = InitProcess::start(Init {
         program: &program,
         root: &root,
@@ -55,13 +59,17 @@ pub fn run(job: &Job, setup: Setup, summarize: impl FnOnce(Result<Vec<Change>>))
         ids,
         mask,
         input: input.as_ref().map(GuardedInput::file),
+        holds_syncs,
     })?;
+    let listener = if holds_syncs { init.take_listener()? } else { None };
 
     // Only after init has been started, so that the command keeps the caller's limit.
     host::process::raise_descriptor_limit();
-    let daemon = TiedDaemon::spawn(Setup { options: mount_options, ..setup }, &root)?;
+    let setup = Setup { options: mount_options, holds_syncs: listener.is_some(), ..setup };
+    let daemon = TiedDaemon::spawn(setup, &root)?;
     let mut started = false;
     let run = || {
+        listener.map_or(Ok(()), |socket| Listener::start(socket, &root))?;
         if !init.enter_root() {
             return Ok(FAILED);
         }

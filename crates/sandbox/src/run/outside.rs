@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::io::{self, IsTerminal, Read, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 
 use host::{Context, OrLog, Result, child};
@@ -70,6 +71,14 @@ impl InitProcess {
         let init = child::spawn(CloneFlags::CLONE_NEWPID, || init.main(inner))
             .context("cannot make a PID namespace")?;
         Ok(Self { init, reaped: false, channel, own_group, borrower: init, lent: false })
+    }
+
+    /// For an init that [holds syncs](Init::holds_syncs). `None` if it cannot, and has said why.
+    pub fn take_listener(&mut self) -> Result<Option<OwnedFd>> {
+        Ok(host::descriptors::receive(&self.channel, &mut [GO])
+            .context("cannot hear from init")?
+            .1
+            .pop())
     }
 
     /// Tells init that the overlay is mounted. False if it cannot enter it, and has said why.

@@ -122,6 +122,7 @@ fn a_burst_passes_the_default_throttle() {
     assert_eq!(rig.writeback.throttle(MIB), Duration::ZERO);
     rig.writeback.wrote(1, 0..u64::MAX, || rig.source(1));
     assert!(rig.writeback.throttle(u64::MAX) > SECOND);
+    rig.world().now += 60 * SECOND;
     assert!(rig.writeback.stats().throttled_ms > 1000);
 }
 
@@ -131,7 +132,20 @@ fn writers_that_wait_together_count_once() {
     rig.writeback.wrote(1, 0..32 * MIB, || rig.source(1));
     let longest = (0..16).map(|_| rig.writeback.throttle(MIB)).max().unwrap();
     assert!(longest > SECOND);
+    rig.world().now += 60 * SECOND;
     assert_eq!(u128::from(rig.writeback.stats().throttled_ms), longest.as_millis());
+}
+
+#[test]
+fn a_writer_is_held_no_longer_than_its_backlog_lasts() {
+    let mut rig = Rig::new("flush_rate=4M,max_dirty=512K");
+    rig.write(1, 0..MIB);
+    assert!(rig.writeback.throttle(MIB) > 5 * SECOND);
+    assert!(!rig.writeback.end_throttle_if_drained());
+    rig.run_for(SECOND);
+    assert!(rig.writeback.end_throttle_if_drained());
+    rig.world().now += 60 * SECOND;
+    assert_eq!(rig.writeback.stats().throttled_ms, 1000);
 }
 
 #[test]

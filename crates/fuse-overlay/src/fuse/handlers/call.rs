@@ -8,7 +8,8 @@ use fuser::{
 };
 
 use crate::fuse::convert::errno;
-use crate::fuse::counters::{Op, Timer};
+use crate::fuse::counters::Op;
+use crate::fuse::in_flight::Ticket;
 use crate::fuse::page_cache::Guard;
 use crate::fuse::transport::Waiter;
 use crate::node::Node;
@@ -35,7 +36,7 @@ replies!(ReplyEntry, ReplyIoctl, ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite,
 
 pub struct Call<R> {
     pub op: Op,
-    pub _timer: Timer,
+    pub _ticket: Ticket,
     /// The node that the request is about: for one that has a name, the directory.
     pub node: Arc<Node>,
     pub reply: R,

@@ -19,7 +19,9 @@ mod ioctl;
 mod listing;
 mod names;
 mod open;
+mod syncfs;
 
+use std::ffi::OsStr;
 use std::sync::{Arc, OnceLock};
 
 use call::{Call, Fail};
@@ -27,6 +29,7 @@ use fuser::{INodeNo, Request};
 
 use super::convert;
 use super::counters::{Counters, Op};
+use super::in_flight::InFlight;
 use super::negotiate::Terms;
 use super::page_cache::{Guard, Intent, PageCache};
 use super::passthrough::Passthrough;
@@ -47,6 +50,7 @@ pub struct Handlers {
     pub passthrough: Passthrough,
     pub attempts: Attempts,
     pub counters: Counters,
+    pub in_flight: Arc<InFlight>,
     pub root: Root,
     /// Another server has had this connection before.
     pub is_successor: bool,
@@ -113,7 +117,19 @@ impl Handlers {
         reply: R,
         handler: impl FnOnce(Serving<'_>, Call<R>),
     ) {
-        let _timer = self.counters.latency.start();
+        self.serve_name(op, request, (id, OsStr::new("")), reply, handler);
+    }
+
+    /// Serves a request about `name` in the directory `id`.
+    pub fn serve_name<R: Fail>(
+        self: &Arc<Self>,
+        op: Op,
+        request: &Request,
+        (id, name): (INodeNo, &OsStr),
+        reply: R,
+        handler: impl FnOnce(Serving<'_>, Call<R>),
+    ) {
+        let _ticket = self.in_flight.begin(op, Root::node_id(id), name, request.pid());
         self.serve_without_node(op, || {
             // These requests dirty one more inode without a write, so nothing else would bound the tracker.
             if matches!(op, Op::Create | Op::Mknod | Op::Mkdir | Op::Setattr | Op::Setxattr) {
@@ -128,7 +144,7 @@ impl Handlers {
                     let (caller, waiter) =
                         (convert::caller(request), self.transport.waiter(request));
                     let pages = Guard::default();
-                    let call = Call { op, _timer, node, reply, attempt, caller, waiter, pages };
+                    let call = Call { op, _ticket, node, reply, attempt, caller, waiter, pages };
                     handler(serving, call);
                 }
                 Err(error) => reply.fail(convert::errno(error)),

@@ -7,7 +7,7 @@
 use std::collections::HashSet;
 use std::io;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -37,6 +37,8 @@ pub struct DirtyPages {
     /// pages. So the files that have had either are still closed one by one.
     suspects: Mutex<HashSet<u64>>,
     statfs_was_alone: AtomicBool,
+    /// The thread that is in that syncfs, or 0.
+    fetching_thread: AtomicU32,
     /// The suspects of the last server are not known.
     all_are_suspect: AtomicBool,
     /// Held for a flush, which takes over the suspects that another would have to see.
@@ -85,6 +87,11 @@ impl PageCache {
         self.dirty.statfs_was_alone.store(self.transport.readers.is_alone(), SeqCst);
     }
 
+    /// Whether a SYNCFS comes from [`Self::flush`], which must not wait for the disk.
+    pub fn is_own_syncfs(&self, caller: u32) -> bool {
+        caller != 0 && caller == self.dirty.fetching_thread.load(SeqCst)
+    }
+
     /// Has the kernel send every dirty page, as of shared mappings. No request may call this, since
     /// the kernel could be waiting for that request.
     pub fn flush(&self, mounted: Option<&Mounted>) -> io::Result<()> {
@@ -119,7 +126,10 @@ impl PageCache {
     /// Has the kernel send all dirty pages of the mount `root`. False if some may still be missing.
     fn fetch(&self, root: &Handle) -> Result<bool> {
         let (pages, readers, started) = (&self.dirty, &self.transport.readers, Instant::now());
-        root.queue_dirty_pages()?;
+        pages.fetching_thread.store(rustix::thread::gettid().as_raw_pid().cast_unsigned(), SeqCst);
+        let queued = root.queue_dirty_pages();
+        pages.fetching_thread.store(0, SeqCst);
+        queued?;
         while started.elapsed() < PATIENCE {
             let (writes, taken_up) = (pages.writes.load(SeqCst), readers.taken_up());
             if pages.unanswered.get() > 0 {

@@ -48,7 +48,7 @@ impl Bench {
         let (kernel, device) =
             socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)
                 .unwrap();
-        let transport = Arc::new(Transport::new(&device, &overlay.options).unwrap());
+        let transport = Arc::new(Transport::new(&device, &overlay).unwrap());
         let cache = PageCache::new(tree, transport, &device, Root::Top, false).unwrap();
         let handshake = Handshake { major: 7, minor: 38, offered: 0 };
         let session =

@@ -8,11 +8,14 @@ use std::time::{Duration, Instant};
 
 use fuser::RequestId;
 use parking_lot::{Condvar, Mutex, MutexGuard};
+use writeback::Writeback;
 
 /// What is left of a wait after a signal. With less, a steady stream of signals would lift the limit.
 const AFTER_SIGNAL: Duration = Duration::from_millis(100);
 /// The longest wait that no signal can reach.
 const UNINTERRUPTIBLE: Duration = Duration::from_millis(200);
+/// How often to look whether the backlog has drained sooner than was thought.
+const RECHECK: Duration = Duration::from_millis(20);
 
 /// The request whose reply may be held, if we would hear of its interrupt.
 #[derive(Clone, Copy)]
@@ -31,13 +34,17 @@ struct State {
     has_ended: bool,
 }
 
-#[derive(Default)]
 pub struct HeldReplies {
+    writeback: Writeback,
     state: Mutex<State>,
     changed: Condvar,
 }
 
 impl HeldReplies {
+    pub fn new(writeback: Writeback) -> Self {
+        Self { writeback, state: Mutex::default(), changed: Condvar::new() }
+    }
+
     /// EAGAIN for a request that is not held, or not yet, makes fuser ask again until it is answered.
     pub fn interrupt(&self, request: RequestId) -> Result<(), fuser::Errno> {
         let mut state = self.state.lock();
@@ -67,9 +74,10 @@ impl HeldReplies {
     fn send_when_due(&self) {
         let mut state = self.state.lock();
         while let Some(first) = state.replies.iter().map(|held| held.due).min() {
-            self.changed.wait_until(&mut state, first);
-            let now = Instant::now();
-            let due: Vec<_> = state.replies.extract_if(.., |held| held.due <= now).collect();
+            self.changed.wait_until(&mut state, first.min(Instant::now() + RECHECK));
+            let (now, is_over) = (Instant::now(), self.writeback.end_throttle_if_drained());
+            let due: Vec<_> =
+                state.replies.extract_if(.., |held| is_over || held.due <= now).collect();
             MutexGuard::unlocked(&mut state, || due.into_iter().for_each(|held| (held.reply)()));
         }
         state.has_timer = false;

@@ -13,7 +13,7 @@ pub use held::Waiter;
 pub use pool::Pool;
 
 use super::workarounds::threads_that_fit;
-use crate::options::Options;
+use crate::overlay::Overlay;
 
 /// More are started when these are stuck.
 const FEWEST_THREADS: usize = 2;
@@ -31,12 +31,16 @@ pub struct Transport {
 }
 
 impl Transport {
-    pub fn new(device: &OwnedFd, options: &Options) -> io::Result<Self> {
+    pub fn new(
+        device: &OwnedFd,
+        Overlay { options, durability, .. }: &Overlay,
+    ) -> io::Result<Self> {
         let processors = rustix::thread::sched_getaffinity(None).map_or(1, |cpus| cpus.count());
         let threads = (processors as usize).clamp(FEWEST_THREADS, MOST_THREADS);
         let threads = threads_that_fit(options.threads.unwrap_or(threads))?;
         let busy_poll = busy_poll::BusyPoll::new(device, options.busy_poll, processors);
-        let (pool, held, gate) = Default::default();
+        let held = held::HeldReplies::new(durability.writeback().clone()).into();
+        let (pool, gate) = Default::default();
         Ok(Self { threads, readers: readers::Readers::new(threads)?, pool, held, busy_poll, gate })
     }
 

@@ -9,7 +9,7 @@ use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
@@ -130,16 +130,24 @@ impl Readers {
     }
 
     /// The watchdog. It returns when the connection has ended, and every thread is then recalled to
-    /// find that out. `add_thread` is `None` if their number is fixed.
+    /// find that out. `add_thread` is `None` if their number is fixed. `each_second` is called for as
+    /// long as there are requests, also on other threads, as `is_idle` tells.
     pub fn watch(
         &self,
         device: BorrowedFd<'_>,
         mut add_thread: Option<impl FnMut() -> io::Result<()>>,
+        is_idle: impl Fn() -> bool,
+        each_second: impl Fn(),
     ) {
-        let (mut seen, mut quiet_ticks) = (0, TICKS_UNTIL_IDLE);
+        let (mut seen, mut quiet_ticks, mut last_second) = (0, TICKS_UNTIL_IDLE, Instant::now());
         loop {
             if quiet_ticks >= TICKS_UNTIL_IDLE {
-                self.sleep_while_idle(device, seen);
+                let second = Timespec { tv_sec: 1, tv_nsec: 0 };
+                self.sleep_while_idle(device, seen, (!is_idle()).then_some(&second));
+            }
+            if last_second.elapsed() >= Duration::from_secs(1) {
+                last_second = Instant::now();
+                each_second();
             }
             let waiting = events_after_tick(device);
             if waiting.contains(PollFlags::ERR) {
@@ -175,14 +183,14 @@ impl Readers {
         self.extra_threads.fetch_sub(1, SeqCst);
     }
 
-    fn sleep_while_idle(&self, device: BorrowedFd<'_>, seen: usize) {
+    fn sleep_while_idle(&self, device: BorrowedFd<'_>, seen: usize, limit: Option<&Timespec>) {
         self.watchdog_sleeps.store(true, SeqCst);
         if self.serving() == 0 && self.taken_up() == seen {
             // Without events, the device reports only the end of the connection.
             let wake = PollFd::new(&self.wake_watchdog, PollFlags::IN);
             let mut watched = [PollFd::new(&device, PollFlags::empty()), wake];
             // After an error, or with nothing to read, the next tick looks again.
-            poll(&mut watched, None).ok();
+            poll(&mut watched, limit).ok();
             rustix::io::read(&self.wake_watchdog, &mut [0; 8]).ok();
         }
         self.watchdog_sleeps.store(false, SeqCst);

@@ -22,4 +22,7 @@ pub use memory::threads_that_fit;
 pub use noise::is_log_noise;
 pub use notify::{has_inode, resend, store, store_last_byte};
 pub use numbers::{entry_attr, uncached_attr};
+
+#[cfg(test)]
+pub use session::init_request;
 pub use session::{handshake, join, start};

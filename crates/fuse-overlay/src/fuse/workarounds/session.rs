@@ -18,7 +18,7 @@ pub fn handshake(config: &KernelConfig) -> Handshake {
 }
 
 /// A `fuse_in_header` and a `fuse_init_in`.
-fn init_request(Handshake { major, minor, offered }: Handshake) -> Vec<u8> {
+pub fn init_request(Handshake { major, minor, offered }: Handshake) -> Vec<u8> {
     const WORDS: usize = 26;
     const INIT: u32 = 26;
     const MAX_READAHEAD: u32 = 128 << 10;

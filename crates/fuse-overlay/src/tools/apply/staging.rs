@@ -77,7 +77,7 @@ impl Attempt<'_> {
             Layer::new(self.top.path.clone(), &root, Role::Lower, tree.layers.reading.clone())?;
         (layer.owner_override, layer.stand_in) = (self.top.owner_override, self.top.stand_in);
         let upper_root = &self.upper.layer.root_stat;
-        let needs_fsync = match Guarantee::of(&layer) {
+        let needs_fsync = match Guarantee::of(layer.filesystem, layer.root_stat.dev) {
             Guarantee::Volatile => false,
             Guarantee::Journal => key.1 != upper_root.dev,
             Guarantee::OrderedMetadata | Guarantee::Unordered => true,
