@@ -7,14 +7,13 @@ use rustix::fs::{Advice, OFlags, fadvise};
 use super::*;
 
 /// The tail of the file is being read from a disk that hangs, and `touch` has the daemon wait for that page.
-const GET_STUCK: &str = "dd if=$0 of=/dev/null count=1; echo ready; read go
+const GET_STUCK: &str = "dd if=$0 of=/dev/null count=1; stat $0 >&2; echo ready; read go
     dd if=$0 of=/dev/null skip=2000 & sleep 0.2; touch -c $0 || true; wait";
 
 fn hanging_disk(f: &mut Fixture) -> Fixture {
     let mut disk = f.sibling("disk");
     disk.lower(&[&format!("big={}", pattern(MIB))]);
     disk.mount();
-    fadvise(open("big", OFlags::RDONLY), 0, None, Advice::DontNeed).unwrap();
     disk
 }
 
@@ -26,6 +25,9 @@ fn get_stuck_and_kill(mut command: Child, disk: &Fixture) -> (Child, u32) {
         all.into_iter().find(|it| it["pid"] != disk.daemon()).unwrap()
     };
     let server = status()["pid"].as_u64().unwrap() as u32;
+    let big = open(disk.mountpoint.join("big"), OFlags::RDONLY);
+    fadvise(&big, 0, None, Advice::DontNeed).unwrap();
+    big.metadata().unwrap();
     disk.stop_server();
     command.stdin.as_mut().unwrap().write_all(b"go\n").unwrap();
     let tasks = format!("/proc/{server}/task");

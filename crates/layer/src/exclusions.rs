@@ -48,6 +48,11 @@ impl Exclusions {
         self.own_device.store(device, Relaxed);
     }
 
+    /// Whether our mount has a block device, as only a `fuseblk` that was handed to us does.
+    pub fn is_fuseblk(&self) -> bool {
+        libc::major(self.own_device.load(Relaxed)) != 0
+    }
+
     pub fn is_own_mount(&self, stat: &Stat) -> bool {
         self.own_device.load(Relaxed) == stat.dev
     }

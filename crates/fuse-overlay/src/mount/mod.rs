@@ -213,7 +213,7 @@ impl Mount {
     }
 
     fn syncfs_is_barrier(&self) -> bool {
-        let is_fuseblk = self.device_number().is_some_and(|number| rustix::fs::major(number) != 0);
+        let is_fuseblk = self.overlay.tree.layers.reading.exclusions.is_fuseblk();
         (self.server.takes_syncfs() || is_fuseblk && host::kernel_version() >= [6, 18, 0])
             && self.overlay.durability.owes_syncfs()
     }

@@ -28,20 +28,31 @@ pub struct Transport {
     pub held: std::sync::Arc<held::HeldReplies>,
     busy_poll: busy_poll::BusyPoll,
     gate: gate::Gate,
+    /// Unmounting a `fuseblk` waits for DESTROY, and fuser has that wait for each resting thread.
+    may_rest: bool,
 }
 
 impl Transport {
     pub fn new(
         device: &OwnedFd,
-        Overlay { options, durability, .. }: &Overlay,
+        Overlay { options, durability, tree, .. }: &Overlay,
     ) -> io::Result<Self> {
         let processors = rustix::thread::sched_getaffinity(None).map_or(1, |cpus| cpus.count());
         let threads = (processors as usize).clamp(FEWEST_THREADS, MOST_THREADS);
         let threads = threads_that_fit(options.threads.unwrap_or(threads))?;
         let busy_poll = busy_poll::BusyPoll::new(device, options.busy_poll, processors);
         let held = held::HeldReplies::new(durability.writeback().clone()).into();
+        let may_rest = !tree.layers.reading.exclusions.is_fuseblk();
         let (pool, gate) = Default::default();
-        Ok(Self { threads, readers: readers::Readers::new(threads)?, pool, held, busy_poll, gate })
+        Ok(Self {
+            threads,
+            readers: readers::Readers::new(threads)?,
+            pool,
+            held,
+            busy_poll,
+            gate,
+            may_rest,
+        })
     }
 
     /// Runs `handler` for a request that this thread has read. Returns when it should read again.
@@ -51,7 +62,7 @@ impl Transport {
         if std::panic::catch_unwind(std::panic::AssertUnwindSafe(handler)).is_err() {
             log::error!("{request} failed through a fault in tricklefs");
         }
-        self.readers.finish_request(self.busy_poll.all_needed());
+        self.readers.finish_request(!self.may_rest || self.busy_poll.all_needed());
         self.gate.pass();
         self.busy_poll.before_reading(&self.readers);
     }
