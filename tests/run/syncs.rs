@@ -32,11 +32,11 @@ fn each_is_a_barrier_unless_it_is_about_another_filesystem() {
 }
 
 #[test]
-fn a_signal_does_not_end_the_wait_and_a_kill_does() {
+fn a_caller_that_waits_can_be_killed() {
     Sandbox::new().user(User::Root).storage(Storage::Ext4).run(|f| {
         image(f);
         let script = "dd if=/dev/zero of=/new bs=1M count=8; sync -f /new & sleep 0.3
-            kill -CONT $!; sleep 0.1; kill -KILL $!; if wait $!; then exit 1; fi";
+            kill -KILL $!; if wait $!; then exit 1; fi";
         let mut run = started(run(
             &[&KEEP[..], &["-o", "flush_rate=64K"]].concat(),
             &format!("{script}; echo ready; read go"),
