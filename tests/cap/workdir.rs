@@ -14,7 +14,7 @@ fn held(f: &Fixture) -> u64 {
 fn the_files_that_renames_keep_take_room_and_give_it_back() {
     const CAP: u64 = 32 * MIB;
     for restarts in [false, true] {
-        capped().option("max_size=32M,flush_age=1h").run(|f| {
+        capped().option("max_size=32M,flush_age=1h,flush_rate=4K").run(|f| {
             f.lower(&[]);
             f.mount();
             let (mut random, mut sizes) = (fastrand::Rng::with_seed(7), [0; 4]);
@@ -32,6 +32,7 @@ fn the_files_that_renames_keep_take_room_and_give_it_back() {
                 }
                 assert!(held(f) <= CAP + 2 * SLACK, "{} bytes in round {round}", held(f));
             }
+            succeed(tricklefs().args(["tune", ".", "flush_rate=off"]));
             eventually("only the new files show", || used(f) < sizes.iter().sum::<u64>() + SLACK);
         });
     }
@@ -73,12 +74,19 @@ fn a_call_that_is_repeated_adds_one_record_to_the_baseline() {
 }
 
 #[test]
-fn the_baseline_counts() {
-    capped().run(|f| {
+fn the_baseline_counts_and_cannot_fill_the_cap() {
+    capped().option("max_size=96K").run(|f| {
         populate(f.lower(&[]), &Vec::from_iter((0..1000).map(|n| format!("dir/{n}="))));
         f.mount();
         remove("dir");
         let baseline = stat(f.work.join("tricklefs.1/baseline")).len();
-        assert!(baseline > 100_000 && used(f).abs_diff(baseline) <= 4096, "{baseline}");
+        assert!(
+            (12 << 10..13 << 10).contains(&baseline) && used(f) == 4096 + (12 << 10),
+            "{baseline}"
+        );
+        write("new", "fits");
+        succeed(tricklefs().arg("apply").arg(&f.mountpoint));
+        f.allow_lower_changes();
+        assert_eq!(tree(&f.lowers[0]), ["new=fits"]);
     });
 }

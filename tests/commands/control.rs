@@ -21,9 +21,12 @@ fn status_shows_the_backlog_in_every_format() {
         let table = ok("status");
         let row: Vec<_> = table.lines().nth(1).unwrap().split_whitespace().take(4).collect();
         assert_eq!(row, ["mounted", &daemon.to_string(), "1.0", "MiB"]);
-        let sample =
-            format!("tricklefs_dirty_bytes{{mountpoint=\"{path}\",pid=\"{daemon}\"}} 1048576\n");
-        assert!(ok("status --prometheus").contains(&sample));
+        let series = format!("tricklefs_dirty_bytes{{mountpoint=\"{path}\",id=");
+        let page = ok("status --prometheus");
+        assert!(
+            page.lines().any(|it| it.starts_with(&series) && it.ends_with("} 1048576")),
+            "{page}"
+        );
     });
 }
 

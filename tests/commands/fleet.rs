@@ -166,6 +166,8 @@ fn every_command_takes_a_containers_name_or_id() {
             format!("-o {LAYERS} one/overlay/top/merged; echo >one/overlay/top/merged/new");
         let engine = other_namespace(&script);
         mkdir("web");
+        refused(&mut command("unmount web"), 1, "`tricklefs status` lists");
+        remove("web");
         for word in ["web", &id, &id[..12]] {
             for verb in ["sync", "refresh", "tune", "status"] {
                 ok(&format!("{verb} {word}"));

@@ -44,6 +44,33 @@ fn status_tells_the_request_that_is_stuck() {
     });
 }
 
+/// The log and the count of the cap are both on the disk that hangs.
+#[test]
+fn status_and_tune_answer_while_the_upper_hangs() {
+    Sandbox::new().timeout(30).run(|f| {
+        let mut disk = f.sibling("disk");
+        disk.lower(&[]);
+        disk.mount();
+        f.move_upper_to(&disk.mountpoint);
+        f.lower(&[]);
+        f.option(&format!("max_size=8M,log_file={}/log", disk.mountpoint.display()));
+        f.mount();
+        let of_mount =
+            |verb: &str, rest: &str| ok(&format!("{verb} {} {rest}", f.mountpoint.display()));
+        of_mount("refresh", "");
+        std::env::set_current_dir(&f.root).unwrap();
+        disk.stop_server();
+        let status = f.status();
+        assert_eq!((&status["state"], &status["upper_bytes"]), (&"mounted".into(), &Value::Null));
+        // When this client leaves, a thread gets stuck in the log.
+        of_mount("tune", "debug");
+        std::thread::sleep(time_limit(1) / 20);
+        of_mount("tune", "debug=off log_file=off");
+        disk.signal_server(Signal::CONT);
+        eventually("the upper is counted", || f.status()["upper_bytes"].is_u64());
+    });
+}
+
 #[test]
 fn tune_switches_the_log_and_a_restart_keeps_that() {
     Sandbox::new().run(|f| {
@@ -59,6 +86,9 @@ fn tune_switches_the_log_and_a_restart_keeps_that() {
         assert!(!is_logged(&first, "quiet"));
         assert!(ok("tune . debug").contains(",debug,log_file=") && is_logged(&first, "loud"));
         refused(&mut command("tune . log_file=inside"), 1, "inside the mount");
+        assert_missing("inside");
+        std::os::unix::fs::symlink("merged/target", "../link").unwrap();
+        refused(&mut command("tune . log_file=../link"), 1, "inside the mount");
         refused(&mut command("tune . debug=loud"), 2, "debug");
 
         ok("tune . log_file=../second");

@@ -178,6 +178,45 @@ fn requests_that_wait_for_pages_leave_threads_for_those_pages() {
     });
 }
 
+/// The files that are read are in memory, and their neighbours only on the disk that hangs.
+#[test]
+fn a_guess_waits_for_no_disk() {
+    for make in [
+        "mkfs.ext4 -b4096 -qd content $0 16M",
+        "mksquashfs content $0 -quiet -no-fragments -no-duplicates -no-xattrs",
+    ] {
+        Sandbox::new().user(User::Root).timeout(30).run(|f| {
+            let mut disk = f.sibling("disk");
+            std::env::set_current_dir(&f.root).unwrap();
+            for name in (10..50).map(|n| format!("content/{n}")) {
+                populate(".", &[format!("{name}={}", pattern(8192))]);
+                set_xattr(name.as_str(), "user.large", name.repeat(100));
+            }
+            succeed(Command::new("sh").args(["-ec", make]).arg(disk.lower(&[]).join("image")));
+            disk.mount();
+            let lower = f.lower(&[]);
+            succeed(Command::new("mount").args(["-oloop,ro", "image"]).arg(&lower));
+            for name in (0..20).map(|n| lower.join((10 + 2 * n).to_string())) {
+                read(&name);
+                rustix::fs::listxattr(&name, &mut [0u8; 100]).unwrap();
+            }
+            f.mount();
+            f.allow_lower_changes();
+            assert!(list(".").len() >= 40);
+            let uncache = |path: std::path::PathBuf| {
+                rustix::fs::fadvise(open(path, OFlags::RDONLY), 0, None, Advice::DontNeed).unwrap()
+            };
+            (0..20).for_each(|n| uncache(lower.join((11 + 2 * n).to_string())));
+            uncache(disk.mountpoint.join("image"));
+            disk.stop_server();
+            (0..20).for_each(|n| assert_eq!(read((10 + 2 * n).to_string()).len(), 8192));
+            disk.signal_server(Signal::CONT);
+            f.unmount();
+            succeed(Command::new("umount").arg(&lower));
+        });
+    }
+}
+
 /// Nobody reads a file of the hung layer, but the daemon guesses that somebody will.
 #[test]
 fn a_guess_holds_up_no_read_of_a_healthy_layer() {

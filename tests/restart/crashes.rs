@@ -232,32 +232,40 @@ fn a_successor_that_cannot_start_is_tried_again() {
     Sandbox::new().run(|f| {
         f.require(Ability::Resend);
         let log = f.root.join("log");
-        f.lower(&["file=data"]);
+        f.lower(&["file=data", "gone=lower"]);
         f.option(&format!("log_file={}", log.display()));
         f.mount();
         let mut deleted = open("deleted", rustix::fs::OFlags::RDWR | rustix::fs::OFlags::CREATE);
-        remove("deleted");
-        // Each successor meets the fault anew, at a later step of its start each time.
+        let lower = File::open("gone").unwrap();
+        ["deleted", "gone"].into_iter().for_each(remove);
+        // Each successor meets the fault anew. It comes later each time, until one starts in spite of it.
         let faults = [
-            ("clone3", "EAGAIN", 1..=3),
-            ("socketpair", "EMFILE", 1..=2),
-            ("fstatfs", "ENOMEM", 1..=2),
-            ("getdents64", "ENOMEM", 3..=4),
+            "clone3:error=EAGAIN",
+            "socketpair:error=EMFILE",
+            "statx:error=ENOMEM",
+            "flistxattr:error=ENOMEM",
         ];
-        for (call, errno, points) in faults {
-            for nth in points {
+        let mut kills = 0;
+        for fault in faults {
+            let failures = (1..).take_while(|nth| {
                 write(&log, "");
-                injecting(f.supervisor(), &format!("{call}:error={errno}:when={nth}"), || {
+                injecting(f.supervisor(), &format!("{fault}:when={nth}"), || {
                     f.signal_server(Signal::KILL);
-                    eventually("a successor has failed", || {
-                        read(&log).contains("cannot take the mount over")
+                    eventually("a successor has failed or started", || {
+                        ["take the mount over", "serving /"]
+                            .iter()
+                            .any(|it| read(&log).contains(it))
                     });
                 });
                 f.find_next_server();
                 std::io::Write::write_all(&mut deleted, b"x").unwrap();
-            }
+                kills += 1;
+                read(&log).contains("take the mount over")
+            });
+            assert!(failures.count() > 1, "{fault}");
         }
-        assert_eq!((read("file"), read_uncached(&deleted, 0, 9)), ("data".into(), "x".repeat(9)));
-        assert_eq!(f.status()["restarts"], 9);
+        assert_eq!(read_uncached(&deleted, 0, kills), "x".repeat(kills));
+        assert_eq!([read("file"), read_uncached(&lower, 0, 5)], ["data", "lower"]);
+        assert_eq!(f.status()["restarts"], kills);
     });
 }

@@ -59,7 +59,8 @@ impl Args {
 pub fn run(args: Args) -> Result<()> {
     let Args { options: mut lists, foreground, debug, single_threaded, first, second } = args;
     if let Some(options) = remount::requested(&lists) {
-        return remount::run(&options, second.as_ref().unwrap_or(&first), second.is_some());
+        let is_from_mount = second.is_some() && is_from_mount_helper(&options.join(","));
+        return remount::run(&options, second.as_ref().unwrap_or(&first), is_from_mount);
     }
     lists.extend(debug.then(|| "debug".into()));
     lists.extend(single_threaded.then(|| "threaded=0".into()));

@@ -4,12 +4,15 @@ use std::ffi::OsString;
 use std::path::Path;
 
 use daemon::client::{self, Found};
+use fuse_overlay::Cap;
 use host::{Context, Result, bail, ensure};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, mount_remount};
 use terminal::output;
+use writeback::Budget;
 
 use crate::sync::{self, Deadline, Progress};
+use crate::tune::LOG_OPTIONS;
 
 /// The names that set and clear each flag, and its bit in `statvfs`.
 const FLAGS: [(&str, &str, MountFlags, u64); 6] = [
@@ -22,7 +25,10 @@ const FLAGS: [(&str, &str, MountFlags, u64); 6] = [
 ];
 
 /// What the user may hope to change. mount(8) repeats all others from the mount table or fstab.
-const BUDGET: [&str; 5] = ["flush_inflight", "flush_rate", "flush_iops", "flush_age", "max_dirty"];
+fn is_for_tune(option: &str) -> bool {
+    let name = option.split('=').next().unwrap_or_default();
+    [Budget::OPTIONS, Cap::OPTIONS, &LOG_OPTIONS].iter().any(|names| names.contains(&name))
+}
 
 /// The options, if one of them is `remount`. Those that hold an escaped comma are of no use to one.
 pub fn requested(lists: &[OsString]) -> Option<Vec<String>> {
@@ -46,7 +52,7 @@ pub fn run(options: &[String], path: &Path, is_from_mount: bool) -> Result<()> {
     for option in options {
         if let Some((on, _, flag, _)) = FLAGS.iter().find(|it| it.0 == option || it.1 == option) {
             flags.set(*flag, on == option);
-        } else if BUDGET.iter().any(|name| option.starts_with(name)) {
+        } else if is_for_tune(option) {
             output::warn(format!("a remount ignores {option:?}; use `tricklefs tune`"));
         }
     }

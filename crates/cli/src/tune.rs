@@ -1,16 +1,20 @@
 //! `tricklefs tune`
 
+use std::fs::File;
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use daemon::client::{self, Daemon, Request, Tuned};
+use daemon::client::{self, Census, Daemon, Request, Tuned};
 use daemon::logging;
 use fuse_overlay::{Cap, Options};
-use host::{ErrorKind, Result, bail};
+use host::fs::Handle;
+use host::{ErrorKind, Result, bail, ensure};
 use terminal::output;
 use writeback::Budget;
 
 use crate::mount_options::BudgetFlags;
+
+pub const LOG_OPTIONS: [&str; 2] = ["debug", "log_file"];
 
 /// Change the writeback budget, the disk cap or the log of a mount, and print them
 ///
@@ -45,8 +49,10 @@ pub fn run(mut args: Args) -> Result<()> {
     let log = LogChange::take_from(&mut args.options)?;
     let request = Request::Tune(settings(&args)?);
     let mounts = client::select(args.mountpoint.as_deref(), client::PATIENCE)?;
-    let file =
-        log.file.map(|path| path.as_deref().map(logging::open_log).transpose()).transpose()?;
+    let file = log
+        .file
+        .map(|path| path.as_deref().map(|path| open_log(path, &mounts)).transpose())
+        .transpose()?;
     let ask = |daemon: &Daemon| {
         if log.debug.is_some() || file.is_some() {
             daemon.tune_log(log.debug, file.as_ref().map(Option::as_ref))?;
@@ -82,7 +88,7 @@ impl LogChange {
     fn take_from(words: &mut Vec<String>) -> Result<Self> {
         let (mut change, mut options) = (Self::default(), Options::new());
         let name = |word: &str| word.split('=').next().unwrap_or_default().to_owned();
-        for word in words.extract_if(.., |word| ["debug", "log_file"].contains(&&*name(word))) {
+        for word in words.extract_if(.., |word| LOG_OPTIONS.contains(&&*name(word))) {
             options.parse(&word).map_err(|error| error.with_kind(ErrorKind::Usage))?;
             match &*name(&word) {
                 "debug" => change.debug = Some(options.is_debug()),
@@ -91,6 +97,15 @@ impl LogChange {
         }
         Ok(change)
     }
+}
+
+/// A daemon refuses a log inside its own mount, but only once the file has been made.
+fn open_log(path: &Path, mounts: &Census) -> Result<File> {
+    let dir = std::path::absolute(path)?.parent().map(Handle::locate).and_then(|it| it.ok());
+    let device = dir.and_then(|dir| dir.place().stat_cached().ok()).map(|stat| stat.dev);
+    ensure!(device.is_none() || mounts.daemons.iter().all(|it| it.report.device != device), InvalidInput,
+        "{} is inside the mount, which would wait for itself", path.display(); "name a file outside it");
+    logging::open_log(path)
 }
 
 fn settings(args: &Args) -> Result<Vec<(String, String)>> {

@@ -8,6 +8,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixDatagram;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use host::{Context, Result};
@@ -35,7 +36,8 @@ pub struct LogSettings {
     pub log_file: Option<String>,
 }
 
-struct Logger(Mutex<(Sink, Option<File>)>);
+/// Nothing is written under the lock, since the log's disk may be the one that hangs.
+struct Logger(Mutex<(Sink, Option<Arc<File>>)>);
 
 /// The `log` crate takes one logger for the life of the process.
 static LOGGER: Logger = Logger(Mutex::new((Sink::Stderr, None)));
@@ -78,7 +80,7 @@ pub fn log_mount(Setup { options, warnings, .. }: &mut Setup, sink: Sink) {
 
 /// The log's descriptor, if the log is a file.
 pub fn descriptor() -> Option<RawFd> {
-    LOGGER.0.lock().1.as_ref().map(File::as_raw_fd)
+    LOGGER.0.lock().1.as_deref().map(File::as_raw_fd)
 }
 
 pub fn is_to_stderr() -> bool {
@@ -114,8 +116,8 @@ pub fn log_to(sink: Sink) {
 }
 
 /// Sends the log to `file`, or to the sink. Returns the file that it had.
-pub fn switch(file: Option<File>, debug: bool) -> Option<File> {
-    let old = std::mem::replace(&mut LOGGER.0.lock().1, file);
+pub fn switch(file: Option<File>, debug: bool) -> Option<Arc<File>> {
+    let old = std::mem::replace(&mut LOGGER.0.lock().1, file.map(Arc::new));
     set_debug(debug);
     old
 }
@@ -145,21 +147,23 @@ impl Log for Logger {
             COLLECTED.try_with(|list| list.borrow_mut().as_mut().map(collect)).ok();
         }
         let pid = std::process::id();
-        let written = match &mut *self.0.lock() {
+        let (is_syslog, file) = match &mut *self.0.lock() {
             (Sink::Command(said), None) if said.contains(&message) => return,
             (Sink::Command(said), None) => {
-                to_stderr(level, &message);
-                said.insert(message);
-                return;
+                said.insert(message.clone());
+                (false, None)
             }
-            (Sink::Stderr, None) => return to_stderr(level, &message),
-            (Sink::Syslog, None) => {
-                to_syslog(&format!("<{}>tricklefs[{pid}]: {message}", priority(level)))
-            }
-            (_, Some(file)) => {
+            (sink, file) => (matches!(sink, Sink::Syslog), file.clone()),
+        };
+        let written = match file.as_deref() {
+            Some(mut file) => {
                 let now = humantime::format_rfc3339_millis(SystemTime::now());
                 file.write_all(format!("{now} [{pid}] {level} {message}\n").as_bytes())
             }
+            None if is_syslog => {
+                to_syslog(&format!("<{}>tricklefs[{pid}]: {message}", priority(level)))
+            }
+            None => return to_stderr(level, &message),
         };
         // A log that cannot be written must not stop the filesystem.
         written.ok();

@@ -41,11 +41,10 @@ pub fn install_filter(filter: &[libc::sock_filter]) -> io::Result<OwnedFd> {
     let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_ptr().cast_mut() };
     // The filter guards nothing, so it is no reason to slow the processor down.
     let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
-    // SAFETY: the kernel only reads the program, which outlives the call.
     let install = |flags: libc::c_ulong| {
-        Errno::result(unsafe {
-            libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &program)
-        })
+        let mode = libc::SECCOMP_SET_MODE_FILTER;
+        // SAFETY: the kernel only reads the program, which outlives the call.
+        Errno::result(unsafe { libc::syscall(libc::SYS_seccomp, mode, flags, &program) })
     };
     // From Linux 5.19 on, only a fatal signal ends a call that the listener has received.
     let listener = match install(flags | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV) {

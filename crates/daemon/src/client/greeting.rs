@@ -20,6 +20,7 @@ use crate::settings::History;
 const LAST_CHANCE: Duration = Duration::from_millis(250);
 /// All that another user's daemons may say to one command. A usual report has a few kilobytes.
 const BYTES_PER_USER: u64 = 32 << 20;
+const MOST_ATTEMPTS: u32 = 16;
 
 /// Why a mount's daemon says nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -94,13 +95,24 @@ struct Asked {
     connection: Connection,
     /// What has arrived so far.
     reply: Vec<u8>,
+    attempts: u32,
 }
 
 impl Asked {
     fn new(socket: &Socket) -> io::Result<Self> {
         let connection = socket.connect()?;
         protocol::send(&connection.stream, &Request::Status)?;
-        Ok(Self { socket: socket.clone(), connection, reply: Vec::new() })
+        Ok(Self { socket: socket.clone(), connection, reply: Vec::new(), attempts: 1 })
+    }
+
+    /// A server that dies before it has answered leaves the socket to the next.
+    fn again(&self, error: io::Error) -> io::Result<Self> {
+        let is_cut_off =
+            matches!(error.kind(), ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset);
+        if !is_cut_off || self.attempts == MOST_ATTEMPTS {
+            return Err(error);
+        }
+        Ok(Self { attempts: self.attempts + 1, ..Self::new(&self.socket)? })
     }
 
     /// Reads what has arrived, out of `allowance`. `None` while more has to come.
@@ -165,7 +177,10 @@ pub fn greet_all(
             let asked = waiting.swap_remove(at);
             match report {
                 Ok(report) => greetings.daemons.push(asked.into_daemon(report)),
-                Err(error) => greetings.silent.push(SilentSocket::after(asked.socket, &error)),
+                Err(error) => match asked.again(error) {
+                    Ok(again) => waiting.push(again),
+                    Err(error) => greetings.silent.push(SilentSocket::after(asked.socket, &error)),
+                },
             }
         }
     }

@@ -158,7 +158,9 @@ pub fn the_one_elsewhere(mut census: Census, path: &Path) -> Result<Daemon> {
 }
 
 fn by_any_name(path: &Path, deadline: Instant) -> Result<Option<Found>> {
-    match (by_name(path, deadline)?, path.to_str().filter(|word| !word.contains('/'))) {
+    // A directory that was just unmounted must not come to mean a container of its name.
+    let word = path.to_str().filter(|word| !word.contains('/') && path.symlink_metadata().is_err());
+    match (by_name(path, deadline)?, word) {
         (None, Some(word)) => by_container(word),
         (found, _) => Ok(found),
     }

@@ -94,7 +94,7 @@ fn receive_file(client: &UnixStream) -> io::Result<File> {
 }
 
 fn tune_log(server: &Server, debug: Option<bool>, file: Option<Option<File>>) -> Result<()> {
-    let _turn = server.tuning.lock();
+    let _turn = server.switching_log.lock();
     if let Some(Some(file)) = &file {
         let device = Handle::adopt(file.try_clone()?.into())?.place().stat_cached()?.dev;
         ensure!(Some(device) != server.mount.device_number(), InvalidInput,

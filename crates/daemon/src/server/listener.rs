@@ -22,6 +22,7 @@ use crate::control::trust;
 /// A client that has stopped must not keep a drained daemon alive.
 const IDLE_LIMIT: Duration = Duration::from_secs(60);
 const ACCEPT_DELAY: Duration = Duration::from_millis(100);
+const MOST_ATTEMPTS: u32 = 100;
 
 pub struct Listener {
     server: Arc<Server>,
@@ -41,9 +42,16 @@ impl Listener {
                 None => address::listen(mount.device_number().unwrap_or(0), mountpoint)?,
             };
             listener.set_nonblocking(true)?;
-            let listener = UnixListener::from_std(listener)?;
-            mount.save_control_socket(listener.as_fd(), address.path());
-            Ok((listener, address))
+            let register = || UnixListener::from_std(listener.try_clone()?);
+            // A shortage of memory or descriptors must not cost the mount its socket for good.
+            let registered = (1..MOST_ATTEMPTS).fold(register(), |outcome, _| {
+                outcome.or_else(|_| {
+                    std::thread::sleep(ACCEPT_DELAY);
+                    register()
+                })
+            })?;
+            mount.save_control_socket(registered.as_fd(), address.path());
+            Ok((registered, address))
         };
         let socket = listen().inspect_err(|error| {
             log::warn!("no control socket, so status and sync cannot reach this mount: {error}");

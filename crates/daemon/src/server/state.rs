@@ -20,6 +20,7 @@ pub struct Server {
     container: OnceLock<Option<Container>>,
     /// Held while a `tune` reads and changes the settings.
     pub tuning: Mutex<()>,
+    pub switching_log: Mutex<()>,
     pub upgrading: Mutex<()>,
 }
 
@@ -30,8 +31,8 @@ impl Server {
         supervised: Option<Supervised>,
         warnings: Vec<String>,
     ) -> Self {
-        let (container, tuning, upgrading) = Default::default();
-        Self { mount, settings, supervised, warnings, container, tuning, upgrading }
+        let (container, tuning, switching_log, upgrading) = Default::default();
+        Self { mount, settings, supervised, warnings, container, tuning, switching_log, upgrading }
     }
 
     pub fn report(&self) -> Report {

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use layer::DirLayer;
+use layer::format::Pending;
 use writeback::{Barrier, Drained, FileId, WriteError};
 
 use super::Durability;
@@ -68,10 +69,10 @@ impl Durability {
             match tree.getattr(node)?.ctime.tv_sec >= upper.session.since {
                 true if node.is_dir() => self.writeback.changed(id, || self.source(node)),
                 true if node.is_file() => {
-                    let pending = self.pending_record(node)?;
+                    let pending = self.pending(node)?;
                     self.writeback.suspect(id, || self.source(node));
                     // The kernel reports a write error once, and so not to the record's owner.
-                    if let Some(record) = pending {
+                    if let Some(Pending { record, .. }) = pending {
                         let state_dir = upper.session.get()?.state_dir.clone();
                         let awaiting = AwaitingInheritedData::new(state_dir, record, id);
                         self.writeback.when_durable(id, Box::new(|| awaiting.durable()));
@@ -95,12 +96,12 @@ impl Durability {
         })
     }
 
-    fn pending_record(&self, node: &Arc<Node>) -> Result<Option<u32>> {
+    pub(super) fn pending(&self, node: &Arc<Node>) -> Result<Option<Pending>> {
         if !node.state().durability().is_some_and(State::is_recorded) {
             return Ok(None);
         }
         let marks = self.tree.with_place(node, |layer, place| layer.marks(place))?;
-        Ok(marks.note.pending.map(|pending| pending.record))
+        Ok(marks.note.pending)
     }
 
     /// After a restart, the session has changes that the tracker has not heard of.
@@ -121,7 +122,7 @@ impl Durability {
             && self.writeback.barrier().finish().is_ok()
             && !records.are_abandoned()
         {
-            records.retire_inherited();
+            records.retire_inherited(|_| true);
         }
     }
 

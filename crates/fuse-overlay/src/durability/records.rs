@@ -158,11 +158,14 @@ impl Records {
         !self.open.lock().inherited.is_empty()
     }
 
-    /// The last server's backlog is durable.
-    pub fn retire_inherited(&self) {
+    /// The files of the last server's records of these kinds are durable.
+    pub fn retire_inherited(&self, is_done: impl Fn(RecordKind) -> bool) {
         let inherited = self.open.lock().inherited.clone();
-        inherited.into_iter().for_each(|(kind, id)| self.remove(kind, id));
-        self.open.lock().inherited.clear();
+        inherited
+            .into_iter()
+            .filter(|it| is_done(it.0))
+            .for_each(|(kind, id)| self.remove(kind, id));
+        self.open.lock().inherited.retain(|it| !is_done(it.0));
     }
 
     /// Leaves all records for the next mount to judge.

@@ -1,8 +1,11 @@
 //! Giving back the space that is kept only to spare a caller the wait for the disk.
 
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
+
+use layer::format::{Pending, Risk};
 
 use super::Durability;
+use super::records::RecordKind;
 use crate::node::Node;
 
 impl Durability {
@@ -18,17 +21,34 @@ impl Durability {
     /// caller holds no lock of a node.
     pub fn free_replaced_files(&self) {
         let ids = self.records.as_ref().map(|records| records.replacements()).unwrap_or_default();
-        let id_of = |node: &Node| node.upper_id().ok().filter(|id| ids.contains(id));
+        // The last server's replacements are known only by their notes.
+        let inherited = self.records.as_ref().filter(|records| records.has_inherited());
+        let mut inherited = inherited.filter(|_| self.adopt_inherited(None).is_ok());
+        let may_be_inherited = inherited.is_some();
+        let is_inherited = |node: &Arc<Node>| {
+            let is_copy = |it: Pending| matches!(it.risk, Risk::Copy { .. });
+            may_be_inherited
+                && self.pending(node).map_or(true, |it| it.is_some_and(|it| !is_copy(it)))
+        };
+        let id_of = |node: &Arc<Node>| {
+            node.upper_id().ok().filter(|id| ids.contains(id) || is_inherited(node))
+        };
         for node in self.tree.table.nodes().iter().filter(|node| node.is_file()) {
             if let Some(id) = id_of(node).filter(|&id| !self.writeback.has_failed(id))
                 && let Err(errno) = self.fsync(node, false)
-                && self.writeback.has_failed(id)
             {
+                inherited = None;
                 // An fsync reports a write error only once, and the file's writer has yet to hear.
-                self.writeback.lost(id, &errno.into());
+                if self.writeback.has_failed(id) {
+                    self.writeback.lost(id, &errno.into());
+                }
             }
         }
-        self.retire_inherited_records();
+        if let Some(records) =
+            inherited.filter(|it| !it.are_abandoned() && !self.has_damaged_files())
+        {
+            records.retire_inherited(|kind| kind == RecordKind::Replaced);
+        }
         self.wait_for_reaper();
     }
 }

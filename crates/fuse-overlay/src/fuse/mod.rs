@@ -38,6 +38,7 @@ use crate::options::{Access, Feature};
 use crate::overlay::Overlay;
 use crate::saved::SINGLE;
 use crate::saved::schema::{Connection, Handshake};
+use crate::sync::Counter;
 use crate::sys::{self, OrLog};
 use crate::tree::Stale;
 
@@ -278,9 +279,18 @@ fn watch_readers(handlers: &Arc<Handlers>, device: &OwnedFd, acl: SessionACL) {
         Ok(())
     };
     let may_grow = handlers.tree.options().threads.is_none();
+    // The log may be on the disk that hangs, and must not stop the watchdog or fill the pool.
+    let logging = Counter::default();
     let look_at_requests = || {
-        let overdue = handlers.in_flight.newly_overdue(&handlers.tree.table, Instant::now());
-        overdue.inspect(|line| log::warn!("{line}"));
+        if let Some(turn) = logging.add_below(1)
+            && let Some(line) =
+                handlers.in_flight.newly_overdue(&handlers.tree.table, Instant::now())
+        {
+            handlers.transport.pool.run(move || {
+                log::warn!("{line}");
+                drop(turn);
+            });
+        }
     };
     let is_idle = || handlers.in_flight.count() == 0;
     handlers.transport.readers.watch(

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use layer::format::{Malformed, Redirect, time_key};
-use layer::{Data, Inode, Layer, LayerPlace, Marks};
+use layer::{Data, Inode, Layer, LayerPlace};
 
 use super::permissions::{Permissions, is_public};
 use super::stack::Effort;
@@ -182,7 +182,8 @@ impl LowerFile {
     pub fn open_data(&self) -> Result<Arc<dyn Inode>> {
         let (mut file, mut effort) = (self.clone(), Effort::default());
         loop {
-            let (inode, _, marks) = file.open_confirmed()?;
+            let (inode, _) = file.open_confirmed()?;
+            let marks = file.dir().layer().marks(inode.place())?;
             if !marks.metacopy {
                 return Ok(inode);
             }
@@ -192,13 +193,20 @@ impl LowerFile {
         }
     }
 
-    /// The data and its size. `None` if they are in another layer.
-    pub fn open_own_data(&self) -> Result<Option<(Arc<dyn Inode>, u64)>> {
-        let (inode, size, marks) = self.open_confirmed()?;
-        Ok((!marks.metacopy).then_some((inode, size)))
+    /// Has `read` read the file, whose size it gets. `None` if the data is in another layer. That is
+    /// asked last, since it may wait for the disk, and `read` may give up sooner.
+    pub fn read_own_data<T>(
+        &self,
+        read: impl FnOnce(&dyn Inode, u64) -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
+        let (inode, size) = self.open_confirmed()?;
+        let Some(outcome) = read(&*inode, size)? else { return Ok(None) };
+        let is_own = self.has_data_of(&inode.stat_cached()?)
+            && !self.dir().layer().marks(inode.place())?.metacopy;
+        Ok(is_own.then_some(outcome))
     }
 
-    fn open_confirmed(&self) -> Result<(Arc<dyn Inode>, u64, Marks)> {
+    fn open_confirmed(&self) -> Result<(Arc<dyn Inode>, u64)> {
         let (inode, layer) = (self.open(Access::Read)?, self.dir().layer());
         let (place, now) = (inode.place(), layer.stat(inode.place())?);
         if let Err(stale) = self.confirm(place, &now)
@@ -206,8 +214,7 @@ impl LowerFile {
         {
             return Err(stale);
         }
-        let marks = layer.marks(place)?;
-        Ok((inode, now.size, marks))
+        Ok((inode, now.size))
     }
 
     fn data_below(&self, redirect: Option<Redirect>, effort: &mut Effort) -> Result<Option<Self>> {

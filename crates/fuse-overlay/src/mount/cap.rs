@@ -1,5 +1,8 @@
 //! The handle's methods for the cap on the upper layer.
 
+use std::sync::mpsc;
+use std::time::Duration;
+
 use host::{Result, bail};
 
 use super::Mount;
@@ -39,10 +42,23 @@ impl Mount {
         Ok(Vec::from_iter(gives_way.then(|| crate::fuse::CAP_ENDS_PASSTHROUGH.into())))
     }
 
-    /// `None` without a cap, and if the upper layer cannot be counted.
+    /// `None` without a cap, and if the upper layer cannot be counted soon. The count then goes on.
     pub(super) fn usage(&self) -> Option<Usage> {
-        let quota = &self.overlay.quota;
-        let _entered = quota.is_enforced().then(|| self.overlay.tree.enter())?;
-        quota.usage().or_log("count the upper layer")?
+        const PATIENCE: Duration = Duration::from_secs(1);
+        let overlay = self.overlay.clone();
+        if !overlay.quota.is_enforced() || overlay.quota.is_busy_for(PATIENCE) {
+            return None;
+        }
+        let (sender, counted) = mpsc::channel();
+        let count = move || {
+            let entered = overlay.tree.enter();
+            let usage = overlay.quota.usage().or_log("count the upper layer").flatten();
+            drop(entered);
+            drop(overlay);
+            // Nobody waits for a count that took too long.
+            sender.send(usage).ok();
+        };
+        std::thread::Builder::new().spawn(count).or_log("count the upper layer")?;
+        counted.recv_timeout(PATIENCE).ok()?
     }
 }

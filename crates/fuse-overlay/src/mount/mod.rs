@@ -189,12 +189,7 @@ impl Mount {
     /// The mount's settings and counters at this moment.
     pub fn status(&self) -> Status {
         let writeback = self.overlay.durability.writeback();
-        let traffic = Traffic::of(&self.server, &self.overlay.tree.table);
-        // Counting could get stuck where that request is.
-        let usage = match traffic.slow_request() {
-            Some(_) => self.overlay.quota.known_usage(),
-            None => self.usage(),
-        };
+        let usage = self.usage();
         Status {
             state: self.state(),
             layout: self.layout.clone(),
@@ -207,7 +202,7 @@ impl Mount {
             upper_inodes: usage.map(|used| used.inodes as u64),
             writeback: writeback.stats(),
             facts: self.overlay.facts(),
-            traffic,
+            traffic: Traffic::of(&self.server, &self.overlay.tree.table),
             requests: self.server.counters().snapshot(),
         }
     }

@@ -32,7 +32,7 @@ pub struct Status {
     /// The cap in force.
     #[serde(flatten)]
     pub cap: Cap,
-    /// The disk space that counts against the cap. Without a cap nothing is counted.
+    /// The disk space that counts against the cap. `None` without a cap, and during a long count.
     pub upper_bytes: Option<u64>,
     /// The inodes that count against the cap.
     pub upper_inodes: Option<u64>,

@@ -68,6 +68,9 @@ impl Overlay {
 
     /// Returns whether the baseline has the record now.
     fn append(&self, record: Option<Record>) -> bool {
+        if record.is_some() && !self.quota.has_room_for_baseline() {
+            return false;
+        }
         let since = self.tree.caches.sightings.since();
         let file =
             self.tree.writable().and_then(|it| self.baseline.append(it, since, record.as_slice()));

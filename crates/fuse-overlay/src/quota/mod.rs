@@ -33,11 +33,15 @@ const FORGET_PATIENCE: Duration = Duration::from_millis(100);
 const POLL: Duration = Duration::from_millis(1);
 /// More than one write can take.
 const NEARLY_FULL: i64 = 2 << 20;
+/// The baseline may take one part in this many.
+const BASELINE_SHARE: u64 = 8;
 
 pub struct Quota {
     tree: Arc<Tree>,
     /// Changes only while the pause lock is held exclusively.
     enforced: AtomicBool,
+    /// A copy of the state's, for those who must not wait for a count.
+    cap: parking_lot::Mutex<Cap>,
     /// A leaf lock, except while the upper is counted. No change is under way then.
     state: Mutex<State>,
 }
@@ -93,13 +97,13 @@ impl Quota {
         let overhead =
             tree.writable().map_or_else(|_| Arc::default(), |it| it.session.overhead.clone());
         let state = Mutex::new(State { overhead, ..State::default() });
-        let quota = Self { tree, enforced: false.into(), state };
+        let quota = Self { tree, enforced: false.into(), cap: cap.into(), state };
         quota.set_cap(cap);
         quota
     }
 
     pub fn cap(&self) -> Cap {
-        self.state.lock().cap
+        *self.cap.lock()
     }
 
     pub fn is_enforced(&self) -> bool {
@@ -109,7 +113,7 @@ impl Quota {
     /// The caller holds the pause lock exclusively.
     pub fn set_cap(&self, cap: Cap) {
         let mut state = self.state.lock();
-        state.cap = cap;
+        (state.cap, *self.cap.lock()) = (cap, cap);
         state.ledger.take_if(|_| !cap.is_set());
         self.enforced.store(cap.is_set() && !self.tree.is_read_only(), Relaxed);
     }
@@ -160,9 +164,17 @@ impl Quota {
         Ok(self.is_enforced().then(|| self.state.lock().current_usage()).flatten())
     }
 
-    /// Like [`Self::usage`], but `None` where that would have to wait.
-    pub fn known_usage(&self) -> Option<Usage> {
-        self.state.try_lock().filter(|_| self.is_enforced())?.current_usage()
+    /// Whether a count has been going on for `time`.
+    pub fn is_busy_for(&self, time: Duration) -> bool {
+        self.state.try_lock_for(time).is_none()
+    }
+
+    /// Deleting always works and cannot be undone, so its records must not be able to fill the cap.
+    pub fn has_room_for_baseline(&self) -> bool {
+        let cap = self.is_enforced().then(|| self.cap().max_size).flatten();
+        let overhead = self.tree.writable().ok().map(|upper| &upper.session.overhead);
+        cap.zip(overhead)
+            .is_none_or(|(cap, it)| it.baseline_bytes.load(Relaxed) < cap / BASELINE_SHARE)
     }
 
     /// Makes the upper filesystem's figures those of the cap. The caller holds the pause lock, and

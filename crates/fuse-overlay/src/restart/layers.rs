@@ -40,11 +40,10 @@ pub fn restore(
             overlay.baseline.resume(upper)?;
             overlay.pending_journal()?.iter().try_for_each(|it| overlay.mend_after_apply(it))?;
         }
-        let unreplaced = names::finish_changes(&overlay.tree);
+        let unreplaced = names::finish_changes(&overlay.tree)?;
         overlay.durability.inherit_own_backlog(&unreplaced)?;
         nameless::restore(&overlay.tree, descriptors)?;
-        overlay.tree.put_back_preserved();
-        Ok(())
+        overlay.tree.put_back_preserved()
     };
     finish().map_err(failed)?;
     Ok(ManuallyDrop::into_inner(overlay))

@@ -2,13 +2,14 @@
 
 use std::collections::HashSet;
 use std::ffi::OsString;
+use std::mem::ManuallyDrop;
 use std::path::Path;
 
 use crate::lower::Lower;
 use crate::node::{DurabilityTag, Locator, State, UpperFile};
 use crate::saved::SavedDescriptors;
 use crate::saved::schema::{SavedLocator, SavedNode, Summary, Whereabouts};
-use crate::sys::{Errno, FileType, Handle, OrLog, Place, Result, errno_of};
+use crate::sys::{Errno, FileType, Handle, Place, Result, ResultExt, errno_of};
 use crate::tree::Tree;
 use crate::upper::Index;
 
@@ -25,7 +26,7 @@ pub fn restore(tree: &Tree, descriptors: &mut SavedDescriptors) -> Result<()> {
             in_use.insert(name.clone());
         }
         let state = find(tree, &summary, upper, lower.as_ref(), descriptors);
-        if let Some(state) = state.or_log("find a deleted file that is still open") {
+        if let Some(state) = state.or_log_unless_short("find a deleted file that is still open")? {
             table.wake_nameless(id, lookups, summary.kind, state);
         }
     }
@@ -47,7 +48,8 @@ fn find(
         _ => tree.layers.lowers.root().walk(&path)?.map(|entry| entry.lower),
     };
     let Some(id) = summary.upper else { return Ok(State::nameless(summary, None, lower)) };
-    let locator = match locator {
+    // After an error the next server needs the link in the workdir, which a drop would remove.
+    let locator = ManuallyDrop::new(match locator {
         None => None,
         Some(SavedLocator::Descriptor(fd)) => {
             // The server may have closed the descriptor just before it died, and opened another.
@@ -62,18 +64,22 @@ fn find(
             Some(Box::new(Locator::WorkdirLink(tree.writable()?.session.get()?.staged(name))))
         }
         Some(SavedLocator::IndexEntry(name)) => Some(Box::new(Locator::IndexEntry(name))),
-    };
+    });
     let of_file = locator.as_deref().filter(|_| summary.kind == FileType::RegularFile);
     let marks =
         of_file.map(|locator| tree.upper_layer()?.marks(tree.place_of(locator)?)).transpose()?;
     if let Some(locator) = locator.as_deref().filter(|_| summary.indexed && summary.unlinked) {
-        leave_index(tree, tree.place_of(locator)?).or_log("remove an index entry");
+        leave_index(tree, tree.place_of(locator)?).or_log_unless_short("remove an index entry")?;
     }
     let has_record = marks.as_ref().is_some_and(|marks| marks.note.pending.is_some());
     let tag = if has_record { DurabilityTag::PENDING_NOTE } else { DurabilityTag::default() };
     // A metadata-only copy may have got its data since the record was written.
     let lower = lower.filter(|_| marks.is_none_or(|marks| marks.metacopy));
-    Ok(State::nameless(summary, Some((UpperFile::new(id, tag), locator)), lower))
+    Ok(State::nameless(
+        summary,
+        Some((UpperFile::new(id, tag), ManuallyDrop::into_inner(locator))),
+        lower,
+    ))
 }
 
 /// The server may have died between removing a file's last name and its index entry.

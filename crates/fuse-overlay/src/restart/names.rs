@@ -3,29 +3,29 @@
 use writeback::FileId;
 
 use crate::saved::schema::{NameChange, NameStep};
-use crate::sys::{Name, OrLog, Result};
+use crate::sys::{Name, Result, ResultExt};
 use crate::tree::Tree;
 use crate::upper::Slot;
 
 /// Returns the upper files that a rename was about to replace, and did not.
-pub fn finish_changes(tree: &Tree) -> Vec<FileId> {
+pub fn finish_changes(tree: &Tree) -> Result<Vec<FileId>> {
     let (mut open, mut unreplaced) = (tree.table.saved.all::<NameChange>(), Vec::new());
     // One change's directory may be within reach only once another has been finished.
     for round in (0..open.len()).rev() {
-        open.retain(|(key, change)| {
-            let outcome = finish(tree, change);
+        for (key, change) in std::mem::take(&mut open) {
+            let outcome = finish(tree, &change);
             if outcome.is_err() && round > 0 {
-                return true;
+                open.push((key, change));
+                continue;
             }
-            if outcome.or_log("finish a change of names") == Some(false) {
-                let target = change.second.as_ref().filter(|second| second.to.is_none());
+            if outcome.or_log_unless_short("finish a change of names")? == Some(false) {
+                let target = change.second.filter(|second| second.to.is_none());
                 unreplaced.extend(target.and_then(|target| target.after.summary.upper));
             }
-            tree.table.saved.remove::<NameChange>(*key);
-            false
-        });
+            tree.table.saved.remove::<NameChange>(key);
+        }
     }
-    unreplaced
+    Ok(unreplaced)
 }
 
 /// Returns whether the change was made.

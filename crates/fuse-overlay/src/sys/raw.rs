@@ -138,8 +138,8 @@ impl RevocableBuffer {
         std::ptr::with_exposed_provenance_mut(self.address)
     }
 
-    /// Reads up to `length` bytes from the start of `file`, and returns how many. Where the filesystem
-    /// can do that, data that is not in memory is only sent for: the result is short, or EAGAIN.
+    /// Reads up to `length` bytes from the start of `file`, and returns how many. Data that is not
+    /// in memory is only sent for: the result is short, or EAGAIN. tmpfs knows no such reads.
     pub fn fill(&self, file: BorrowedFd<'_>, length: usize) -> Result<usize> {
         let into = libc::iovec { iov_base: self.start(), iov_len: length.min(self.capacity) };
         let read = |flags: c_long| {

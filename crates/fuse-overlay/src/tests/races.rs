@@ -34,6 +34,10 @@ impl<T> Mutex<T> {
         self.0.try_lock().ok()
     }
 
+    pub fn try_lock_for(&self, _: std::time::Duration) -> Option<MutexGuard<'_, T>> {
+        Some(self.lock())
+    }
+
     pub fn get_mut(&mut self) -> &mut T {
         self.0.get_mut().unwrap()
     }

@@ -174,15 +174,19 @@ impl Tree {
         }
     }
 
-    /// Like [`Self::data`], but with the size, and only from [that device](Self::device_of). It takes
-    /// no place in the cache of descriptors. [Confirm](Self::confirm_data) the data after reading it.
-    pub fn data_for_one_read(&self, node: &Node) -> Result<Option<(Arc<dyn Inode>, u64)>> {
+    /// Has `read` read a file's data, whose size it gets, if that is on [its device](Self::device_of).
+    /// This takes no place in the cache of descriptors.
+    pub fn read_once<T>(
+        &self,
+        node: &Node,
+        read: impl FnOnce(&dyn Inode, u64) -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
         let lower = node.state().lower_file().cloned();
         if let Some(lower) = lower {
-            return lower.open_own_data();
+            return lower.read_own_data(read);
         }
         let handle = self.open_upper(node, Access::Read)?;
-        handle.stat().map(|stat| Some((handle as _, stat.size)))
+        read(&*handle, handle.stat()?.size)
     }
 
     /// A regular file's data, wherever it is now.

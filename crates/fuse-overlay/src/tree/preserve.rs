@@ -10,7 +10,7 @@ use layer::format::names::{CAPABILITY, Marker};
 use super::Tree;
 use crate::node::Node;
 use crate::saved::schema::Preserved;
-use crate::sys::{Handle, OrLog, Result, Stat, Timespec, XattrFlags};
+use crate::sys::{Handle, OrLog, Result, ResultExt, Stat, Timespec, XattrFlags};
 
 pub fn times_of(stat: &Stat) -> [(i64, i64); 2] {
     [stat.atime, stat.mtime].map(|time| (time.tv_sec, time.tv_nsec as _))
@@ -69,12 +69,13 @@ impl Tree {
     }
 
     /// Finishes the steps during which the last server died. No request may be running.
-    pub fn put_back_preserved(&self) {
+    pub fn put_back_preserved(&self) -> Result<()> {
         for (id, what) in self.table.saved.all::<Preserved>() {
             let file = self.node(id).and_then(|node| self.upper_handle(&node));
             file.and_then(|file| self.put_back(&file, &what))
-                .or_log("put back a file's attributes");
+                .or_log_unless_short("put back a file's attributes")?;
             self.table.saved.remove::<Preserved>(id);
         }
+        Ok(())
     }
 }

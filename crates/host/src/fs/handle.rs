@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rustix::fs::{self, AtFlags, CWD, FlockOperation, Gid, Mode, OFlags, Timestamps, Uid};
 
-use super::filesystem::KnownMount;
+use super::filesystem::{Filesystem, KnownMount};
 use super::{Errno, Result, ResultExt, StatVfs, Timespec, call};
 
 /// What a descriptor was opened for. Each level allows all that the one before does.
@@ -209,6 +209,10 @@ impl Handle {
 
     pub fn statvfs(&self) -> Result<StatVfs> {
         call("fstatfs", || fs::fstatvfs(self))
+    }
+
+    pub fn filesystem(&self) -> Result<Filesystem> {
+        call("fstatfs", || fs::fstatfs(self)).map(|found| Filesystem::of_magic(found.f_type as u32))
     }
 
     /// Takes a lock that ends with this descriptor, if nobody holds it.

@@ -39,6 +39,9 @@ pub const NAME_MAX: usize = 255;
 
 /// The errors of a full disk and of a full quota.
 pub const NO_ROOM: &[Errno] = &[Errno::NOSPC, Errno::DQUOT];
+/// The errors of a machine that is short of memory or descriptors for the moment.
+pub const SHORTAGE: &[Errno] =
+    &[Errno::NOMEM, Errno::MFILE, Errno::NFILE, Errno::AGAIN, Errno::NOBUFS];
 /// The errors of a path that no longer leads to what it did.
 pub const GONE: &[Errno] = &[Errno::NOENT, Errno::NOTDIR, Errno::LOOP];
 
@@ -52,6 +55,9 @@ fn call<T>(_name: &'static str, run: impl FnMut() -> Result<T>) -> Result<T> {
 pub trait ResultExt<T> {
     /// `None` for any of the `expected` errors.
     fn unless(self, expected: &[Errno]) -> Result<Option<T>>;
+
+    /// Logs any error but a [`SHORTAGE`], for a step that is worth another try after one.
+    fn or_log_unless_short(self, doing: &str) -> Result<Option<T>>;
 
     /// `None` where the name does not exist.
     fn found(self) -> Result<Option<T>>
@@ -68,6 +74,13 @@ impl<T> ResultExt<T> for Result<T> {
             Ok(value) => Ok(Some(value)),
             Err(errno) if expected.contains(&errno) => Ok(None),
             Err(errno) => Err(errno),
+        }
+    }
+
+    fn or_log_unless_short(self, doing: &str) -> Result<Option<T>> {
+        match self {
+            Err(errno) if SHORTAGE.contains(&errno) => Err(errno),
+            other => Ok(crate::OrLog::or_log(other, doing)),
         }
     }
 }

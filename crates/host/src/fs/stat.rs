@@ -6,7 +6,9 @@ use rustix::fs::{
     AtFlags, StatxAttributes, StatxFlags, StatxTimestamp, UTIME_NOW, UTIME_OMIT, makedev,
 };
 
-use super::{Errno, FileType, Filesystem, Handle, Place, Result, ResultExt, Timespec, call};
+use super::{
+    Access, Errno, FileType, Filesystem, Handle, Place, Result, ResultExt, Timespec, call,
+};
 
 pub const TIME_NOW: Timespec = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
 pub const TIME_UNCHANGED: Timespec = Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT };
@@ -104,6 +106,16 @@ impl Handle {
 }
 
 impl Place<'_> {
+    /// The filesystem of this file, which has `stat`. That takes a call only on entering a mount.
+    pub fn filesystem(self, stat: &Stat) -> Result<Filesystem> {
+        let (handle, name) = self.parts();
+        match handle.known_mount.get(stat.mount) {
+            Some(known) => Ok(known),
+            None if name.is_some() && stat.is_mountpoint => self.open(Access::Path)?.filesystem(),
+            None => handle.filesystem().inspect(|&it| handle.known_mount.set(stat.mount, it)),
+        }
+    }
+
     /// No server is asked for the time of birth: some never answer, and their caller cannot be killed.
     pub fn stat(self) -> Result<Stat> {
         let cached = self.stat_cached()?;
@@ -111,8 +123,8 @@ impl Place<'_> {
         let filesystem =
             self.filesystem(&cached).unless(&[Errno::NOSYS, Errno::OPNOTSUPP, Errno::ACCESS])?;
         let btime = match filesystem.unwrap_or(Filesystem::Remote) {
-            Filesystem::Remote | Filesystem::Overlay => None,
-            Filesystem::Other => cached.btime,
+            Filesystem::Remote => None,
+            Filesystem::Overlay | Filesystem::Other => cached.btime,
             _ => return Ok(cached),
         };
         Ok(Stat { btime, ..self.statx(AtFlags::empty(), StatxFlags::BASIC_STATS)? })
@@ -124,10 +136,7 @@ impl Place<'_> {
             self.statx(AtFlags::STATX_DONT_SYNC, StatxFlags::BASIC_STATS | StatxFlags::BTIME)?;
         // The kernel has a server's time of birth only while another program's request is cached.
         let known = self.parts().0.known_mount.get(stat.mount);
-        Ok(Stat {
-            btime: stat.btime.filter(|_| !known.is_some_and(Filesystem::may_be_served)),
-            ..stat
-        })
+        Ok(Stat { btime: stat.btime.filter(|_| known != Some(Filesystem::Remote)), ..stat })
     }
 
     fn statx(self, flags: AtFlags, wanted: StatxFlags) -> Result<Stat> {

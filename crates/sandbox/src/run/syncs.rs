@@ -168,7 +168,13 @@ impl Listener {
 
     /// Returns whether all changes so far are durable.
     fn barrier(&self) -> bool {
-        let synced = client::reach(&self.mountpoint).and_then(|it| it.ask::<State>(&Request::Sync));
+        let synced = loop {
+            match client::reach(&self.mountpoint).and_then(|it| it.ask::<State>(&Request::Sync)) {
+                // Like any other call on the mount, this waits for a server that is stopped or away.
+                Err(error) if error.kind() == host::ErrorKind::TimedOut => {}
+                outcome => break outcome,
+            }
+        };
         synced.inspect_err(|error| self.warned[1].call_once(|| output::warn(error))).is_ok()
     }
 }

@@ -19,6 +19,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst, fence};
 use std::time::{Duration, Instant};
 
+use layer::Inode;
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -26,7 +27,7 @@ use super::guesses::Scans;
 use crate::fuse::workarounds;
 use crate::node::{Node, Pages};
 use crate::sync::{Counted, Counter};
-use crate::sys::{OrLog, Result, RevocableBuffer};
+use crate::sys::{Filesystem, OrLog, Result, RevocableBuffer};
 use crate::tree::{Entered, Tree};
 
 /// The kernel reads this much of a file with one request.
@@ -52,12 +53,14 @@ pub struct ReadAhead {
     direct_writes: Counter,
 }
 
-/// The device that has the data of a file that is being read, unless a server has that.
+/// The device that has the data of a file that is being read. Other filesystems than these ask a
+/// server, or cannot read without waiting.
 fn local_device(tree: &Tree, node: &Node) -> Option<u64> {
+    use Filesystem::{Btrfs, Ext4, Memory, Xfs};
     let _entered = tree.enter();
     let data = tree.data(node).ok()?;
     let (place, stat) = (data.whole_file()?.place(), data.stat_cached().ok()?);
-    (!place.filesystem(&stat).ok()?.may_be_served()).then_some(stat.dev)
+    matches!(place.filesystem(&stat), Ok(Ext4 | Xfs | Btrfs | Memory)).then_some(stat.dev)
 }
 
 impl ReadAhead {
@@ -157,17 +160,16 @@ impl ReadAhead {
         if node.state().pages() != Pages::None {
             return Ok(Some(0));
         }
+        let fill = |file: &dyn Inode, size: u64| {
+            let is_small = (1..=LARGEST_FILE as u64).contains(&size);
+            let Some(whole) = file.whole_file().filter(|_| is_small) else { return Ok(None) };
+            // A short store would leave its last page unusable.
+            Ok(Some(self.buffer.fill(whole.as_fd(), size as usize)?)
+                .filter(|&it| it as u64 == size))
+        };
         let entered = tree.enter();
-        let Some((file, size)) = tree.data_for_one_read(node)? else { return Ok(Some(0)) };
-        let is_small = (1..=LARGEST_FILE as u64).contains(&size);
-        let Some(whole) = file.whole_file().filter(|_| is_small) else { return Ok(Some(0)) };
-        let length = self.buffer.fill(whole.as_fd(), size as usize)?;
-        tree.confirm_data(node, &*file)?;
+        let Some(length) = tree.read_once(node, fill)? else { return Ok(Some(0)) };
         drop(entered);
-        // A short store would leave its last page unusable.
-        if length as u64 != size {
-            return Ok(Some(0));
-        }
         if self.has_requests_waiting() {
             return Ok(None);
         }
