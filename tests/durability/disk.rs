@@ -122,10 +122,10 @@ pub fn content(path: impl AsRef<Path>) -> Option<String> {
 #[track_caller]
 pub fn assert_holds(path: &str, allowed: &[&str]) {
     let found = content(path).unwrap_or_else(|| panic!("{path} is missing"));
-    let zeros = found.bytes().filter(|&byte| byte == 0).count();
     assert!(
         allowed.contains(&found.as_str()),
-        "{path} holds {} other bytes, {zeros} of them zero",
-        found.len()
+        "{path} holds {} other bytes, {} of them zero",
+        found.len(),
+        found.matches('\0').count()
     );
 }

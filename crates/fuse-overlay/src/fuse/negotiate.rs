@@ -10,8 +10,9 @@ use crate::sys::{Filesystem, process};
 
 pub const CAP_ENDS_PASSTHROUGH: &str =
     "using io=cached, not io=passthrough, for upper files: the cap must see every write";
-/// Of protocol 7.47. fuser has no name for it yet, and passes it on.
+/// fuser has no name for this flag yet. It hides the offer, but passes the request on to a kernel that made one.
 const HAS_SYNCFS: InitFlags = InitFlags::from_bits_retain(1 << 44);
+const FIRST_MINOR_WITH_SYNCFS: u32 = 47;
 const LARGEST_WRITE: u32 = 1 << 20;
 /// Read-ahead from a hung lower stays in the background, and must leave room for all other reads.
 const MOST_BACKGROUND: u16 = 512;
@@ -74,8 +75,6 @@ pub fn negotiate(overlay: &Overlay, config: &mut KernelConfig) -> Terms {
     ask(InitFlags::FUSE_POSIX_ACL | InitFlags::FUSE_DONT_MASK, options.acl && options.xattrs);
     ask(InitFlags::FUSE_DO_READDIRPLUS | InitFlags::FUSE_CACHE_SYMLINKS, true);
     ask(InitFlags::FUSE_PARALLEL_DIROPS, true);
-    // The kernel ignores the flag unless the device was opened with this privilege.
-    terms.syncfs = ask(HAS_SYNCFS, overlay.durability.owes_syncfs()) && process::is_real_admin();
     let killpriv = ask(InitFlags::FUSE_HANDLE_KILLPRIV_V2, options.allows(Feature::KillprivV2));
     // From then on no request names its caller, who must be looked up in /proc. fuser refuses this
     // without ACLs, and where it has to keep other users out.
@@ -92,6 +91,12 @@ pub fn negotiate(overlay: &Overlay, config: &mut KernelConfig) -> Terms {
         && options.threads.is_none()
         && !writeback_cache
         && !terms.passthrough;
+
+    terms.syncfs = overlay.durability.owes_syncfs()
+        && terms.handshake.minor >= FIRST_MINOR_WITH_SYNCFS
+        && config.add_capabilities(HAS_SYNCFS).is_ok()
+        // The kernel ignores the flag unless the device was opened with this privilege.
+        && process::is_real_admin();
 
     // The kernel's own limits stand where it refuses these.
     if let Err(nearest) = config.set_max_write(LARGEST_WRITE) {
