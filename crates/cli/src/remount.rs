@@ -4,15 +4,13 @@ use std::ffi::OsString;
 use std::path::Path;
 
 use daemon::client::{self, Found};
-use fuse_overlay::Cap;
 use host::{Context, Result, bail, ensure};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, mount_remount};
 use terminal::output;
-use writeback::Budget;
 
 use crate::sync::{self, Deadline, Progress};
-use crate::tune::LOG_OPTIONS;
+use crate::tune;
 
 /// The names that set and clear each flag, and its bit in `statvfs`.
 const FLAGS: [(&str, &str, MountFlags, u64); 6] = [
@@ -23,12 +21,6 @@ const FLAGS: [(&str, &str, MountFlags, u64); 6] = [
     ("sync", "async", MountFlags::SYNCHRONOUS, 0x10),
     ("nosymfollow", "symfollow", MountFlags::NOSYMFOLLOW, 0x2000),
 ];
-
-/// What the user may hope to change. mount(8) repeats all others from the mount table or fstab.
-fn is_for_tune(option: &str) -> bool {
-    let name = option.split('=').next().unwrap_or_default();
-    [Budget::OPTIONS, Cap::OPTIONS, &LOG_OPTIONS].iter().any(|names| names.contains(&name))
-}
 
 /// The options, if one of them is `remount`. Those that hold an escaped comma are of no use to one.
 pub fn requested(lists: &[OsString]) -> Option<Vec<String>> {
@@ -52,7 +44,8 @@ pub fn run(options: &[String], path: &Path, is_from_mount: bool) -> Result<()> {
     for option in options {
         if let Some((on, _, flag, _)) = FLAGS.iter().find(|it| it.0 == option || it.1 == option) {
             flags.set(*flag, on == option);
-        } else if is_for_tune(option) {
+        } else if tune::can_change(option) {
+            // The user may hope to change these. mount(8) repeats all others from its tables.
             output::warn(format!("a remount ignores {option:?}; use `tricklefs tune`"));
         }
     }

@@ -14,7 +14,16 @@ use writeback::Budget;
 
 use crate::mount_options::BudgetFlags;
 
-pub const LOG_OPTIONS: [&str; 2] = ["debug", "log_file"];
+const LOG_OPTIONS: [&str; 2] = ["debug", "log_file"];
+const TUNABLE: [&[&str]; 3] = [Budget::OPTIONS, Cap::OPTIONS, &LOG_OPTIONS];
+
+fn name_of(option: &str) -> &str {
+    option.split_once('=').map_or(option, |(name, _)| name)
+}
+
+pub fn can_change(option: &str) -> bool {
+    TUNABLE.iter().any(|names| names.contains(&name_of(option)))
+}
 
 /// Change the writeback budget, the disk cap or the log of a mount, and print them
 ///
@@ -87,10 +96,9 @@ struct LogChange {
 impl LogChange {
     fn take_from(words: &mut Vec<String>) -> Result<Self> {
         let (mut change, mut options) = (Self::default(), Options::new());
-        let name = |word: &str| word.split('=').next().unwrap_or_default().to_owned();
-        for word in words.extract_if(.., |word| LOG_OPTIONS.contains(&&*name(word))) {
+        for word in words.extract_if(.., |word| LOG_OPTIONS.contains(&name_of(word))) {
             options.parse(&word).map_err(|error| error.with_kind(ErrorKind::Usage))?;
-            match &*name(&word) {
+            match name_of(&word) {
                 "debug" => change.debug = Some(options.is_debug()),
                 _ => change.file = Some(options.log_file().map(Into::into)),
             }
@@ -114,9 +122,9 @@ fn settings(args: &Args) -> Result<Vec<(String, String)>> {
     let mut settings = Vec::new();
     for (name, value) in given.chain(args.budget.settings()) {
         if !Budget::OPTIONS.contains(&name) && !Cap::OPTIONS.contains(&name) {
-            let [budget, cap] = [Budget::OPTIONS, Cap::OPTIONS].map(|names| names.join(", "));
+            let [budget, cap, log] = TUNABLE.map(|names| names.join(", "));
             let known = format!(
-                "the budget options are {budget}, those of the cap {cap}, and those of the log debug, log_file"
+                "the budget options are {budget}, those of the cap {cap}, and those of the log {log}"
             );
             bail!(Usage, "cannot tune {name}"; "{known}");
         }

@@ -44,12 +44,13 @@ impl Listener {
             listener.set_nonblocking(true)?;
             let register = || UnixListener::from_std(listener.try_clone()?);
             // A shortage of memory or descriptors must not cost the mount its socket for good.
-            let registered = (1..MOST_ATTEMPTS).fold(register(), |outcome, _| {
-                outcome.or_else(|_| {
-                    std::thread::sleep(ACCEPT_DELAY);
-                    register()
-                })
-            })?;
+            let mut attempts = 1..MOST_ATTEMPTS;
+            let registered = loop {
+                match register() {
+                    Err(_) if attempts.next().is_some() => std::thread::sleep(ACCEPT_DELAY),
+                    outcome => break outcome?,
+                }
+            };
             mount.save_control_socket(registered.as_fd(), address.path());
             Ok((registered, address))
         };

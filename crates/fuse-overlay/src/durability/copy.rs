@@ -97,7 +97,7 @@ impl CopyGuard<'_> {
         let Some(record) = self.record.take() else { return Ok(()) };
         let Self { durability, node, stat, .. } = self;
         durability.track_data(node, 0..stat.size);
-        let unwritten = stat.size.min(stat.blocks.saturating_mul(512));
+        let unwritten = stat.size.min(stat.allocated());
         durability.unthrottled_bytes.fetch_add(unwritten, Relaxed);
         let (id, awaiting) = (node.upper_id()?, AwaitingData::new(record));
         let retire = || awaiting.durable().into_iter().for_each(RecordRef::close);

@@ -145,7 +145,7 @@ impl Records {
             match still_in_place(&old) {
                 true => self.remove(kind, id),
                 false if old.is_dir() => {}
-                false => self.session.overhead.add_replaced(id, old.blocks.saturating_mul(512)),
+                false => self.session.overhead.add_replaced(id, old.allocated()),
             }
         }
         // Such a record says how to read another, and so has to outlast it.

@@ -145,7 +145,7 @@ impl Durability {
         }
         let rollback = Rollback {
             inherited: inherited.is_some(),
-            old_bytes: old.blocks.saturating_mul(512),
+            old_bytes: old.allocated(),
             record: inherited.unwrap_or_else(|| records.for_replacement(id)),
         };
         let mtimes = [time_key(stat.mtime); 2];

@@ -71,7 +71,7 @@ impl Meter {
     }
 
     pub fn bytes(self, place: Place<'_>, stat: &Stat) -> u64 {
-        let (held, sized) = (stat.blocks.saturating_mul(512), self.round_up(stat.size));
+        let (held, sized) = (stat.allocated(), self.round_up(stat.size));
         let speculative = || match place {
             Place::Open(file) if file.access() != Access::Path => speculative_bytes(file, sized),
             _ => speculative_bytes(&place.open(Access::Read)?, sized),

@@ -89,8 +89,13 @@ impl Stat {
         (self.dev, self.ino)
     }
 
+    /// The bytes of the disk that the file takes.
+    pub fn allocated(&self) -> u64 {
+        self.blocks.saturating_mul(512)
+    }
+
     pub fn may_have_holes(&self) -> bool {
-        self.blocks.saturating_mul(512) < self.size
+        self.allocated() < self.size
     }
 }
 

@@ -98,7 +98,8 @@ pub struct Listener {
     socket: OwnedFd,
     mountpoint: PathBuf,
     device: u64,
-    warned: [Once; 2],
+    warned_of_listener: Once,
+    warned_of_error: Once,
 }
 
 impl Listener {
@@ -106,8 +107,13 @@ impl Listener {
     pub fn start(socket: OwnedFd, mountpoint: &Path) -> Result<()> {
         let (device, mountpoint) =
             (Mountpoint::find(mountpoint)?.device_number(), mountpoint.into());
-        let listener =
-            Arc::new(Self { socket, mountpoint, device, warned: [Once::new(), Once::new()] });
+        let listener = Arc::new(Self {
+            socket,
+            mountpoint,
+            device,
+            warned_of_listener: Once::new(),
+            warned_of_error: Once::new(),
+        });
         Builder::new().spawn(move || listener.listen().or_log("hold sync and syncfs"))?;
         Ok(())
     }
@@ -147,7 +153,7 @@ impl Listener {
             // Without a program, the call only tries whether the kernel knows the flag.
             Some(Call::Seccomp) if args[2] != 0 => {
                 let remedy = "start the run with --no-seccomp";
-                self.warned[0].call_once(|| {
+                self.warned_of_listener.call_once(|| {
                     output::warn(format!(
                         "a program cannot have the seccomp listener that it asks for; {remedy}"
                     ))
@@ -175,7 +181,7 @@ impl Listener {
                 outcome => break outcome,
             }
         };
-        synced.inspect_err(|error| self.warned[1].call_once(|| output::warn(error))).is_ok()
+        synced.inspect_err(|error| self.warned_of_error.call_once(|| output::warn(error))).is_ok()
     }
 }
 
