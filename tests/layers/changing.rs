@@ -102,10 +102,8 @@ fn a_descriptor_gives_its_own_version_or_estale() {
                     Ok(_) => assert!(content == old, "{name} gave {} bytes", content.len()),
                     Err(error) => {
                         assert!(is_stale(&error) && !name.contains("Rename"), "{name}: {error}");
-                        assert!(
-                            old.starts_with(&content) && read(name).as_bytes() == new,
-                            "{name}"
-                        );
+                        assert!(old.starts_with(&content), "{name} gave new bytes with {mode}");
+                        assert!(read(name).as_bytes() == new, "{name} stays old with {mode}");
                     }
                 }
             });

@@ -1,6 +1,8 @@
 //! The server dies.
 
+use crate::run::{image, run, started, syncs};
 use std::fs::File;
+use std::io::Write;
 use std::process::{Command, Stdio};
 
 use rustix::process::Signal;
@@ -267,5 +269,30 @@ fn a_successor_that_cannot_start_is_tried_again() {
         assert_eq!(read_uncached(&deleted, 0, kills), "x".repeat(kills));
         assert_eq!([read("file"), read_uncached(&lower, 0, 5)], ["data", "lower"]);
         assert_eq!(f.status()["restarts"], kills);
+    });
+}
+
+#[test]
+fn a_runs_syncfs_outlasts_a_server_that_dies_while_it_is_greeted() {
+    Sandbox::new().run(|f| {
+        f.require(Ability::Resend);
+        image(f);
+        let mut run = started(run(
+            &syncs::KEEP,
+            "echo data >/new; echo ready; read go; sync -f /new; echo done; read go",
+        ));
+        let status = || {
+            serde_json::from_str::<serde_json::Value>(&succeed(
+                tricklefs().args(["status", "--json", "box"]),
+            ))
+            .unwrap()
+        };
+        injecting(status()["pid"].as_u64().unwrap() as u32, "sendto:signal=KILL:when=1", || {
+            run.stdin.as_mut().unwrap().write_all(b"go\n").unwrap();
+            std::io::Read::read_exact(run.stdout.as_mut().unwrap(), &mut [0; 5]).unwrap();
+        });
+        assert_eq!([&status()["restarts"], &status()["dirty_inodes"]], [1, 0]);
+        run.stdin.take().unwrap().write_all(b"go\n").unwrap();
+        assert!(run.wait().unwrap().success());
     });
 }

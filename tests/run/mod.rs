@@ -3,7 +3,7 @@
 mod keep;
 mod limits;
 mod stuck;
-mod syncs;
+pub mod syncs;
 mod terminal;
 
 use std::collections::BTreeSet;

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use super::*;
 
-const KEEP: [&str; 6] = ["--lower", "lower0", "--keep", "box", "-o", "flush_age=1h"];
+pub const KEEP: [&str; 6] = ["--lower", "lower0", "--keep", "box", "-o", "flush_age=1h"];
 
 /// What `status` says once `script` has run.
 fn status_after(flags: &[&str], script: &str) -> serde_json::Value {
@@ -29,31 +29,6 @@ fn each_is_a_barrier_unless_it_is_about_another_filesystem() {
             }
         });
     }
-}
-
-#[test]
-fn a_barrier_outlasts_a_server_that_dies_while_it_is_greeted() {
-    Sandbox::new().run(|f| {
-        f.require(Ability::Resend);
-        image(f);
-        let mut run = started(run(
-            &KEEP,
-            "echo data >/new; echo ready; read go; sync -f /new; echo done; read go",
-        ));
-        let status = || {
-            serde_json::from_str::<serde_json::Value>(&succeed(
-                tricklefs().args(["status", "--json", "box"]),
-            ))
-            .unwrap()
-        };
-        injecting(status()["pid"].as_u64().unwrap() as u32, "sendto:signal=KILL:when=1", || {
-            run.stdin.as_mut().unwrap().write_all(b"go\n").unwrap();
-            std::io::Read::read_exact(run.stdout.as_mut().unwrap(), &mut [0; 5]).unwrap();
-        });
-        assert_eq!([&status()["restarts"], &status()["dirty_inodes"]], [1, 0]);
-        run.stdin.take().unwrap().write_all(b"go\n").unwrap();
-        assert!(run.wait().unwrap().success());
-    });
 }
 
 #[test]
