@@ -233,6 +233,17 @@ impl Machine {
                 unmount_if_mounted(&self.merged);
                 self.mount(setup)?;
             }
+            Step::Restart => {
+                let server = self.status()?["pid"].as_i64().unwrap() as i32;
+                kill_process(Pid::from_raw(server).unwrap(), Signal::KILL)?;
+                eventually("another server answers", || {
+                    self.status().is_ok_and(|it| {
+                        it["pid"].as_i64().is_some_and(|it| it != i64::from(server))
+                    })
+                });
+                self.daemons.extend(self.live_daemons());
+            }
+            Step::Pause => std::thread::sleep(std::time::Duration::from_secs(2)),
             Step::KillAndRemount => {
                 self.end_daemons(Signal::KILL);
                 self.mount(setup)?;
@@ -248,12 +259,15 @@ impl Machine {
         self.daemons.drain(..).for_each(wait_for_exit);
     }
 
+    fn status(&self) -> io::Result<Value> {
+        Ok(serde_json::from_slice(&run(&["status", "--json"], &self.merged, &[])?)?)
+    }
+
     fn let_flusher_finish(&self) -> io::Result<Outcome> {
         run(&["tune"], &self.merged, &["flush_age=0"])?;
         let mut status = Value::Null;
         eventually("nothing is dirty", || {
-            let json = run(&["status", "--json"], &self.merged, &[]).unwrap();
-            status = serde_json::from_slice(&json).unwrap();
+            status = self.status().unwrap();
             status["dirty_inodes"] == 0
         });
         run(&["tune"], &self.merged, &["flush_age=1h"])?;

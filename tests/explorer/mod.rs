@@ -25,7 +25,7 @@ use report::Tally;
 use scenarios::{Depth, Exploration, Scenario};
 use workloads::{Step, WORKLOADS, Workload};
 
-use crate::harness::{Sandbox, User, fuseblk_gets_syncfs, skip};
+use crate::harness::{Sandbox, User, fuseblk_gets_syncfs, kernel_is_at_least, skip};
 
 /// Mounting and unmounting mostly wait, so more threads than processors pay.
 const THREADS: usize = 4;
@@ -77,8 +77,11 @@ impl Plan {
         for filesystem in Filesystem::ALL {
             // Without a journal the contract leaves those to the kernel's writeback.
             let is_covered = |it: &&Workload| filesystem.has_journal() || !it.has_special_files();
-            let can_run =
-                |it: &&Workload| fuseblk_gets_syncfs() || !it.steps.contains(&Step::Syncfs);
+            let can_run = |it: &&Workload| {
+                (fuseblk_gets_syncfs() || !it.steps.contains(&Step::Syncfs))
+                    && (kernel_is_at_least(6, 9) || !it.steps.contains(&Step::Restart))
+                    && (self.depth == Depth::Full || !it.steps.contains(&Step::Pause))
+            };
             for workload in WORKLOADS.iter().filter(is_covered).filter(can_run) {
                 let setup =
                     Setup { filesystem, workload, options: &self.options, plain: self.plain };

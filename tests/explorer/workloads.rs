@@ -44,6 +44,10 @@ pub enum Step {
     /// Mounts again while the old daemon drains.
     Remount,
     KillAndRemount,
+    /// Kills the server alone, so that another takes the mount over.
+    Restart,
+    /// Lets the seconds pass by which the watermark errs on the safe side.
+    Pause,
     /// `umount`, and then the daemon's own end.
     Unmount,
     UnmountWait,
@@ -327,6 +331,52 @@ pub const WORKLOADS: &[Workload] = &[
             Chmod("later", 0o600),
             Create("created", SMALL),
             Remount,
+            Barrier,
+        ],
+        ..EMPTY
+    },
+    Workload {
+        name: "restarts_with_records",
+        lower: &[File("a/chmodded", SMALL), File("a/appended", SMALL)],
+        upper: &[File("file", SMALL)],
+        steps: &[
+            Chmod("a/chmodded", 0o600),
+            Create("new", LARGE),
+            Rename("new", "file"),
+            Restart,
+            Write("a/appended", SMALL, SMALL),
+            Restart,
+            Rename("a", "moved"),
+        ],
+        ..EMPTY
+    },
+    Workload {
+        name: "restarts_after_barriers",
+        lower: &[File("a/gone", SMALL)],
+        steps: &[
+            Create("first", SMALL),
+            Barrier,
+            Restart,
+            Create("second", SMALL),
+            Flusher,
+            Write("first", SMALL, SMALL),
+            Remove("a/gone"),
+            Restart,
+        ],
+        ..EMPTY
+    },
+    Workload {
+        name: "restarts_with_an_old_backlog",
+        upper: &[File("a/file", SMALL)],
+        steps: &[
+            Create("old", SMALL),
+            Fsync("old"),
+            Write("a/file", SMALL, SMALL),
+            Pause,
+            Create("young", SMALL),
+            Restart,
+            Create("last", SMALL),
+            KillAndRemount,
             Barrier,
         ],
         ..EMPTY

@@ -109,6 +109,8 @@ fn dirty_pages_that_fit_only_in_part_fail_fsync_and_the_barrier() {
         Sandbox::new().option(options).run(|f| {
             f.lower(&[]);
             let ballast = small_upper(f, "size=1m");
+            let log = f.root.join("log");
+            f.option(&format!("log_file={}", log.display()));
             f.mount();
             let file = open("file", OFlags::CREATE | OFlags::RDWR);
             file.set_len(64 << 10).unwrap();
@@ -116,7 +118,13 @@ fn dirty_pages_that_fit_only_in_part_fail_fsync_and_the_barrier() {
             Mapping::shared(&file, 64 << 10).store(0, &pattern(64 << 10));
             fails(Errno::NOSPC, file.sync_all());
             let barrier = tricklefs().arg("sync").arg(&f.mountpoint).output().unwrap();
-            assert!(String::from_utf8_lossy(&barrier.stderr).contains("No space left"));
+            let said = String::from_utf8_lossy(&barrier.stderr);
+            assert!(said.contains("\"/file\" to the disk failed: No space left"), "{said}");
+            for _ in 0..3 {
+                Mapping::shared(&file, 64 << 10).store(60 << 10, "x");
+                fails(Errno::NOSPC, file.sync_all());
+            }
+            assert_eq!(read(&log).matches("\"/file\"").count(), 1, "{}", read(&log));
         });
     }
 }

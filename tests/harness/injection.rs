@@ -6,12 +6,23 @@ use std::process::{Command, Stdio};
 
 use rustix::process::Signal;
 
-use super::{list, require_tool, try_signal};
+use super::{list, read, require_tool, try_signal};
 
 /// Runs `body` while strace injects `fault` into the process, its threads and its children.
 pub fn injecting<T>(pid: u32, fault: &str, body: impl FnOnce() -> T) -> T {
+    tracing(pid, &["-o/dev/null", &format!("-einject={fault}")], body)
+}
+
+/// How many of the system `calls`, which commas part, the process makes during `body`.
+pub fn counting(pid: u32, calls: &str, body: impl FnOnce()) -> usize {
+    let log = format!("/run/calls.{pid}");
+    tracing(pid, &["-o", &log, &format!("-etrace={calls}")], body);
+    read(log).lines().filter(|line| !line.contains("resumed>") && line.contains('(')).count()
+}
+
+fn tracing<T>(pid: u32, arguments: &[&str], body: impl FnOnce() -> T) -> T {
     let mut strace = Command::new(require_tool("strace"));
-    strace.args(["-f", "-o/dev/null", &format!("-p{pid}"), &format!("-einject={fault}")]);
+    strace.args(["-f", &format!("-p{pid}")]).args(arguments);
     let mut strace = strace.stderr(Stdio::piped()).spawn().unwrap();
     let mut said = BufReader::new(strace.stderr.take().unwrap()).lines();
     assert!(said.next().unwrap().unwrap().contains("attached"));

@@ -45,7 +45,7 @@ pub use command::{
 pub use files::*;
 pub use fixture::{Ability, Fixture, Program};
 pub use fuseblk::{fuseblk_gets_syncfs, mount_fuseblk};
-pub use injection::{injecting, leftovers};
+pub use injection::{counting, injecting, leftovers};
 pub use kernel::kernel_is_at_least;
 pub use layers::{Format, Snapshot, populate, survey, tree};
 pub use rustix::io::Errno;

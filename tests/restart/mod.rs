@@ -1,5 +1,6 @@
 //! A mount outlives its daemon. The core's own tests kill it at each system call of each request.
 
+mod backlog;
 mod crashes;
 mod traces;
 mod upgrades;

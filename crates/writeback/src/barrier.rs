@@ -102,6 +102,7 @@ fn wait_for(
     let mut state = engine.state.lock();
     state.barriers.push(generation);
     let done = loop {
+        while engine.pass_milestone(&mut state) {}
         let done = state.has_reached(generation) && also(&state);
         let left = timeout.unwrap_or(Duration::MAX).saturating_sub(started.elapsed());
         if done || left.is_zero() {

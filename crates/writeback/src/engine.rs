@@ -13,11 +13,11 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::budget::Budget;
 use crate::device::Device;
-use crate::errors::Errors;
+use crate::errors::{Errors, WriteError};
 use crate::share::Share;
 use crate::source::FileId;
 use crate::throttle::Throttle;
-use crate::tracker::{Generation, Key, Mark, Released, Tracker};
+use crate::tracker::{Callback, Generation, Key, Mark, Released, Tracker};
 use crate::watch::Watches;
 
 pub(crate) struct Engine {
@@ -50,6 +50,8 @@ pub(crate) struct State {
     pub paused_until: Duration,
     /// What each blocked barrier waits for, so that it is woken once and not for every file.
     pub barriers: Vec<Generation>,
+    /// Each runs once its generation is reached. Oldest first.
+    pub milestones: VecDeque<(Generation, Callback)>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -99,22 +101,32 @@ impl Engine {
     pub fn observe(&self, id: FileId, call: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
         let number = self.state.lock().errors.begin_call(id);
         let result = call();
+        let failure = result.as_ref().err().map(|error| self.describe(id, error));
         let mut state = self.state.lock();
         let file = state.errors.end_call(number);
         self.call_ended.notify_all();
-        if let (Some(id), Err(error)) = (file, &result) {
-            Self::latch(state, id, error);
+        if let (Some(_), Some(failure)) = (file, failure) {
+            Self::latch(state, failure);
         }
         result
     }
 
-    pub fn latch(mut state: Locked, id: FileId, error: &io::Error) {
-        let error = state.errors.latch(id, error);
-        let count = state.errors.count;
+    fn describe(&self, id: FileId, error: &io::Error) -> WriteError {
+        let state = self.state.lock();
+        let entry = state.tracker.key(id).and_then(|key| state.tracker.get(key));
+        let source = entry.map(|entry| Arc::clone(&entry.source));
+        drop(state);
+        WriteError::new(id, source.and_then(|source| source.path()), error)
+    }
+
+    pub fn latch(mut state: Locked, error: WriteError) {
+        let is_news = !state.errors.has_failed(error.file);
+        state.errors.latch(error.clone());
+        let failed = state.errors.failed_files();
         drop(state);
         // A dead disk fails for every file, which must not flood the log.
-        if count <= 16 || count.is_power_of_two() {
-            log::error!("{error} (write error {count})");
+        if is_news && (failed <= 16 || failed.is_power_of_two()) {
+            log::error!("{error}");
         }
     }
 
@@ -186,6 +198,20 @@ impl Engine {
         }
         self.wake_barriers(&state);
         drop(state);
+    }
+
+    /// Runs the oldest milestone if it is reached, and returns whether it was. That unlocks the state.
+    pub fn pass_milestone(&self, state: &mut Locked) -> bool {
+        let is_reached = state.milestones.front().is_some_and(|(at, _)| state.has_reached(*at));
+        let Some((generation, done)) = state.milestones.pop_front_if(|_| is_reached) else {
+            return false;
+        };
+        let has_failed = state.errors.last.is_some();
+        state.releasing.push(generation);
+        MutexGuard::unlocked(state, || if has_failed { drop(done) } else { contain_panic(done) });
+        remove_one(&mut state.releasing, generation);
+        self.wake_barriers(state);
+        true
     }
 
     pub fn wake_barriers(&self, state: &State) {

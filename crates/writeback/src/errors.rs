@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::path::PathBuf;
 
 use crate::source::FileId;
 
@@ -11,7 +12,8 @@ const MAX_FAILED_FILES: usize = 1 << 16;
 /// Data that may not have reached the disk.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
-    "writing inode {file} to the disk failed: {}; recent changes may be lost, so check the disk and its free space",
+    "writing {} to the disk failed: {}; recent changes may be lost, so check the disk and its free space",
+    .path.as_ref().map_or(format!("inode {file}"), |path| format!("{path:?}")),
     io::Error::from_raw_os_error(*.errno)
 )]
 pub struct WriteError {
@@ -19,6 +21,14 @@ pub struct WriteError {
     pub file: FileId,
     /// The system's error number.
     pub errno: i32,
+    /// What the file's [`Source`](crate::Source) called it.
+    pub path: Option<PathBuf>,
+}
+
+impl WriteError {
+    pub(crate) fn new(file: FileId, path: Option<PathBuf>, error: &io::Error) -> Self {
+        Self { file, errno: error.raw_os_error().unwrap_or(libc::EIO), path }
+    }
 }
 
 impl From<WriteError> for io::Error {
@@ -28,10 +38,10 @@ impl From<WriteError> for io::Error {
 }
 
 /// A change in what is remembered of one file's write errors.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Failure {
-    /// The file has had an error with this number.
-    Latched(i32),
+    /// The file has had this error.
+    Latched(WriteError),
     /// An fsync has reported that.
     Reported,
     /// The file is gone.
@@ -59,23 +69,29 @@ pub(crate) struct Errors {
 
 impl Errors {
     fn tell(&self, file: FileId, failure: Failure) {
-        self.listener.iter().for_each(|listener| listener(file, failure));
+        if let Some(listener) = &self.listener {
+            listener(file, failure);
+        }
     }
 
-    pub fn latch(&mut self, file: FileId, error: &io::Error) -> WriteError {
-        let errno = error.raw_os_error().unwrap_or(libc::EIO);
+    pub fn latch(&mut self, error: WriteError) {
+        let WriteError { file, errno, .. } = error;
         if self.failed.len() < MAX_FAILED_FILES {
             self.failed.insert(file, Some(errno));
         } else {
             self.overflow = Some(errno);
         }
-        self.tell(file, Failure::Latched(errno));
+        self.tell(file, Failure::Latched(error.clone()));
         self.count += 1;
-        self.last.insert(WriteError { file, errno }).clone()
+        self.last = Some(error);
     }
 
     pub fn has_failed(&self, file: FileId) -> bool {
         self.overflow.is_some() || self.failed.contains_key(&file)
+    }
+
+    pub fn failed_files(&self) -> usize {
+        self.failed.len()
     }
 
     pub fn has_failed_files(&self) -> bool {

@@ -117,6 +117,9 @@ fn run(engine: &Arc<Engine>) {
 impl Flusher {
     /// Does one thing. It unlocks only on the way to [`Next::Continue`], so no wake-up is missed.
     pub fn step(&mut self, engine: &Arc<Engine>, state: &mut Locked) -> Next {
+        if engine.pass_milestone(state) {
+            return Next::Continue;
+        }
         let now = engine.device.now();
         if state.watches.due().is_some_and(|due| due <= now) {
             MutexGuard::unlocked(state, || poll::poll(engine));

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 
 use crate::device::{Status, Transfer};
 use crate::engine::Engine;
+use crate::errors::WriteError;
 use crate::plan::Work;
 use crate::policy::{self, Cost};
 use crate::source::Source;
@@ -74,9 +75,10 @@ fn open(engine: &Engine, key: Key) -> Result<OpenFile, Skipped> {
         Ok(None) => {}
         Err(error) if is_transient(&error) => return Err(Skipped::ForNow),
         Err(error) => {
+            let error = WriteError::new(key.id, source.path(), &error);
             let state = engine.state.lock();
             if state.tracker.get(key).is_some() {
-                Engine::latch(state, key.id, &error);
+                Engine::latch(state, error);
             }
         }
     }

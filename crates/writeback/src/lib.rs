@@ -150,8 +150,9 @@ impl Writeback {
     }
 
     /// Reports data that was accepted for a file and then lost. It counts as a write error met in the background.
-    pub fn lost(&self, id: FileId, error: &io::Error) {
-        Engine::latch(self.engine.state.lock(), id, error);
+    pub fn lost(&self, id: FileId, source: &dyn Source, error: &io::Error) {
+        let error = WriteError::new(id, source.path(), error);
+        Engine::latch(self.engine.state.lock(), error);
     }
 
     /// Has `listener` told of write errors, so that they can outlast this process. It must not use the tracker.
@@ -163,7 +164,7 @@ impl Writeback {
     pub fn replay_failure(&self, id: FileId, failure: Failure) {
         let errors = &mut self.engine.state.lock().errors;
         match failure {
-            Failure::Latched(errno) => drop(errors.latch(id, &io::Error::from_raw_os_error(errno))),
+            Failure::Latched(error) => errors.latch(error),
             Failure::Reported => drop(errors.take_unreported(id)),
             Failure::Discarded => errors.forget(id),
         }
@@ -190,6 +191,16 @@ impl Writeback {
         if let Some(done) = done.filter(|_| !has_failed) {
             done();
         }
+    }
+
+    /// Runs `done`, outside any lock, once all that was entered so far is durable. It hurries nothing.
+    ///
+    /// `done` never runs after a write error.
+    pub fn when_all_durable(&self, done: Box<dyn FnOnce() + Send>) {
+        let mut state = self.engine.state.lock();
+        let generation = state.tracker.generation();
+        state.milestones.push_back((generation, done));
+        while self.engine.pass_milestone(&mut state) {}
     }
 
     /// How long the caller should sleep after writing `bytes`, or with 0 after any other change.

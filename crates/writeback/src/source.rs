@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::AsFd;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 /// The caller's name for an inode.
@@ -16,6 +17,11 @@ pub trait Source: Send + Sync + 'static {
     /// A lack of descriptors or memory is retried; any other error counts as a write error. The descriptor's offset
     /// may be moved.
     fn open(&self) -> io::Result<Option<Arc<dyn AsFd + Send + Sync>>>;
+
+    /// What to call the file in an error. It must not wait for whoever is syncing the file.
+    fn path(&self) -> Option<PathBuf> {
+        None
+    }
 
     /// Does what the flusher's fsync of this file would leave undone. An error counts as a write error.
     fn before_fsync(&self) -> io::Result<()> {

@@ -6,13 +6,14 @@
 //! | After a power cut, a file from a lower layer has at least its old content | `copy`, `recovery` |
 //! | After a power cut, a replace-by-rename shows the old or the new file | `replace`, `recovery` |
 //! | Every other change becomes durable in the background | `tracking` |
-//! | A barrier covers all changes before it, those of earlier daemons too | `barrier` |
+//! | A barrier covers all changes before it, those of earlier daemons too | `barrier`, `adoption`, `watermark` |
 //!
 //! A filesystem may bring a new name to the disk before the data behind it. So a file gets a name
 //! that hides older content only after its data is written, or while a record in the workdir
 //! (`records`) lets recovery bring the older content back. `guarantee` says which of the two the
 //! upper filesystem allows, and `state` says where each file stands.
 
+mod adoption;
 mod barrier;
 mod copy;
 mod fsync;
@@ -24,6 +25,7 @@ mod replace;
 mod space;
 mod state;
 mod tracking;
+mod watermark;
 mod write_errors;
 
 use std::sync::atomic::AtomicU64;
@@ -34,10 +36,11 @@ pub use guarantee::Guarantee;
 pub use records::RecordKind;
 pub use replace::ReplaceGuard;
 pub use state::Placement;
+use watermark::{Changing, Watermark};
 use writeback::Writeback;
 
-use crate::options::Options;
-use crate::sys::{Errno, Result};
+use crate::options::{IoMode, Options};
+use crate::sys::{Errno, Filesystem, Result};
 use crate::tree::Tree;
 use crate::upper::Predecessors;
 
@@ -50,7 +53,8 @@ pub struct Durability {
     /// `None` if the tree is read-only.
     records: Option<Arc<records::Records>>,
     states: state::States,
-    inherited: barrier::InheritedBacklog,
+    inherited: adoption::InheritedBacklog,
+    watermark: Arc<Watermark>,
     /// Bytes that copy-ups have left unwritten, and that no caller has been throttled for.
     unthrottled_bytes: AtomicU64,
 }
@@ -63,14 +67,21 @@ impl Durability {
         predecessors: Option<&Predecessors>,
     ) -> Self {
         write_errors::restore_and_save(&writeback, &tree.table.saved);
+        let upper = tree.writable().ok();
+        let session = upper.map(|upper| upper.session.clone());
+        let sees_all = !options.volatile && options.io != IoMode::Passthrough;
+        let has_our_clock = upper.is_some_and(|upper| upper.layer.filesystem != Filesystem::Remote);
+        let (tracker, saved) = (writeback.clone(), tree.table.saved.clone());
+        let watermark = Watermark::new(session.clone(), (sees_all, has_our_clock), tracker, saved);
         Self {
-            records: tree.writable().ok().map(|upper| records::Records::new(upper.session.clone())),
+            records: session.map(records::Records::new),
+            inherited: adoption::InheritedBacklog::new(predecessors, &watermark),
+            watermark,
             tree,
             options,
             writeback,
             guarantee: OnceLock::new(),
             states: Default::default(),
-            inherited: predecessors.map(Into::into).unwrap_or_default(),
             unthrottled_bytes: 0.into(),
         }
     }
@@ -78,6 +89,11 @@ impl Durability {
     /// For the budget, the throttle and the figures. Changes are entered through this module.
     pub fn writeback(&self) -> &Writeback {
         &self.writeback
+    }
+
+    /// Whatever changes the upper holds this, from before its first call until it has been tracked.
+    pub fn begin_change(&self) -> Changing {
+        self.watermark.begin_change()
     }
 
     pub fn guarantee(&self) -> Guarantee {

@@ -16,6 +16,7 @@ use super::{Durability, Guarantee};
 use crate::lower::LowerEntry;
 use crate::node::Node;
 use crate::sys::{Access, Errno, Handle, Name, OrLog, RenameFlags, Result, ResultExt, Stat};
+use crate::tree::{Walked, or_pass_over};
 use crate::upper::{Copied, Original, Session, Slot, Staged};
 
 /// Where the incomplete files go that a rollback takes out of the upper.
@@ -58,7 +59,10 @@ impl Durability {
                 entries.iter().filter_map(|e| RecordKind::parse(&e.name)).collect();
             let mut outcomes = Vec::new();
             if !records.is_empty() {
-                for names in self.find_recorded(&records)?.into_values() {
+                let (files, walked) = self.find_recorded(&records)?;
+                // What could not be read may have a record, and be readable at the next mount.
+                outcomes.extend((walked == Walked::Part).then_some(Outcome::Needed));
+                for names in files.into_values() {
                     outcomes.push(self.recover_file(session, names)?);
                 }
             }
@@ -72,15 +76,20 @@ impl Durability {
     fn find_recorded(
         &self,
         records: &HashSet<(RecordKind, u32)>,
-    ) -> Result<HashMap<u64, Vec<RecordedFile>>> {
+    ) -> Result<(HashMap<u64, Vec<RecordedFile>>, Walked)> {
         let layer = self.tree.upper_layer()?;
         let mut by_inode = HashMap::<_, Vec<_>>::new();
-        self.tree.walk_upper(|parent, entries| {
-            let dir = self.tree.upper_dir(parent)?;
+        let mut has_read_all = true;
+        let walked = self.tree.walk_upper(&self.tree.root, |parent, dir, entries| {
             for entry in entries.iter().filter(|entry| entry.kind.is_file()) {
                 let place = dir.entry(&entry.name);
-                let marks = layer.marks(place).unless(&[Errno::IO, Errno::NOENT])?;
-                let Some(pending) = marks.and_then(|marks| marks.note.pending) else { continue };
+                // A file with a malformed marker is never served, and the log has named it.
+                let marks =
+                    or_pass_over(layer.marks(place).unless(&[Errno::IO, Errno::NOENT]), place)?;
+                has_read_all &= marks.is_some();
+                let Some(pending) = marks.flatten().and_then(|marks| marks.note.pending) else {
+                    continue;
+                };
                 let kind = match pending.risk {
                     Risk::Copy { .. } => RecordKind::Copies,
                     Risk::Replacement { .. } => RecordKind::Replaced,
@@ -93,7 +102,7 @@ impl Durability {
             }
             Ok(())
         })?;
-        Ok(by_inode)
+        Ok((by_inode, if has_read_all { walked } else { Walked::Part }))
     }
 
     fn recover_file(&self, session: &Session, names: Vec<RecordedFile>) -> Result<Outcome> {

@@ -40,7 +40,7 @@ impl Durability {
                 inherited = None;
                 // An fsync reports a write error only once, and the file's writer has yet to hear.
                 if self.writeback.has_failed(id) {
-                    self.writeback.lost(id, &errno.into());
+                    self.data_lost(node, errno);
                 }
             }
         }

@@ -3,6 +3,7 @@
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -50,6 +51,10 @@ impl Source for NodeSource {
             records.iter().for_each(|records| records.abandon());
         }
         Ok(handle.map(|handle| handle as _))
+    }
+
+    fn path(&self) -> Option<PathBuf> {
+        self.node.try_path().map(|path| Path::new("/").join(path))
     }
 }
 
@@ -176,10 +181,10 @@ impl Durability {
     }
 
     /// The upper had no room for data that its writer takes for written already.
-    pub fn data_lost(&self, node: &Node, errno: Errno) {
+    pub fn data_lost(&self, node: &Arc<Node>, errno: Errno) {
         if !node.is_removed() {
             let id = node.upper_id().unwrap_or_else(|_| node.state().number());
-            self.writeback.lost(id, &errno.into());
+            self.writeback.lost(id, &*self.source(node), &errno.into());
         }
     }
 

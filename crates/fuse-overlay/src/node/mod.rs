@@ -176,10 +176,22 @@ impl Node {
 
     /// From the root, through the first of its names. `None` if it has lost them all.
     pub fn path(self: &Arc<Self>) -> Option<PathBuf> {
+        self.path_through(Self::first_link)
+    }
+
+    /// Like [`Self::path`], for a caller who may hold the state of a node.
+    pub fn try_path(self: &Arc<Self>) -> Option<PathBuf> {
+        self.path_through(|node| (0..100).find_map(|_| node.try_first_link()))
+    }
+
+    fn path_through(
+        self: &Arc<Self>,
+        first_link: impl Fn(&Self) -> Option<(Arc<Self>, Name)>,
+    ) -> Option<PathBuf> {
         let mut names = Vec::new();
         let mut at = self.clone();
         while !at.is_root() {
-            let (parent, name) = at.first_link()?;
+            let (parent, name) = first_link(&at)?;
             names.push(name);
             at = parent;
         }

@@ -34,6 +34,7 @@ impl Overlay {
     /// Runs `change`, and again once space has been freed if it finds none. A failed `change` must be
     /// safe to repeat. The caller holds no lock of a node.
     pub fn with_room<T>(&self, mut change: impl FnMut() -> Result<T>) -> Result<T> {
+        let _changing = self.durability.begin_change();
         let outcome = change();
         let upper = self.tree.writable().ok().filter(|_| lacks_room(&outcome));
         let Some(upper) = upper else { return outcome };

@@ -10,8 +10,8 @@ use writeback::FileId;
 use super::meter::Meter;
 use crate::node::Node;
 use crate::options::Cap;
-use crate::sys::{Handle, OrLog, Place, RawEntry, Result, ResultExt, Stat};
-use crate::tree::Tree;
+use crate::sys::{Handle, OrLog, Place, RawEntry, Result, Stat};
+use crate::tree::{Tree, or_pass_over};
 
 /// The charges of this many files are remembered at least, and of twice as many at most.
 const REMEMBERED: usize = 16 << 10;
@@ -99,7 +99,8 @@ impl Ledger {
         let mut linked = HashSet::new();
         let mut add = |dir: &Handle, entries: &[RawEntry]| {
             for place in entries.iter().map(|entry| dir.entry(&entry.name)) {
-                let stat = layer.with_access(&[dir.place()], || place.stat_cached()).found()?;
+                let stat = layer.with_access(&[dir.place()], || place.stat_cached());
+                let stat = or_pass_over(stat, place)?;
                 let is_new = |it: &Stat| it.is_dir() || it.nlink == 1 || linked.insert(it.ino);
                 if let Some(stat) = stat.filter(is_new) {
                     used = used + Usage::new(meter.bytes(place, &stat), 1);
@@ -107,7 +108,7 @@ impl Ledger {
             }
             Ok(())
         };
-        tree.walk_upper(|dir, entries| add(&*tree.upper_dir(dir)?, entries))?;
+        tree.walk_upper(&tree.root, |_, dir, entries| add(dir, entries))?;
         if let Some(index) = tree.index() {
             add(&index.dir, &index.entries(layer)?)?;
         }

@@ -15,7 +15,7 @@ use crate::sys::{FileType, Name};
 
 /// Changes with any record, and with whatever else the kernel would notice: the features that INIT
 /// asks for, inode numbers, and the positions in listings. An upgrade needs the same on both sides.
-pub const FORMAT: u64 = 5;
+pub const FORMAT: u64 = 6;
 
 pub trait Record: Serialize + DeserializeOwned {
     /// Never 0, which marks free space.
@@ -36,7 +36,7 @@ macro_rules! kinds {
 kinds! {
     1 Roots 2 Layers 3 UpperLock 4 Session 5 Attachment 6 Connection 7 Tuning 8 ControlSocket
     9 LastWriteError 10 Refreshed 11 SavedNode 12 ExpectedForgets 13 NameChange 14 Request
-    15 Opens 16 Narrowed 17 Unstored 18 WriteError 19 Sighting 20 Preserved
+    15 Opens 16 Narrowed 17 Unstored 18 WriteError 19 Sighting 20 Preserved 21 Backlog
 }
 
 /// The descriptor has to stay open for as long as a record names it.
@@ -49,7 +49,7 @@ impl Fd {
     }
 }
 
-// A mount has one of each of the next ten.
+// A mount has one of each of the next eleven.
 
 /// The directories that the options name.
 #[derive(Serialize, Deserialize)]
@@ -132,6 +132,16 @@ pub struct ControlSocket {
 pub struct LastWriteError {
     pub file: FileId,
     pub errno: i32,
+    pub path: Option<OsString>,
+}
+
+/// Which of the upper's files may not be durable.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Backlog {
+    /// Those with a ctime in or after this second. `None` if there are none.
+    pub since: Option<i64>,
+    /// How far the clock has been ahead of the monotonic one, in milliseconds.
+    pub lead: i64,
 }
 
 /// When the mount began, and when all of it was last refreshed, in nanoseconds.

@@ -52,7 +52,8 @@ fn sample() -> Saved {
     saved.put(0, &Connection { handshake, root_is_subdirectory: true });
     saved.put(0, &Tuning("a".into()));
     saved.put(0, &ControlSocket { listener: Fd(1), path: "a".into() });
-    saved.put(0, &LastWriteError { file: 1, errno: 2 });
+    saved.put(0, &LastWriteError { file: 1, errno: 2, path: Some("a".into()) });
+    saved.put(0, &Backlog { since: Some(1), lead: 2 });
     saved.put(0, &Refreshed { mounted: 1, since: 2 });
     let nameless = |upper| Whereabouts::Nameless { upper: Some(upper), lower: "b".into() };
     let nodes = [
@@ -121,7 +122,7 @@ fn the_bytes_change_only_with_the_format() {
     let bytes: Vec<_> = words.flat_map(|word| word.load(Relaxed).to_le_bytes()).collect();
     assert_eq!(
         (FORMAT, layer::hash(&bytes)),
-        (5, 15_893_564_751_752_870_414),
+        (6, 1_234_058_925_819_389_688),
         "raise FORMAT, and pin the new bytes"
     );
 }

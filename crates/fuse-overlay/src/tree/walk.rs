@@ -4,37 +4,68 @@ use std::sync::Arc;
 
 use super::Tree;
 use crate::node::Node;
-use crate::sys::{Errno, RawEntry, Result, ResultExt};
+use crate::sys::{Errno, Handle, Place, RawEntry, Result, ResultExt, SHORTAGE};
+
+/// On a live mount, entries come and go during a walk.
+const VANISHED: [Errno; 2] = [Errno::NOENT, Errno::STALE];
+
+/// `None` for an entry that has vanished, or that cannot be read and is then named in the log. Only a
+/// shortage, which would fail the next entry too, ends a walk.
+pub fn or_pass_over<T>(outcome: Result<T>, place: Place<'_>) -> Result<Option<T>> {
+    match outcome.unless(&VANISHED) {
+        Err(errno) if !SHORTAGE.contains(&errno) => {
+            log::warn!("passing over {:?}, which cannot be read: {errno}", place.describe());
+            Ok(None)
+        }
+        outcome => outcome,
+    }
+}
+
+/// How much of the upper a walk has seen.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Walked {
+    All,
+    /// A directory could not be read.
+    Part,
+}
 
 impl Tree {
-    /// Calls `visit` with each upper directory and its entries, whiteouts aside.
-    ///
-    /// What vanishes meanwhile, or is malformed, is left out.
+    /// Calls `visit` with each upper directory at and below `top`, and its entries, whiteouts aside.
     pub fn walk_upper(
         &self,
-        visit: impl FnMut(&Arc<Node>, &[RawEntry]) -> Result<()>,
-    ) -> Result<()> {
-        self.walk_upper_from(&self.root, visit)
-    }
-
-    pub fn walk_upper_from(
-        &self,
         top: &Arc<Node>,
-        mut visit: impl FnMut(&Arc<Node>, &[RawEntry]) -> Result<()>,
-    ) -> Result<()> {
-        let layer = self.upper_layer()?;
-        let gone = [Errno::NOENT, Errno::STALE];
+        mut visit: impl FnMut(&Arc<Node>, &Handle, &[RawEntry]) -> Result<()>,
+    ) -> Result<Walked> {
+        let (layer, mut walked) = (self.upper_layer()?, Walked::All);
+        let mut pass_over = |dir: &Arc<Node>, name, errno| {
+            if SHORTAGE.contains(&errno) {
+                return Err(errno);
+            }
+            if !VANISHED.contains(&errno) {
+                let path = layer.path.join(dir.path().unwrap_or_default()).join(name);
+                log::warn!("passing over {path:?}, which cannot be read: {errno}");
+                walked = Walked::Part;
+            }
+            Ok(())
+        };
         let mut waiting = vec![top.clone()];
         while let Some(dir) = waiting.pop() {
-            let listed = self.upper_dir(&dir).and_then(|handle| layer.list(&*handle));
-            let Some(listing) = listed.unless(&gone)? else { continue };
-            visit(&dir, &listing.entries)?;
-            for entry in listing.entries.iter().filter(|entry| entry.kind.is_dir()) {
-                let child = self.child(&dir, &entry.name).unless(&[Errno::IO, Errno::PERM]);
-                let child = child.unless(&gone)?.flatten().flatten();
-                waiting.extend(child.filter(|child| child.is_dir()));
+            let list = |handle: Arc<Handle>| Ok((layer.list(&*handle)?, handle));
+            let (listing, handle) = match self.upper_dir(&dir).and_then(list) {
+                Ok(listed) => listed,
+                Err(errno) => {
+                    pass_over(&dir, Default::default(), errno)?;
+                    continue;
+                }
+            };
+            visit(&dir, &handle, &listing.entries)?;
+            for entry in listing.entries.into_iter().filter(|entry| entry.kind.is_dir()) {
+                match self.child(&dir, &entry.name) {
+                    Ok(child) => waiting.extend(child.filter(|child| child.is_dir())),
+                    Err(errno) => pass_over(&dir, entry.name, errno)?,
+                }
             }
         }
-        Ok(())
+        Ok(walked)
     }
 }

@@ -17,6 +17,9 @@ pub const STATE_DIR: &str = "tricklefs.1";
 /// On that directory, for those who cannot see the markers themselves.
 const TRUSTED_FLAG: &str = "user.tricklefs.trusted";
 
+/// On a session's directory: a second, in decimal, that stands in for the one in its name.
+const WATERMARK: &str = "user.tricklefs.since";
+
 /// Whether a mount with the workdir `work` wrote `trusted.` markers, or may have.
 pub fn had_trusted_markers(work: &Handle) -> bool {
     let flag = work.entry(OsStr::new(STATE_DIR)).xattr(OsStr::new(TRUSTED_FLAG));
@@ -57,7 +60,11 @@ impl Predecessors {
         let mut found = Self::default();
         for entry in state_dir.entries()? {
             let since = entry.name.to_str().and_then(|name| name.split_once('-')?.0.parse().ok());
-            let Some(since) = since else { continue };
+            let Some(named) = since else { continue };
+            let watermark =
+                state_dir.entry(&entry.name).xattr(OsStr::new(WATERMARK)).ok().flatten();
+            let since = watermark.and_then(|it| str::from_utf8(&it).ok()?.parse().ok());
+            let since = since.unwrap_or(named);
             found.since = Some(found.since.map_or(since, |earlier| earlier.min(since)));
             // A session that cannot be opened or locked may be alive, and is left alone.
             found.dead.extend(Session::claim(state_dir, entry.name, since).ok().flatten());
@@ -128,6 +135,11 @@ impl Session {
         let absent = [Errno::NODATA, Errno::OPNOTSUPP, Errno::ACCESS, Errno::NOSYS];
         self.dir.remove_xattr(OsStr::new(DEFAULT_ACL)).unless(&absent)?;
         self.dir.chmod(0o700)
+    }
+
+    /// Says that all changes before the second `since` are durable.
+    pub fn set_watermark(&self, since: i64) -> Result<()> {
+        self.dir.set_xattr(OsStr::new(WATERMARK), since.to_string().as_bytes(), XattrFlags::empty())
     }
 
     pub fn flag_trusted_markers(&self) -> Result<()> {

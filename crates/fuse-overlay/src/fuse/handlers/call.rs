@@ -84,6 +84,11 @@ fn is_ordinary(error: Errno) -> bool {
 fn log_failure(op: Op, node: &Arc<Node>, error: Errno) {
     use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
     static FAILURES: AtomicU64 = AtomicU64::new(0);
+    static LAST: AtomicU64 = AtomicU64::new(0);
+    let failure = layer::format::digest(&[op as u64, node.id, error.raw_os_error() as u64]);
+    if LAST.swap(failure, Relaxed) == failure {
+        return;
+    }
     let count = FAILURES.fetch_add(1, Relaxed) + 1;
     if count <= 64 || count.is_power_of_two() {
         let file = node.path().map_or("a deleted file".into(), |path| {

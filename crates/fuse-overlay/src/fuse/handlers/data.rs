@@ -6,6 +6,7 @@ use std::sync::Arc;
 use fuser::{INodeNo, ReplyData, ReplyEmpty, ReplyLseek, ReplyWrite};
 
 use super::{Call, Handlers, Serving};
+use crate::fuse::convert;
 use crate::fuse::page_cache::{Guard, Intent, Write, WritePath};
 use crate::node::Node;
 use crate::ops::{self, Caller, Need, Writer};
@@ -45,7 +46,13 @@ impl Handlers {
             if write.path == WritePath::Direct {
                 call.pages = Guard::default();
             }
-            this.reply_written(call, outcome);
+            match outcome {
+                // The tracker has named the file already.
+                Err(errno) if write.path == WritePath::DirtyPages => {
+                    call.reply.error(convert::errno(errno));
+                }
+                outcome => this.reply_written(call, outcome),
+            }
         });
     }
 
@@ -60,7 +67,7 @@ impl Handlers {
     /// Before an unprivileged caller changes the file's data.
     fn clear_setid(&self, node: &Arc<Node>, caller: &Caller) -> Result<()> {
         self.change(|it| it.copy_up(node, Need::Data))?;
-        if self.overlay.clear_setid(node, caller)? != 0 {
+        if self.change(|it| it.clear_setid(node, caller))? != 0 {
             self.page_cache.expire_attributes(node.id);
         }
         Ok(())

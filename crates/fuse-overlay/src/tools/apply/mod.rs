@@ -129,6 +129,7 @@ pub fn apply(
     backed: impl FnOnce() -> Vec<u64>,
 ) -> (Result<Applied>, Vec<Stale>) {
     let paused = overlay.tree.pause();
+    let _changing = overlay.durability.begin_change();
     // An apply may first have to copy up, and is the way out for an upper that is full.
     let _uncapped = overlay.quota.suspend();
     let (mut outdated, mut stale) = (Vec::new(), Vec::new());

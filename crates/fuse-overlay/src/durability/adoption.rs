@@ -1,0 +1,220 @@
+//! Finding the changes that the tracker has not heard of: those of another daemon, of the last
+//! server, or of a volatile mount. They are the upper's entries with a ctime above the watermark.
+
+use std::collections::{HashMap, HashSet};
+use std::ffi::OsStr;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use layer::format::Pending;
+use writeback::FileId;
+
+use super::Durability;
+use super::records::AwaitingInheritedData;
+use super::state::State;
+use super::watermark::{Changing, Watermark};
+use crate::node::Node;
+use crate::sync::Mutex;
+use crate::sys::{Access, Errno, Filesystem, Handle, OrLog, Result, SHORTAGE, Stat};
+use crate::tree::or_pass_over;
+use crate::upper::Predecessors;
+
+/// A walk waits for the disk after this many files, well before the tracker would brake writers.
+const FILES_AT_ONCE: usize = 8192;
+
+/// Changes that other daemons made to our upper, and may not have made durable.
+#[derive(Default)]
+pub struct InheritedBacklog {
+    /// Keeps the watermark down. Locked while the changes are being entered in the tracker.
+    held: Mutex<Option<Changing>>,
+    unadopted: AtomicBool,
+    /// The daemon that made the changes has died or lost them, so nobody else is going to write them.
+    orphaned: AtomicBool,
+    /// Directories that were renamed during a walk, and so may have escaped it.
+    moved_dirs: Mutex<Option<HashMap<u64, Arc<Node>>>>,
+    /// Held for a walk.
+    walking: Mutex<()>,
+}
+
+impl InheritedBacklog {
+    pub fn new(predecessors: Option<&Predecessors>, watermark: &Arc<Watermark>) -> Self {
+        let held = predecessors.and_then(|it| it.since).map(|since| watermark.hold_at(since));
+        Self {
+            unadopted: held.is_some().into(),
+            held: Mutex::new(held),
+            orphaned: predecessors.is_some_and(|it| !it.dead.is_empty()).into(),
+            ..Self::default()
+        }
+    }
+
+    pub fn is_unadopted(&self) -> bool {
+        self.unadopted.load(Relaxed)
+    }
+
+    pub fn is_orphaned(&self) -> bool {
+        self.orphaned.load(Relaxed)
+    }
+}
+
+struct Walk<'a> {
+    durability: &'a Durability,
+    since: i64,
+    deadline: Option<Instant>,
+    adopted: usize,
+}
+
+impl Walk<'_> {
+    fn time_left(&self) -> Result<Duration> {
+        let left = |deadline: Instant| deadline.checked_duration_since(Instant::now());
+        self.deadline.map_or(Some(Duration::MAX), left).ok_or(Errno::TIMEDOUT)
+    }
+
+    fn below(&mut self, top: &Arc<Node>) -> Result<()> {
+        let Durability { tree, writeback, .. } = self.durability;
+        let walked = tree.walk_upper(top, |dir, handle, entries| {
+            let stat = or_pass_over(handle.stat(), handle.place())?;
+            if stat.is_some_and(|stat| self.may_be_dirty(&stat)) {
+                writeback.changed(dir.upper_id()?, || self.durability.source(dir));
+                self.pace()?;
+            }
+            for entry in entries.iter().filter(|entry| entry.kind.is_file()) {
+                self.time_left()?;
+                let adopted = self.file(dir, handle, &entry.name);
+                if or_pass_over(adopted, handle.entry(&entry.name))? == Some(true) {
+                    self.pace()?;
+                }
+            }
+            Ok(())
+        });
+        walked.map(drop)
+    }
+
+    fn may_be_dirty(&self, stat: &Stat) -> bool {
+        stat.ctime.tv_sec >= self.since
+    }
+
+    /// Returns whether the file may be dirty.
+    fn file(&self, parent: &Arc<Node>, dir: &Handle, name: &OsStr) -> Result<bool> {
+        let (Durability { tree, writeback, .. }, place) = (self.durability, dir.entry(name));
+        let layer = tree.upper_layer()?;
+        let stat = layer.with_access(&[dir.place()], || place.stat())?;
+        if !self.may_be_dirty(&stat) {
+            return Ok(false);
+        }
+        let track = |node: Option<Arc<Node>>| node.map_or(Ok(()), |it| self.durability.adopt(&it));
+        match tree.child(parent, name).and_then(track) {
+            Err(errno) if SHORTAGE.contains(&errno) => return Err(errno),
+            // The tracker latches an error of the fsync.
+            Err(_) => {
+                let (id, file) = (tree.numbering.number(&stat), layer.open(place, Access::Read)?);
+                writeback.fsync(id, file.as_fd(), false).or_debug("sync a file that has no node");
+            }
+            Ok(()) => {}
+        }
+        Ok(true)
+    }
+
+    fn pace(&mut self) -> Result<()> {
+        self.adopted += 1;
+        if self.adopted.is_multiple_of(FILES_AT_ONCE) {
+            // A write error stays latched for the next barrier.
+            self.durability.writeback.barrier().wait(self.time_left()?).or_debug("adopt files");
+        }
+        Ok(())
+    }
+}
+
+impl Durability {
+    /// An earlier daemon that is still draining can no longer find a file that we rename.
+    pub fn track_moved(&self, node: &Arc<Node>) {
+        if self.inherited.is_unadopted() {
+            self.track_unseen_data(node);
+            self.inherited.orphaned.fetch_or(node.is_dir(), Relaxed);
+        }
+        if node.is_dir()
+            && let Some(moved) = &mut *self.inherited.moved_dirs.lock()
+        {
+            moved.insert(node.id, node.clone());
+        }
+    }
+
+    fn adopt(&self, node: &Arc<Node>) -> Result<()> {
+        let Some(id) = node.upper_id().ok().filter(|_| node.is_file()) else { return Ok(()) };
+        let pending = self.pending(node)?;
+        self.writeback.suspect(id, || self.source(node));
+        // The kernel reports a write error once, and so not to the record's owner.
+        if let Some(Pending { record, .. }) = pending {
+            let state_dir = self.tree.writable()?.session.get()?.state_dir.clone();
+            let awaiting = AwaitingInheritedData::new(state_dir, record, id);
+            self.writeback.when_durable(id, Box::new(|| awaiting.durable()));
+        }
+        Ok(())
+    }
+
+    /// Enters in the tracker all that may be dirty.
+    pub(super) fn adopt_all(&self, deadline: Option<Instant>) -> Result<()> {
+        let (upper, InheritedBacklog { walking, moved_dirs, .. }) =
+            (self.tree.writable()?, &self.inherited);
+        let _walking = walking.lock();
+        let since = self.watermark.since().filter(|_| upper.layer.filesystem != Filesystem::Memory);
+        let Some(since) = since else { return Ok(()) };
+        self.track_special_files(upper);
+        let mut walk = Walk { durability: self, since, deadline, adopted: 0 };
+        let (mut tops, mut walked) = (vec![self.tree.root.clone()], HashSet::new());
+        *moved_dirs.lock() = Some(HashMap::new());
+        let mut outcome = Ok(());
+        while !tops.is_empty() && outcome.is_ok() {
+            outcome = tops.iter().try_for_each(|top| walk.below(top));
+            let moved = moved_dirs.lock().replace(HashMap::new()).unwrap_or_default();
+            tops = moved.into_values().filter(|dir| walked.insert(dir.id)).collect();
+        }
+        let late = moved_dirs.lock().take();
+        drop(late);
+        outcome
+    }
+
+    pub fn adopt_inherited(&self, deadline: Option<Instant>) -> Result<()> {
+        let mut held = self.inherited.held.lock();
+        if held.is_some() {
+            self.adopt_all(deadline)?;
+            self.inherited.unadopted.store(false, Relaxed);
+            *held = None;
+        }
+        Ok(())
+    }
+
+    pub(super) fn pending(&self, node: &Arc<Node>) -> Result<Option<Pending>> {
+        if !node.state().durability().is_some_and(State::is_recorded) {
+            return Ok(None);
+        }
+        let marks = self.tree.with_place(node, |layer, place| layer.marks(place))?;
+        Ok(marks.note.pending)
+    }
+
+    /// After a restart, the session may have changes that the tracker has not heard of.
+    /// From here on barriers and the drain cover them. `unreplaced` are the files that a rename was
+    /// about to replace.
+    pub fn inherit_own_backlog(&self, unreplaced: &[FileId]) -> Result<()> {
+        let Some(records) = &self.records else { return Ok(()) };
+        if let Some(since) = self.watermark.since().filter(|_| !self.options.volatile) {
+            *self.inherited.held.lock() = Some(self.watermark.hold_at(since));
+            self.inherited.unadopted.store(true, Relaxed);
+            self.inherited.orphaned.store(true, Relaxed);
+        }
+        records.inherit(|old| unreplaced.contains(&self.tree.numbering.number(old)))
+    }
+
+    /// Removes the last server's records once their files are durable. After a write error they are
+    /// for the next mount to judge.
+    pub fn retire_inherited_records(&self) {
+        if let Some(records) = self.records.as_ref().filter(|records| records.has_inherited())
+            && self.adopt_inherited(None).is_ok()
+            && self.writeback.barrier().finish().is_ok()
+            && !records.are_abandoned()
+        {
+            records.retire_inherited(|_| true);
+        }
+    }
+}
