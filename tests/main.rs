@@ -10,6 +10,7 @@ mod durability;
 mod engines;
 mod explorer;
 mod faults;
+mod growth;
 mod images;
 mod layers;
 mod manual;

@@ -17,7 +17,8 @@ pub fn injecting<T>(pid: u32, fault: &str, body: impl FnOnce() -> T) -> T {
 pub fn counting(pid: u32, calls: &str, body: impl FnOnce()) -> usize {
     let log = format!("/run/calls.{pid}");
     tracing(pid, &["-o", &log, &format!("-etrace={calls}")], body);
-    read(log).lines().filter(|line| !line.contains("resumed>") && line.contains('(')).count()
+    let log = read(log);
+    calls.split(',').map(|call| log.matches(&format!(" {call}(")).count()).sum()
 }
 
 fn tracing<T>(pid: u32, arguments: &[&str], body: impl FnOnce() -> T) -> T {

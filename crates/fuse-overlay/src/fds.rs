@@ -13,6 +13,12 @@ pub const RESERVE: u64 = 96;
 /// More would buy little, and each costs kernel memory in every mount.
 pub const MOST: u64 = 900;
 
+/// Whether to keep a directory that was opened on the way to one `distance` levels below it. Keeping
+/// all would fill the cache, and with these few the way back up takes a few opens for each level.
+pub fn is_waypoint(distance: usize) -> bool {
+    distance <= 8 || distance.is_power_of_two()
+}
+
 #[derive(Clone)]
 enum Open {
     Upper(Arc<Handle>),
@@ -23,16 +29,24 @@ pub struct Descriptors {
     cache: Cache<Open>,
     pins: Counter,
     most_pins: usize,
+    /// How many there may be where nothing else will do. A restart needs descriptors too.
+    most_pins_in_need: usize,
 }
 
 /// The right to keep one descriptor open outside the cache.
 pub type Pin = Counted;
 
 impl Descriptors {
-    pub fn new(budget: usize) -> Self {
-        let pins = budget / 3;
-        let shards = (budget / 100).clamp(1, 8);
-        Self { cache: Cache::new(budget - pins, shards), pins: Counter::default(), most_pins: pins }
+    /// `available` is what the process may open besides its layers and the [`RESERVE`].
+    pub fn new(available: usize) -> Self {
+        let budget = available.min(MOST as usize);
+        let (most_pins, shards) = (budget / 3, (budget / 100).clamp(1, 8));
+        Self {
+            cache: Cache::new(budget - most_pins, shards),
+            pins: Counter::default(),
+            most_pins,
+            most_pins_in_need: most_pins + (available - budget) + RESERVE as usize / 4,
+        }
     }
 
     pub fn get(&self, key: Key) -> Option<Arc<Handle>> {
@@ -84,5 +98,14 @@ impl Descriptors {
 
     pub fn pin(&self) -> Option<Pin> {
         self.pins.add_below(self.most_pins)
+    }
+
+    pub fn pin_in_need(&self) -> Option<Pin> {
+        self.pins.add_below(self.most_pins_in_need)
+    }
+
+    /// Counts a descriptor that is open already, and has to stay so.
+    pub fn pin_anyway(&self) -> Pin {
+        self.pins.add()
     }
 }

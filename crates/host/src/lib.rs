@@ -2,6 +2,7 @@
 #![allow(missing_docs, reason = "the crate is internal, and promises no stable interface")]
 
 pub mod accounts;
+pub mod cancel;
 pub mod child;
 pub mod credentials;
 pub mod descriptors;

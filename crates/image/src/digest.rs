@@ -62,6 +62,21 @@ pub fn name_for(key: &[u8]) -> String {
     hex(&Sha256::digest(key))
 }
 
+/// The layers up to some point of an image, bottom first.
+#[derive(Clone, Default)]
+pub struct Chain(Sha256);
+
+impl Chain {
+    pub fn add(&mut self, layer: &Digest) {
+        self.0.update(AsRef::<str>::as_ref(layer));
+    }
+
+    /// A file name that stands for them.
+    pub fn name(&self) -> String {
+        hex(&self.0.clone().finalize())
+    }
+}
+
 fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }

@@ -9,10 +9,8 @@ use host::fs::{Errno, GONE, Handle, Result, ResultExt, Stat};
 
 use crate::DirLayer;
 
-/// A tree may be of any depth, and descriptors are few.
-const MOST_OPEN: usize = 12;
-
-/// Remembers the way to the last directory, since the next one is usually near.
+/// Remembers the way to the last directory, since the next one is usually near. A tree may be of
+/// any depth and descriptors are few, so only one directory stays open for each bit of the depth.
 pub struct Cursor<'a> {
     layer: &'a DirLayer,
     root: Arc<Handle>,
@@ -41,7 +39,9 @@ impl<'a> Cursor<'a> {
             // A path may come from a file in the workdir.
             dir = if name == ".." { Err(Errno::INVAL) } else { self.layer.open_dir(&dir, name) }?;
             trail.push((name.into(), Some(dir.clone())));
-            if let Some(old) = trail.len().checked_sub(MOST_OPEN + 1) {
+            // This one takes the place of the last whose depth has as many trailing zeros.
+            let depth = trail.len();
+            if let Some(old) = depth.checked_sub((2 << depth.trailing_zeros()) + 1) {
                 trail[old].1 = None;
             }
         }

@@ -41,9 +41,22 @@ pub trait Data: Send + Sync {
     /// The [`hash`] of the first `size` bytes.
     fn hash(&self, size: u64) -> Result<u64> {
         let (mut piece, mut hash) = (vec![0; size.min(HASHED_PIECE as u64) as usize], 0);
+        // Reading a hole would fill the page cache with zeros.
+        let data = (size > HASHED_PIECE as u64).then(|| self.data_ranges(size)).transpose()?;
         for offset in (0..size).step_by(HASHED_PIECE) {
+            host::cancel::check()?;
             let wanted = (size - offset).min(HASHED_PIECE as u64) as usize;
-            let length = self.read_at(&mut piece[..wanted], offset)?;
+            let is_hole = |data: &Vec<Range<u64>>| {
+                let next = data.get(data.partition_point(|range| range.end <= offset));
+                next.is_none_or(|range| range.start >= offset + wanted as u64)
+            };
+            let length = match data.as_ref().is_some_and(is_hole) {
+                true => {
+                    piece.fill(0);
+                    wanted
+                }
+                false => self.read_at(&mut piece[..wanted], offset)?,
+            };
             hash = hash_onto(hash, &piece[..length]);
         }
         Ok(hash)
@@ -56,9 +69,12 @@ pub trait Data: Send + Sync {
 
     /// Like [`Self::has_data_of`], but `other` may be shorter.
     fn contains_data_of(&self, other: &dyn Data) -> Result<bool> {
-        let (mut ours, mut theirs) = (vec![0; COMPARED_PIECE], vec![0; COMPARED_PIECE]);
-        for range in other.data_ranges(other.stat()?.size)? {
+        let size = other.stat()?.size;
+        let [mut ours, mut theirs] =
+            [(); 2].map(|()| vec![0; size.min(COMPARED_PIECE as u64) as usize]);
+        for range in other.data_ranges(size)? {
             for offset in range.clone().step_by(COMPARED_PIECE) {
+                host::cancel::check()?;
                 let length = (range.end - offset).min(COMPARED_PIECE as u64) as usize;
                 let ours_read = self.read_at(&mut ours[..length], offset)?;
                 let theirs_read = other.read_at(&mut theirs[..length], offset)?;

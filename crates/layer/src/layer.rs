@@ -56,9 +56,18 @@ pub struct Layer {
     pub(crate) temporary_modes: temporary_mode::TemporaryModes,
 }
 
+/// Linux lists no more than 64 KiB of names, and XFS, btrfs and tmpfs store more.
+fn marker_names(LayerPlace { inode, entry }: LayerPlace<'_>) -> Result<Vec<OsString>> {
+    let present = |name: OsString| Some(inode.xattr_at(entry, &name).transpose()?.map(|_| name));
+    match inode.xattr_names_at(entry) {
+        Err(Errno::TOOBIG) => names::of_overlays().filter_map(present).collect(),
+        listed => listed,
+    }
+}
+
 impl Layer {
     pub fn new(path: PathBuf, root: &dyn Inode, role: Role, reading: Arc<Reading>) -> Result<Self> {
-        let on_root = root.xattr_names_at(None)?;
+        let on_root = marker_names(root.place())?;
         let marked = |mode: &OwnerOverride| on_root.iter().any(|name| name == mode.xattr());
         let mut layer = Self {
             path,
@@ -192,9 +201,10 @@ impl Layer {
         self.with_access_to(place, || place.inode.xattr_at(place.entry, name))
     }
 
-    pub fn stored_xattr_names(&self, place: impl AsPlace) -> Result<Vec<OsString>> {
+    /// The names of the markers and of the recorded owner that an entry has, and maybe others.
+    pub fn marker_names(&self, place: impl AsPlace) -> Result<Vec<OsString>> {
         let place = place.as_place();
-        self.with_access_to(place, || place.inode.xattr_names_at(place.entry))
+        self.with_access_to(place, || marker_names(place))
     }
 
     /// An xattr by the name that programs know. They never see a marker.
@@ -206,8 +216,8 @@ impl Layer {
     }
 
     pub fn xattr_names(&self, place: impl AsPlace) -> Result<Vec<OsString>> {
-        let mut shown = Vec::new();
-        for stored in self.stored_xattr_names(place)? {
+        let (mut shown, at) = (Vec::new(), place.as_place());
+        for stored in self.with_access_to(at, || at.inode.xattr_names_at(at.entry))? {
             if let Some(name) = names::shown_xattr(&stored, self.owner_override)
                 && !self.disbelieves(place, &stored)?
             {
@@ -218,9 +228,20 @@ impl Layer {
     }
 
     /// All xattrs by the names that programs know, but the label that the machine's policy gives.
+    ///
+    /// Where the names cannot be listed, these are the xattrs that grant rights, and
+    /// [`names::UNLISTED`] with a value that changes whenever the others may have.
     pub fn xattrs(&self, place: impl AsPlace) -> Result<BTreeMap<OsString, Vec<u8>>> {
         let mut xattrs = BTreeMap::new();
-        for name in self.xattr_names(place)?.into_iter().filter(|it| it != names::SECURITY_LABEL) {
+        let mut listed = self.xattr_names(place);
+        if listed == Err(Errno::TOOBIG) {
+            let stat = self.real_stat(place)?;
+            let version = digest(&[stat.ino, nanoseconds(stat.ctime) as u64]);
+            xattrs.insert(names::UNLISTED.into(), version.to_le_bytes().into());
+            let known = [names::ACCESS_ACL, names::DEFAULT_ACL, names::CAPABILITY];
+            listed = Ok(known.map(Into::into).into());
+        }
+        for name in listed?.into_iter().filter(|it| it != names::SECURITY_LABEL) {
             xattrs.extend(self.xattr(place, &name)?.map(|value| (name, value)));
         }
         Ok(xattrs)

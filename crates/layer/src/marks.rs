@@ -24,7 +24,7 @@ impl Layer {
     pub fn marks(&self, place: impl AsPlace) -> Result<Marks> {
         let mut marks = Marks::default();
         let refuse = |why| self.refuse(place, why);
-        for name in self.stored_xattr_names(place)? {
+        for name in self.marker_names(place)? {
             let Some((space, marker)) = Marker::of(&name) else { continue };
             let believed = space == Namespace::Trusted || self.reading.namespace == space;
             let Some(value) = self.stored_xattr(place, &name)? else { continue };
@@ -77,7 +77,7 @@ impl Layer {
         wanted: Marker,
         accepts: fn(&[u8]) -> bool,
     ) -> Result<bool> {
-        for name in self.stored_xattr_names(place)? {
+        for name in self.marker_names(place)? {
             if Marker::of(&name).is_some_and(|(_, marker)| marker == wanted)
                 && self.stored_xattr(place, &name)?.is_some_and(|value| accepts(&value))
             {

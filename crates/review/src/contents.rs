@@ -3,9 +3,8 @@
 use std::io;
 
 use fuse_overlay::FileVersion;
-use imara_diff::{Algorithm, Diff, InternedInput};
 
-use crate::binary::{self, size};
+use crate::binary::size;
 
 /// A larger file counts as binary, so that it need not fit into memory.
 const LARGEST_TEXT: u64 = 32 << 20;
@@ -19,8 +18,8 @@ pub enum Contents {
 
 impl Contents {
     pub fn of(old: Option<&FileVersion>, new: Option<&FileVersion>) -> io::Result<Self> {
-        if size(old).max(size(new)) > LARGEST_TEXT {
-            let same = size(old) == size(new) && binary::object_id(old)? == binary::object_id(new)?;
+        if size(old).max(size(new)) > LARGEST_TEXT || hole_bytes(old, new)? > 0 {
+            let same = old.zip(new).map_or(Ok(false), |(old, new)| old.has_data_of(new))?;
             return Ok(if same { Self::Same } else { Self::Binary });
         }
         let read = |file: Option<&FileVersion>| {
@@ -36,12 +35,9 @@ impl Contents {
     }
 }
 
-/// Each line keeps its line end.
-pub fn diff_lines<'a>(old: &'a [u8], new: &'a [u8]) -> (InternedInput<&'a [u8]>, Diff) {
-    let lines = InternedInput::new(old, new);
-    let mut diff = Diff::compute(Algorithm::Histogram, &lines);
-    diff.postprocess_lines(&lines);
-    (lines, diff)
+/// Of the version that has more of them.
+pub fn hole_bytes(old: Option<&FileVersion>, new: Option<&FileVersion>) -> io::Result<u64> {
+    old.into_iter().chain(new).try_fold(0, |most, file| Ok(file.hole_bytes()?.max(most)))
 }
 
 /// The only modes that git knows.

@@ -4,6 +4,7 @@
 mod binary;
 mod choice;
 mod contents;
+mod lines;
 mod listing;
 mod omissions;
 mod patch;
@@ -53,6 +54,10 @@ impl Review {
                 match conflicts.cover(path) {
                     // A conflict's patch would undo the user's own change.
                     true => Ok(()),
+                    false if patch::is_too_sparse(old, new)? => {
+                        log::warn!("not shown: the data of {}, a sparse file", escape_path(path));
+                        Ok(())
+                    }
                     false => patch::write(&mut out, name, old, new),
                 }
             })?;

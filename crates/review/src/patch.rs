@@ -4,12 +4,22 @@ use std::io::{self, Write};
 use std::ops::Range;
 
 use fuse_overlay::FileVersion;
-use imara_diff::{Hunk, Token};
+use imara_diff::Token;
 
 use crate::binary;
-use crate::contents::{Contents, diff_lines, git_mode, quoted};
+use crate::contents::{Contents, git_mode, hole_bytes, quoted};
+use crate::lines::Lines;
 
 const CONTEXT: u32 = 3;
+
+/// Git's format has no holes, and spells out each of their zeros.
+const MOST_HOLE_BYTES: u64 = 32 << 20;
+
+/// Whether the patch would be mostly the zeros of a sparse file.
+pub fn is_too_sparse(old: Option<&FileVersion>, new: Option<&FileVersion>) -> io::Result<bool> {
+    Ok(hole_bytes(old, new)? > MOST_HOLE_BYTES
+        && !matches!(Contents::of(old, new)?, Contents::Same))
+}
 
 /// Writes nothing for a change that git has no word for, such as of an owner or a time.
 pub fn write(
@@ -28,6 +38,10 @@ pub fn write(
     if matches!(contents, Contents::Same) && modes.0 == modes.1 {
         return Ok(());
     }
+    // All is read before the first line, so that a file which fails leaves no half of a patch.
+    let has_index = !matches!(contents, Contents::Same) || old.is_none() || new.is_none();
+    let ids = has_index.then(|| [old, new].map(binary::object_id));
+    let ids = ids.map(|[old, new]| io::Result::Ok((old?, new?))).transpose()?;
     let (a, b) = (quoted("a/", name), quoted("b/", name));
     writeln!(out, "diff --git {a} {b}")?;
     match modes {
@@ -38,10 +52,8 @@ pub fn write(
         }
         _ => {}
     }
-    if matches!(contents, Contents::Same) && old.is_some() && new.is_some() {
-        return Ok(());
-    }
-    write!(out, "index {}..{}", binary::object_id(old)?, binary::object_id(new)?)?;
+    let Some((old_id, new_id)) = ids else { return Ok(()) };
+    write!(out, "index {old_id}..{new_id}")?;
     match modes {
         (Some(from), Some(to)) if from == to => writeln!(out, " {to:o}")?,
         _ => writeln!(out)?,
@@ -62,7 +74,7 @@ pub fn write(
 
 /// imara-diff's own printer takes only UTF-8, and does not mark a missing last line end.
 fn write_hunks(out: &mut impl Write, old: &[u8], new: &[u8]) -> io::Result<()> {
-    let (input, diff) = diff_lines(old, new);
+    let Lines { input, hunks } = Lines::compare(old, new)?;
     let write_lines = |out: &mut dyn Write, sign: u8, side: &[Token], lines: Range<u32>| {
         side[lines.start as usize..lines.end as usize].iter().try_for_each(|&token| {
             let line = input.interner[token];
@@ -70,7 +82,6 @@ fn write_hunks(out: &mut impl Write, old: &[u8], new: &[u8]) -> io::Result<()> {
             [&[sign], line, end.as_bytes()].iter().try_for_each(|part| out.write_all(part))
         })
     };
-    let hunks: Vec<Hunk> = diff.hunks().collect();
     for group in hunks.chunk_by(|a, b| b.before.start - a.before.end <= 2 * CONTEXT) {
         let (first, last) = (&group[0], &group[group.len() - 1]);
         let lead = first.before.start.min(CONTEXT);

@@ -6,7 +6,8 @@ use fuse_overlay::FileVersion;
 use terminal::output::{self, count};
 
 use crate::binary::size;
-use crate::contents::{Contents, diff_lines, git_mode};
+use crate::contents::{Contents, git_mode};
+use crate::lines::Lines;
 
 const WIDEST_NAME: usize = 60;
 const WIDEST_BAR: u64 = 40;
@@ -35,10 +36,10 @@ impl Table {
             Contents::Same => Amount::Lines { added: 0, removed: 0 },
             Contents::Binary => Amount::Bytes { old: size(old), new: size(new) },
             Contents::Text(old, new) => {
-                let (_, diff) = diff_lines(&old, &new);
+                let hunks = Lines::compare(&old, &new)?.hunks;
                 Amount::Lines {
-                    added: diff.count_additions().into(),
-                    removed: diff.count_removals().into(),
+                    added: hunks.iter().map(|it| it.after.len() as u64).sum(),
+                    removed: hunks.iter().map(|it| it.before.len() as u64).sum(),
                 }
             }
         };

@@ -40,8 +40,8 @@ pub fn answer(server: &Server, client: &UnixStream, request: Request) -> io::Res
             reply(client, unmount(mount))
         }
         Request::Upgrade => upgrade::answer(server, client),
-        Request::Tool(choice, action) => tools::answer(mount, client, &choice, action),
-        Request::Export { latest_mtime } => tools::export(mount, client, latest_mtime),
+        Request::Tool(choice, action) => tools::answer(server, client, &choice, action),
+        Request::Export { latest_mtime } => tools::export(server, client, latest_mtime),
     }
 }
 

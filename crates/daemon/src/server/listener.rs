@@ -1,16 +1,19 @@
 //! Taking clients on the control socket.
 
 use std::io::{self, ErrorKind};
+use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use fuse_overlay::Mountpoint;
-use host::Context;
+use host::{Context, OrLog};
 use tokio::net::UnixListener;
 use tokio::task::JoinSet;
+use tokio::time::timeout;
 
 use super::answers::answer;
 use super::state::Server;
@@ -19,7 +22,7 @@ use crate::control::address::{self, Address};
 use crate::control::protocol::{self, reply};
 use crate::control::trust;
 
-/// A client that has stopped must not keep a drained daemon alive.
+/// A client that has stopped must not keep a drained daemon alive. Until then it may take its time.
 const IDLE_LIMIT: Duration = Duration::from_secs(60);
 const ACCEPT_DELAY: Duration = Duration::from_millis(100);
 const MOST_ATTEMPTS: u32 = 100;
@@ -64,13 +67,16 @@ impl Listener {
     pub async fn serve_during<T>(mut self, work: impl Future<Output = T>) -> T {
         let Some((listener, address)) = self.socket else { return work.await };
         tokio::pin!(work);
+        let mut clients: Vec<Weak<UnixStream>> = Vec::new();
         let outcome = loop {
             tokio::select! {
                 outcome = &mut work => break outcome,
                 Some(_) = self.sessions.join_next() => {}
                 accepted = listener.accept() => match accepted.and_then(|(client, _)| admit(client)) {
                     Ok(client) => {
-                        let server = self.server.clone();
+                        let (server, client) = (self.server.clone(), Arc::new(client));
+                        clients.retain(|other| other.strong_count() > 0);
+                        clients.push(Arc::downgrade(&client));
                         self.sessions.spawn(on_thread(move || converse(&server, &client)));
                     }
                     Err(error) => {
@@ -82,7 +88,16 @@ impl Listener {
             }
         };
         drop((address, listener));
-        while self.sessions.join_next().await.is_some() {}
+        while !self.sessions.is_empty() {
+            let before = self.server.progress.load(Relaxed);
+            if timeout(IDLE_LIMIT, self.sessions.join_next()).await.is_err()
+                && self.server.progress.load(Relaxed) == before
+            {
+                for client in clients.iter().filter_map(Weak::upgrade) {
+                    client.shutdown(Shutdown::Both).or_debug("end an idle connection");
+                }
+            }
+        }
         outcome
     }
 }
@@ -95,8 +110,6 @@ fn admit(client: tokio::net::UnixStream) -> io::Result<UnixStream> {
     }
     let client = client.into_std()?;
     client.set_nonblocking(false)?;
-    client.set_read_timeout(Some(IDLE_LIMIT))?;
-    client.set_write_timeout(Some(IDLE_LIMIT))?;
     Ok(client)
 }
 

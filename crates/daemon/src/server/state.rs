@@ -1,5 +1,6 @@
 //! All that a server knows.
 
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock};
 
 use fuse_overlay::Mount;
@@ -22,6 +23,8 @@ pub struct Server {
     pub tuning: Mutex<()>,
     pub switching_log: Mutex<()>,
     pub upgrading: Mutex<()>,
+    /// Counts up while a layer tool works for a client.
+    pub progress: Arc<AtomicU64>,
 }
 
 impl Server {
@@ -31,8 +34,18 @@ impl Server {
         supervised: Option<Supervised>,
         warnings: Vec<String>,
     ) -> Self {
-        let (container, tuning, switching_log, upgrading) = Default::default();
-        Self { mount, settings, supervised, warnings, container, tuning, switching_log, upgrading }
+        let (container, tuning, switching_log, upgrading, progress) = Default::default();
+        Self {
+            mount,
+            settings,
+            supervised,
+            warnings,
+            container,
+            tuning,
+            switching_log,
+            upgrading,
+            progress,
+        }
     }
 
     pub fn report(&self) -> Report {

@@ -3,12 +3,14 @@
 use std::io::{self, BufWriter, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
+use std::sync::atomic::Ordering::Relaxed;
 
-use fuse_overlay::Mount;
-use host::Result;
+use host::{Result, cancel};
 use review::{Choice, Listing};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::Serialize;
 
+use super::state::Server;
 use crate::control::protocol::{self, Action, CONFLICT, LONGEST_PIECE, Reply, reply};
 use crate::logging;
 
@@ -29,17 +31,17 @@ impl Write for Pieces<'_> {
     }
 }
 
-pub fn export(mount: &Mount, client: &UnixStream, latest_mtime: Option<i64>) -> io::Result<()> {
-    stream(client, || mount.export(Pieces(client), latest_mtime))
+pub fn export(server: &Server, client: &UnixStream, latest_mtime: Option<i64>) -> io::Result<()> {
+    stream(server, client, || server.mount.export(Pieces(client), latest_mtime))
 }
 
 pub fn answer(
-    mount: &Mount,
+    server: &Server,
     client: &UnixStream,
     choice: &Choice,
     action: Action,
 ) -> io::Result<()> {
-    let selected = choice.to_selection().map(|selection| mount.select(selection));
+    let selected = choice.to_selection().map(|selection| server.mount.select(selection));
     let list = |Listing { changes, conflicts }| {
         let mut out = BufWriter::new(Pieces(client));
         let changes = changes.iter().map(|change| (b'0' + change.kind as u8, &change.path));
@@ -50,16 +52,29 @@ pub fn answer(
     };
     match action {
         Action::Apply(shared) => conclude(client, logging::collecting(|| selected?.apply(shared))),
-        Action::Changes => stream(client, || list(Listing::of(&selected?)?)),
-        Action::PlanApply(shared) => stream(client, || {
+        Action::Changes => stream(server, client, || list(Listing::of(&selected?)?)),
+        Action::PlanApply(shared) => stream(server, client, || {
             list(Listing { changes: selected?.plan_apply(shared)?, conflicts: Vec::new() })
         }),
-        Action::Review(review) => stream(client, || review.write(&selected?, &mut Pieces(client))),
+        Action::Review(review) => {
+            stream(server, client, || review.write(&selected?, &mut Pieces(client)))
+        }
     }
 }
 
-fn stream(mut client: &UnixStream, send_pieces: impl FnOnce() -> Result<()>) -> io::Result<()> {
-    let outcome = logging::collecting(send_pieces);
+/// The job only reads, so it ends when the client has gone.
+fn stream(
+    server: &Server,
+    mut client: &UnixStream,
+    send_pieces: impl FnOnce() -> Result<()>,
+) -> io::Result<()> {
+    let (watched, progress) = (client.try_clone()?, server.progress.clone());
+    let has_gone = move || {
+        progress.fetch_add(1, Relaxed);
+        let mut hangup = [PollFd::new(&watched, PollFlags::empty())];
+        poll(&mut hangup, Some(&Timespec::default())) == Ok(1)
+    };
+    let outcome = logging::collecting(|| cancel::when(has_gone, send_pieces));
     client.write_all(&[0; 4])?;
     conclude(client, outcome)
 }

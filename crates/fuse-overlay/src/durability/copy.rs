@@ -3,6 +3,7 @@
 //! A copy that stays equal to the lower file of its name is published unwritten, under a record.
 //! Any other copy is written first.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -34,6 +35,8 @@ pub struct CopyGuard<'a> {
     stat: Stat,
     purpose: Purpose,
     record: Option<RecordRef>,
+    /// The parts of a recorded copy that are not holes.
+    data: Vec<Range<u64>>,
 }
 
 impl Durability {
@@ -52,7 +55,7 @@ impl Durability {
         stat: Stat,
         purpose: Purpose,
     ) -> CopyGuard<'a> {
-        CopyGuard { durability: self, node, stat, purpose, record: None }
+        CopyGuard { durability: self, node, stat, purpose, record: None, data: Vec::new() }
     }
 }
 
@@ -67,10 +70,15 @@ impl CopyGuard<'_> {
         if !possible {
             return Ok(None);
         }
-        let risk = Risk::Copy { data_bytes: Some(temp.handle.data_bytes(self.stat.size)?) };
+        self.data = temp.handle.data_ranges(self.stat.size)?;
+        let risk = Risk::Copy { data_bytes: Some(self.data_bytes()) };
         let record = self.durability.records()?.for_copy(tree.numbering.number(&temp.stat))?;
         let (size, mtimes) = (self.stat.size, [time_key(self.stat.mtime); 2]);
         Ok(Some(Pending { record: self.record.insert(record).id, size, mtimes, risk }))
+    }
+
+    fn data_bytes(&self) -> u64 {
+        self.data.iter().map(|range| range.end - range.start).sum()
     }
 
     /// The copy cannot have a note, so a record is no use to it.
@@ -95,10 +103,9 @@ impl CopyGuard<'_> {
     /// The node has the copy now. Its record goes once the data is durable.
     pub fn commit(mut self) -> Result<()> {
         let Some(record) = self.record.take() else { return Ok(()) };
-        let Self { durability, node, stat, .. } = self;
-        durability.track_data(node, 0..stat.size);
-        let unwritten = stat.size.min(stat.allocated());
-        durability.unthrottled_bytes.fetch_add(unwritten, Relaxed);
+        let Self { durability, node, .. } = self;
+        self.data.iter().for_each(|range| durability.track_data(node, range.clone()));
+        durability.unthrottled_bytes.fetch_add(self.data_bytes(), Relaxed);
         let (id, awaiting) = (node.upper_id()?, AwaitingData::new(record));
         let retire = || awaiting.durable().into_iter().for_each(RecordRef::close);
         durability.writeback.when_durable(id, Box::new(retire));

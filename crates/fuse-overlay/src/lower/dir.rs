@@ -10,6 +10,7 @@ use layer::{Inode, Layer, Probe};
 use super::Caches;
 use super::permissions::Permissions;
 use crate::cache::Key;
+use crate::fds::is_waypoint;
 use crate::sys::{Errno, Filesystem, Name, Result, ResultExt, Stat, StatVfs};
 
 /// What all directories of one layer share.
@@ -137,10 +138,10 @@ impl LowerDir {
             closed.push((Key::of(dir), name, permissions));
             dir = parent;
         };
-        for (key, name, permissions) in closed.into_iter().rev() {
+        for (distance, (key, name, permissions)) in closed.into_iter().enumerate().rev() {
             let opened = fds.opening(|| self.layer().open_subdir(&*inode, name))?;
             permissions.confirm_dir(self.layer(), opened.place())?;
-            inode = fds.keep_lower(key, opened);
+            inode = if is_waypoint(distance) { fds.keep_lower(key, opened) } else { opened };
         }
         Ok(inode)
     }

@@ -12,6 +12,7 @@ mod stack;
 
 use std::ffi::OsStr;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use dir::LowerDir;
 pub use file::LowerFile;
@@ -28,8 +29,10 @@ use crate::listing::{Listing, LiveListing};
 use crate::saved::Saved;
 use crate::sys::{Result, Stat};
 
-/// The memory that the cached listings of each kind may take together.
+/// The memory that the cached listings of each kind may take together, those in use aside.
 const LISTING_BYTES: usize = 32 << 20;
+/// For each byte of a listing. That is 30 to 100 times what it takes to make.
+const LISTING_GRACE: Duration = Duration::from_micros(1);
 
 /// The bounded caches of one mount.
 pub struct Caches {
@@ -44,8 +47,8 @@ impl Caches {
     pub fn new(descriptors: usize, saved: &Saved) -> Self {
         Self {
             fds: Descriptors::new(descriptors),
-            listings: Cache::new(LISTING_BYTES, 1),
-            live_listings: Cache::new(LISTING_BYTES, 1),
+            listings: Cache::new(LISTING_BYTES, 1).sparing(LISTING_GRACE),
+            live_listings: Cache::new(LISTING_BYTES, 1).sparing(LISTING_GRACE),
             sightings: Sightings::new(saved),
         }
     }

@@ -1,5 +1,6 @@
 //! The files that somebody refers to. A node knows its parents and names, never a path.
 
+mod links;
 mod saved;
 mod state;
 mod table;
@@ -10,8 +11,10 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicU8, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
+pub use links::Link;
 pub use saved::StateGuard;
-pub use state::{Content, DurabilityTag, Link, Locator, State, UpperFile};
+use smallvec::SmallVec;
+pub use state::{Content, DurabilityTag, Locator, State, UpperFile};
 pub use table::Table;
 use writeback::FileId;
 
@@ -222,7 +225,7 @@ impl Node {
         if let Some(directory) = &parent.directory {
             directory.children.lock().insert(name.clone(), Arc::downgrade(self));
         }
-        state.links.push(Link { parent: parent.clone(), name: name.clone() });
+        state.links.add(Link { parent: parent.clone(), name: name.clone() });
         let locator = &mut state.upper.as_mut()?.locator;
         locator.take_if(|locator| !matches!(**locator, Locator::IndexEntry(_)))
     }
@@ -245,18 +248,18 @@ impl Node {
         if let Some(directory) = &parent.directory {
             directory.forget_child(name, self);
         }
-        state.links.retain(|link| !link.is(parent, name));
+        state.links.remove(parent, name);
     }
 
     /// Leaves the directories that know this node, and returns them.
     fn orphan(&self) -> impl Iterator<Item = Arc<Self>> + use<> {
         let links = std::mem::take(&mut self.state.lock().links);
-        for link in &links {
+        for link in links.iter() {
             if let Some(directory) = &link.parent.directory {
                 directory.forget_child(&link.name, self);
             }
         }
-        links.into_iter().map(|link| link.parent)
+        links.iter().map(|link| link.parent.clone()).collect::<SmallVec<[_; 1]>>().into_iter()
     }
 }
 

@@ -37,10 +37,9 @@ impl State {
             Locator::WorkdirLink(link) => SavedLocator::WorkdirLink(link.slot().name.into()),
             Locator::IndexEntry(name) => SavedLocator::IndexEntry(name.clone()),
         });
-        Whereabouts::Nameless {
-            upper,
-            lower: self.lower().map(Lower::path).unwrap_or_default().into(),
-        }
+        // A directory without a name shows no entry, so an upper one has no use for its lowers.
+        let lower = self.lower().filter(|it| it.dir().is_none() || self.upper_id().is_none());
+        Whereabouts::Nameless { upper, lower: lower.map(Lower::path).unwrap_or_default().into() }
     }
 }
 

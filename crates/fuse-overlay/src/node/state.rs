@@ -3,9 +3,9 @@
 use std::ffi::OsStr;
 use std::sync::Arc;
 
-use smallvec::SmallVec;
 use writeback::FileId;
 
+use super::links::{Link, Links};
 use super::{Node, Pages, Passthrough};
 use crate::fds::Pin;
 use crate::ino;
@@ -22,7 +22,7 @@ pub struct State {
     number: u64,
     /// Never changes, for the kernel would take the node for another file and fail its opens.
     generation: u32,
-    pub(super) links: SmallVec<[Link; 1]>,
+    pub(super) links: Links,
     /// A copy-up drops it, except for a directory and for a metadata-only copy.
     lower: Option<Lower>,
     pub(super) upper: Option<UpperFile>,
@@ -34,12 +34,6 @@ pub struct State {
     passthrough: Passthrough,
     /// Last, so that it is dropped after the file is closed.
     pub(super) deleted: Option<Counted>,
-}
-
-#[derive(Clone)]
-pub struct Link {
-    pub parent: Arc<Node>,
-    pub name: Name,
 }
 
 /// How much of its lower file a copy holds.
@@ -72,18 +66,12 @@ pub struct UpperFile {
 pub enum Locator {
     Descriptor {
         handle: Arc<Handle>,
-        _pin: Option<Pin>,
+        _pin: Pin,
     },
     /// A name in the workdir, for when descriptors are short.
     WorkdirLink(Staged),
     /// A name in the index of hard links.
     IndexEntry(Name),
-}
-
-impl Link {
-    pub fn is(&self, parent: &Node, name: &OsStr) -> bool {
-        std::ptr::eq(&*self.parent, parent) && *self.name == *name
-    }
 }
 
 impl UpperFile {
@@ -168,7 +156,7 @@ impl State {
     }
 
     pub fn has_link(&self, parent: &Node, name: &OsStr) -> bool {
-        self.links.iter().any(|link| link.is(parent, name))
+        self.links.has(parent, name)
     }
 
     pub fn lower(&self) -> Option<&Lower> {

@@ -10,7 +10,7 @@ use super::{Need, lock_entries, still_leads_to};
 use crate::node::{Locator, Node, State};
 use crate::overlay::Overlay;
 use crate::sync::MutexGuard;
-use crate::sys::{Access, Errno, Filesystem, OrLog, Result};
+use crate::sys::{Access, Errno, Filesystem, NO_ROOM, OrLog, Result};
 use crate::tree::Step;
 use crate::upper::{Slot, Staged};
 
@@ -199,7 +199,7 @@ pub(super) fn prepare_unlinking(
     // NFS gives an open file that loses its name a visible new one.
     let must_close = upper.layer.filesystem == Filesystem::Remote && !node.is_dir();
     let locator = match tree.caches.fds.pin().filter(|_| !must_close) {
-        Some(pin) => Some(Locator::Descriptor { handle, _pin: Some(pin) }),
+        Some(pin) => Some(Locator::Descriptor { handle, _pin: pin }),
         None if node.is_dir() => None,
         None => {
             tree.caches.fds.remove(node.upper_key());
@@ -207,10 +207,11 @@ pub(super) fn prepare_unlinking(
             let link = |staged: Staged| upper.link(&handle, staged.slot()).map(|()| staged);
             Some(match upper.session.reserve().and_then(link) {
                 Ok(in_workdir) => Locator::WorkdirLink(in_workdir),
-                Err(_) => Locator::Descriptor {
-                    handle: handle.place().open(Access::Path)?.into(),
-                    _pin: None,
-                },
+                Err(errno) => {
+                    let refusal = if NO_ROOM.contains(&errno) { errno } else { Errno::MFILE };
+                    let _pin = tree.caches.fds.pin_in_need().ok_or(refusal)?;
+                    Locator::Descriptor { handle: handle.place().open(Access::Path)?.into(), _pin }
+                }
             })
         }
     };

@@ -89,7 +89,7 @@ pub struct Roots {
 }
 
 impl Roots {
-    /// How many descriptors the caches may use.
+    /// How many descriptors are left for the caches and for deleted files.
     pub fn descriptor_budget(options: &Options) -> Result<usize> {
         let count = options.lowers.len() + options.data_lowers.len();
         ensure!(!options.lowers.is_empty(), InvalidInput, "no lower directory was given";
@@ -97,7 +97,7 @@ impl Roots {
         ensure!(count <= MOST_LAYERS, InvalidInput,
             "{count} lower layers are more than {MOST_LAYERS}"; "merge some of them");
         let (limit, needed) = (process::descriptor_limit(), count as u64 + fds::RESERVE);
-        let descriptors = limit.saturating_sub(needed).min(fds::MOST);
+        let descriptors = limit.saturating_sub(needed).min(u32::MAX.into());
         ensure!(descriptors >= FEWEST_DESCRIPTORS, InvalidInput,
             "a limit of {limit} open files is too low for {count} layers";
             "run `ulimit -n {}`", needed + 200);
@@ -115,7 +115,7 @@ impl Roots {
         let (upper, work) =
             (open("upper", options.upper_dir())?, open("work", options.work_dir())?);
         let roots = Self { lowers, upper, work, descriptors };
-        let size = (roots.lowers.len() + descriptors) as u64 + fds::RESERVE;
+        let size = roots.lowers.len() as u64 + fds::MOST.min(descriptors as u64) + fds::RESERVE;
         process::grow_descriptor_table(&roots.lowers[0].handle, size);
         if !options.read_only {
             roots.check_writable()?;

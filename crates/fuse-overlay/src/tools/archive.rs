@@ -1,6 +1,7 @@
 //! Tar headers in the POSIX format: ustar, after PAX records for what that cannot hold.
 
 use std::io::{self, Write};
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 
 use rustix::fs::{major, minor};
@@ -12,6 +13,8 @@ use crate::sys::Timespec;
 const BLOCK: u64 = 512;
 const LARGEST_ID: u64 = 0o7777777;
 const LARGEST_NUMBER: u64 = 0o77777777777;
+/// Go's reader and ours take a sparse file's map up to 1 MiB.
+const MOST_RANGES: usize = 20_000;
 
 #[derive(Default)]
 struct PaxRecords(Vec<u8>);
@@ -61,7 +64,58 @@ pub fn write_header(
     kind: EntryType,
     attributes: &Attributes,
 ) -> io::Result<()> {
-    let (mut header, mut records) = (Header::new_ustar(), PaxRecords::default());
+    write_with_records(out, name, kind, attributes, PaxRecords::default())
+}
+
+/// Begins a regular file in GNU's sparse format 1.0. The bytes of `data` have to follow.
+pub fn write_sparse_header(
+    out: &mut dyn Write,
+    name: &[u8],
+    attributes: &Attributes,
+    data: &[Range<u64>],
+) -> io::Result<()> {
+    // GNU tar takes the size from the map, so a hole at the end needs an entry.
+    let (size, mut records) = (attributes.size, PaxRecords::default());
+    let end = data.last().is_none_or(|last| last.end < size).then_some(size..size);
+    let mut map = format!("{}\n", data.len() + end.iter().len());
+    map.extend(data.iter().chain(&end).map(|it| format!("{}\n{}\n", it.start, it.end - it.start)));
+    records.add(b"GNU.sparse.major", b"1");
+    records.add(b"GNU.sparse.minor", b"0");
+    records.add(b"GNU.sparse.name", name);
+    records.add(b"GNU.sparse.realsize", size.to_string().as_bytes());
+    let data_bytes: u64 = data.iter().map(|range| range.end - range.start).sum();
+    let size = (map.len() as u64).next_multiple_of(BLOCK) + data_bytes;
+    let stored = Attributes { size, ..attributes.clone() };
+    write_with_records(out, b"GNUSparseFile.0/data", EntryType::Regular, &stored, records)?;
+    out.write_all(map.as_bytes())?;
+    pad(out, map.len() as u64)
+}
+
+/// Joins the `data` ranges that are closest to each other, until readers take their map. It also
+/// makes each but the last a whole number of blocks.
+pub fn fit_to_sparse_map(data: Vec<Range<u64>>, size: u64) -> Vec<Range<u64>> {
+    let mut gaps: Vec<_> = data.windows(2).map(|pair| pair[1].start - pair[0].end).collect();
+    gaps.sort_unstable_by(|a, b| b.cmp(a));
+    let (widest_joined, mut joined) = (gaps.get(MOST_RANGES).copied().unwrap_or(0), Vec::new());
+    for range in data {
+        let end = range.end.next_multiple_of(BLOCK).min(size);
+        let start = range.start - range.start % BLOCK;
+        match joined.last_mut() {
+            Some(Range { end: last, .. }) if start <= *last + widest_joined => *last = end,
+            _ => joined.push(start..end),
+        }
+    }
+    joined
+}
+
+fn write_with_records(
+    out: &mut dyn Write,
+    name: &[u8],
+    kind: EntryType,
+    attributes: &Attributes,
+    mut records: PaxRecords,
+) -> io::Result<()> {
+    let mut header = Header::new_ustar();
     header.set_entry_type(kind);
     header.set_mode(attributes.perm);
     records.text("path", name, &mut header.as_old_mut().name);

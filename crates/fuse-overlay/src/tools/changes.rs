@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::attributes::{attributes, same_data};
 use super::unfollowed::refuse_unfollowed_redirect;
-use super::{Context, has_unlinked_names, names_in, no_upper, upper_names};
+use super::{Context, has_unlinked_names, is_of_one_entry, names_in, no_upper, upper_names};
 use crate::lower::{LowerEntry, Stack};
 use crate::node::Node;
 use crate::sys::{self, Errno, ResultExt};
@@ -45,6 +45,8 @@ pub(super) struct Changed {
     pub node: Option<Arc<Node>>,
     /// What the lower layers have at its path.
     pub before: Option<LowerEntry>,
+    /// Why a file of a review has neither side.
+    pub unreadable: Option<Errno>,
 }
 
 impl Changed {
@@ -64,6 +66,7 @@ struct Compared {
     kind: Option<ChangeKind>,
     node: Option<Arc<Node>>,
     before: Option<LowerEntry>,
+    unreadable: Option<Errno>,
     parent: Option<usize>,
 }
 
@@ -94,7 +97,7 @@ pub fn changes(tree: &Tree) -> Result<Vec<Change>> {
 
 /// In no order. The lower layers are read anew, whatever the mount has cached of them.
 ///
-/// `unchanged` is from a merge, which has refused all that cannot be read, and knows which entries
+/// `unchanged` is from a merge, which has refused the directories that cannot be read, and knows which entries
 /// differ only because the lower layers have changed.
 pub fn changed_nodes(tree: &Tree, unchanged: Option<&HashSet<PathBuf>>) -> Result<Vec<Changed>> {
     tree.upper_layer().map_err(|_| no_upper())?;
@@ -113,9 +116,15 @@ pub fn changed_nodes(tree: &Tree, unchanged: Option<&HashSet<PathBuf>>) -> Resul
         let names = candidates(tree, &visit, everywhere, unchanged.is_some());
         for name in names.unless(&VANISHED).doing("list", &dir_path)?.unwrap_or_default() {
             let path = dir_path.join(&name);
-            let Some((kind, node, before)) =
-                compare(tree, &visit, &name).unless(&VANISHED).doing("read", &path)?
-            else {
+            let mut outcome = compare(tree, &visit, &name);
+            let unreadable = outcome.as_ref().err().copied();
+            let unreadable = unreadable.filter(|&it| unchanged.is_some() && is_of_one_entry(it));
+            if unreadable.is_some() && !is_dir(tree, &visit.dir, &name) {
+                let is_new = visit.base.as_ref().is_none_or(|base| base.has(&name) == Ok(false));
+                let kind = if is_new { ChangeKind::Added } else { ChangeKind::Changed };
+                outcome = Ok((Some(kind), None, None));
+            }
+            let Some((kind, node, before)) = outcome.unless(&VANISHED).doing("read", &path)? else {
                 continue;
             };
             let kind = kind.filter(|_| !unchanged.is_some_and(|paths| paths.contains(&path)));
@@ -124,12 +133,12 @@ pub fn changed_nodes(tree: &Tree, unchanged: Option<&HashSet<PathBuf>>) -> Resul
                 let position = Some(compared.len());
                 let base = before.as_ref().and_then(|entry| entry.lower.dir().cloned());
                 waiting.extend(dir.map(|dir| Visit { dir, base, position }));
-                compared.push(Compared { path, kind, node, before, parent });
+                compared.push(Compared { path, kind, node, before, unreadable, parent });
             }
         }
     }
     let mut changes = Vec::new();
-    while let Some(Compared { path, kind, node, before, parent }) = compared.pop() {
+    while let Some(Compared { path, kind, node, before, unreadable, parent }) = compared.pop() {
         let Some(kind) = kind else { continue };
         if let Some(parent) = parent {
             let is_new = compared[parent].before.is_none();
@@ -139,7 +148,7 @@ pub fn changed_nodes(tree: &Tree, unchanged: Option<&HashSet<PathBuf>>) -> Resul
                 ChangeKind::Changed
             });
         }
-        changes.push(Changed { change: Change { kind, path }, node, before });
+        changes.push(Changed { change: Change { kind, path }, node, before, unreadable });
     }
     Ok(changes)
 }
@@ -174,6 +183,12 @@ fn candidates(
         names.extend(names_in(&*base.listing()?));
     }
     Ok(names)
+}
+
+/// In doubt an entry is a directory, since what that holds must not be passed over.
+fn is_dir(tree: &Tree, dir: &Node, name: &OsStr) -> bool {
+    let in_upper = || tree.upper_dir(dir)?.entry(name).stat_cached();
+    in_upper().map_or(true, |stat| stat.is_dir())
 }
 
 fn compare(tree: &Tree, visit: &Visit, name: &OsStr) -> sys::Result<Outcome> {

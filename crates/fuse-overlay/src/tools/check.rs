@@ -12,7 +12,7 @@ use serde::Serialize;
 
 use super::apply::STAGING_DIR;
 use super::unfollowed::ignores_redirect;
-use super::{Context, make_durable, no_upper};
+use super::{Context, is_of_one_entry, make_durable, no_upper};
 use crate::durability::RecordKind;
 use crate::node::Node;
 use crate::overlay::Overlay;
@@ -47,6 +47,8 @@ pub enum ProblemKind {
     Dangling,
     /// A marker that cannot be understood.
     Malformed,
+    /// An entry that cannot be examined.
+    Unreadable,
 }
 
 const UNFINISHED_APPLY: &str = "left by an apply that did not finish; run `tricklefs apply` again";
@@ -73,6 +75,10 @@ type Finding = (ProblemKind, String, Cure);
 
 fn problem(kind: ProblemKind, path: PathBuf, detail: &str) -> Problem {
     Problem { kind, path, detail: detail.into(), repaired: false }
+}
+
+fn unreadable(errno: Errno) -> Finding {
+    (ProblemKind::Unreadable, format!("it cannot be read: {errno}"), Cure::None)
 }
 
 /// What dead daemons left in the workdir. Opening the layers for writing deals with all of it.
@@ -106,15 +112,18 @@ pub(super) fn survey_workdir(work: &Path) -> Result<Vec<Problem>> {
 }
 
 fn mend(upper: &Upper, place: Place<'_>, cure: Cure) -> sys::Result<bool> {
-    let file = upper.layer.open(place, Access::Path)?;
-    match cure {
+    let open = || upper.layer.open(place, Access::Path);
+    let file = match cure {
         Cure::None => return Ok(false),
-        Cure::RemoveXattr(name) => upper.remove_xattr(&file, &name)?,
-        Cure::CutOff => {
-            upper.make_opaque(&file)?;
-            upper.remove_redirect(&file)?;
+        Cure::RemoveXattr(name) => {
+            open().and_then(|it| upper.remove_xattr(&it, &name).map(|()| it))?
         }
-    }
+        Cure::CutOff => {
+            let dir = open()?;
+            upper.make_opaque(&dir)?;
+            upper.remove_redirect(&dir).map(|()| dir)?
+        }
+    };
     let stat = file.stat()?;
     if stat.is_dir() || stat.is_file() {
         make_durable(&upper.layer, &file)?;
@@ -129,14 +138,23 @@ pub(super) fn check(overlay: &Overlay, dangling: Dangling) -> Result<Vec<Problem
     let mut problems = Vec::from_iter(check_top_lower(&overlay.top_lower)?);
     let mut waiting = vec![(tree.root.clone(), layer.path.clone())];
     while let Some((dir, dir_path)) = waiting.pop() {
-        let handle = tree.upper_dir(&dir).doing("open", &dir_path)?;
-        let entries = layer.with_access(&[handle.place()], || handle.entries());
-        for entry in entries.doing("list", &dir_path)? {
+        let list = |handle: Arc<Handle>| {
+            Ok((layer.with_access(&[handle.place()], || handle.entries())?, handle))
+        };
+        let (entries, handle) = match tree.upper_dir(&dir).and_then(list) {
+            Err(errno) if is_of_one_entry(errno) && !dir.is_root() => {
+                problems.push(problem(ProblemKind::Unreadable, dir_path, &unreadable(errno).1));
+                continue;
+            }
+            listed => listed.doing("list", &dir_path)?,
+        };
+        for entry in entries {
             let (path, place) = (dir_path.join(&entry.name), handle.entry(&entry.name));
             // One repair may uncover the next problem.
-            while let Some((kind, detail, cure)) =
-                examine(tree, &dir, &handle, &entry.name).doing("read", &path)?
-            {
+            while let Some((kind, detail, cure)) = match examine(tree, &dir, &handle, &entry.name) {
+                Err(errno) if is_of_one_entry(errno) => Some(unreadable(errno)),
+                found => found.doing("read", &path)?,
+            } {
                 let repaired = match tree.writable() {
                     Ok(_) if kind == ProblemKind::Dangling && dangling == Dangling::Keep => false,
                     Ok(upper) => mend(upper, place, cure).doing("repair", &path)?,
@@ -196,7 +214,7 @@ fn examine(
 
 fn malformed_marker(tree: &Tree, place: Place<'_>, is_dir: bool) -> sys::Result<Option<Finding>> {
     let layer = tree.upper_layer()?;
-    for name in layer.stored_xattr_names(place)? {
+    for name in layer.marker_names(place)? {
         let marker = Marker::of(&name).map(|(_, marker)| marker);
         let is_override = layer.owner_override.is_some_and(|mode| mode.xattr() == name);
         if marker.is_none() && !is_override {

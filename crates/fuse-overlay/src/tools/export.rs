@@ -3,6 +3,7 @@
 use std::collections::hash_map::{Entry, HashMap};
 use std::ffi::{OsStr, OsString};
 use std::io::{self, BufWriter, Write};
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -20,6 +21,8 @@ use crate::sys::{FileType, Timespec};
 use crate::tree::Tree;
 
 const BUFFER: usize = 256 << 10;
+/// A file with more is written as a sparse one, which the OCI format advises against.
+const MOST_HOLE_BYTES: u64 = 32 << 20;
 
 struct Exporter<'a> {
     tree: &'a Tree,
@@ -32,6 +35,10 @@ struct Exporter<'a> {
 
 fn cannot_write(error: io::Error) -> Error {
     Error::io("cannot write the layer", error)
+}
+
+fn bytes_in(ranges: &[Range<u64>]) -> u64 {
+    ranges.iter().map(|range| range.end - range.start).sum()
 }
 
 fn member_name(path: &Path) -> OsString {
@@ -93,15 +100,32 @@ impl Exporter<'_> {
                 }
             }
         }
-        let kind = kind.unwrap_or(EntryType::Regular);
-        archive::write_header(self.out, name.as_bytes(), kind, &attributes)
-            .map_err(cannot_write)?;
-        data.map_or(Ok(()), |data| self.data(path, &*data, attributes.size))
+        let (kind, size) = (kind.unwrap_or(EntryType::Regular), attributes.size);
+        let holes = data.as_ref().filter(|_| size > MOST_HOLE_BYTES);
+        let sparse = holes.map(|data| data.data_ranges(size)).transpose().doing("read", path)?;
+        let sparse = sparse.filter(|data| size - bytes_in(data) > MOST_HOLE_BYTES);
+        let sparse = sparse.map(|data| archive::fit_to_sparse_map(data, size));
+        match &sparse {
+            Some(data) => {
+                archive::write_sparse_header(self.out, name.as_bytes(), &attributes, data)
+            }
+            None => archive::write_header(self.out, name.as_bytes(), kind, &attributes),
+        }
+        .map_err(cannot_write)?;
+        let Some(data) = data else { return Ok(()) };
+        let ranges = sparse.unwrap_or_else(|| Vec::from_iter(Some(0..size)));
+        ranges.iter().try_for_each(|range| self.data(path, &*data, range.clone()))?;
+        archive::pad(self.out, bytes_in(&ranges)).map_err(cannot_write)
     }
 
     fn adapt(&self, attributes: &mut Attributes, path: &Path) -> Result<()> {
         if let Some(tv_sec) = self.latest_mtime.filter(|&last| attributes.mtime.tv_sec >= last) {
             attributes.mtime = Timespec { tv_sec, tv_nsec: 0 };
+        }
+        if attributes.xattrs.remove(OsStr::new(names::UNLISTED)).is_some() {
+            log::warn!(
+                "the xattrs of {path:?} are too many to list, so the layer has only its ACLs and capabilities"
+            );
         }
         for (name, value) in std::mem::take(&mut attributes.xattrs) {
             ensure!(!name.as_bytes().contains(&b'='), InvalidInput,
@@ -113,15 +137,15 @@ impl Exporter<'_> {
         Ok(())
     }
 
-    fn data(&mut self, path: &Path, file: &dyn Data, size: u64) -> Result<()> {
-        for offset in (0..size).step_by(BUFFER) {
-            let piece = &mut self.buffer[..(size - offset).min(BUFFER as u64) as usize];
+    fn data(&mut self, path: &Path, file: &dyn Data, range: Range<u64>) -> Result<()> {
+        for offset in range.clone().step_by(BUFFER) {
+            let piece = &mut self.buffer[..(range.end - offset).min(BUFFER as u64) as usize];
             ensure!(file.read_at(piece, offset).doing("read", path)? >= piece.len(), InUse,
                 "{path:?} shrank while it was being exported";
                 "stop whatever writes to it, and export again");
             self.out.write_all(piece).map_err(cannot_write)?;
         }
-        archive::pad(self.out, size).map_err(cannot_write)
+        Ok(())
     }
 }
 

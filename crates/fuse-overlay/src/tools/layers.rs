@@ -135,6 +135,10 @@ impl Layers {
     fn mend(&self, dangling: Dangling) -> Result<Vec<Problem>> {
         let mut problems = self.leftovers()?;
         let in_layers = self.write(|overlay, _| check(overlay, dangling))?;
+        // Recovery keeps its records while a directory cannot be read, and that may be over now.
+        if in_layers.iter().any(|problem| problem.repaired) && !self.leftovers()?.is_empty() {
+            self.write(|_, _| Ok(()))?;
+        }
         let remaining = self.leftovers()?;
         problems.iter_mut().for_each(|problem| problem.repaired = !remaining.contains(problem));
         Ok(sorted([problems, in_layers].concat()))

@@ -42,15 +42,20 @@ use crate::tree::{Tree, check_name};
 
 trait Context<T> {
     /// Says what could not be done to the entry `path` of the merged tree.
+    ///
+    /// Every walk calls this for each entry, so it is also where a cancelled one ends.
     fn doing(self, verb: &str, path: &Path) -> Result<T>;
 }
 
 impl<T> Context<T> for sys::Result<T> {
     fn doing(self, verb: &str, path: &Path) -> Result<T> {
-        self.map_err(|errno| {
+        self.and_then(|value| host::cancel::check().map(|()| value)).map_err(|errno| {
             let error = Error::io(format!("cannot {verb} {path:?}"), errno);
             match errno {
                 Errno::IO => error.remedy("`tricklefs check` finds malformed markers"),
+                Errno::TOOBIG => {
+                    error.remedy("its xattrs are too many to list; remove some, or leave it out")
+                }
                 Errno::NOSPC | Errno::DQUOT => error.remedy("free some space and try again"),
                 Errno::ACCESS | Errno::PERM => {
                     error.remedy("run as root, or in the user namespace that wrote the layers")
@@ -58,6 +63,19 @@ impl<T> Context<T> for sys::Result<T> {
                 _ => error,
             }
         })
+    }
+}
+
+/// Whether an error is about one entry alone, so that a walk may go on with the next.
+fn is_of_one_entry(errno: Errno) -> bool {
+    !sys::SHORTAGE.contains(&errno)
+        && ![Errno::CANCELED, Errno::NOENT, Errno::NOTDIR, Errno::STALE].contains(&errno)
+}
+
+/// Names a file that a review cannot show.
+fn pass_over(errno: Errno, path: &Path) {
+    if let Err(error) = Err::<(), _>(errno).doing("read", path) {
+        log::warn!("{error}");
     }
 }
 

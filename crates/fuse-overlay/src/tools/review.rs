@@ -86,7 +86,9 @@ impl<'a> Review<'a> {
         items.iter().filter_map(|item| item.parent).for_each(|at| has_entries[at] = true);
         let mut details = Vec::new();
         for (item, has_entries) in items.iter().zip(has_entries).skip(1) {
-            if item.is_changed && (item.is_taken() || item.action == Action::MakeDir) {
+            let is_readable = item.upper.as_ref().is_none_or(|it| it.unreadable.is_none());
+            if is_readable && item.is_changed && (item.is_taken() || item.action == Action::MakeDir)
+            {
                 let found = self.details_of(item, has_entries).doing("read", &item.path)?;
                 details.extend(found.into_iter().map(|detail| (item.path.clone(), detail)));
             }

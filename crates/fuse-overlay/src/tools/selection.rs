@@ -6,7 +6,7 @@ use std::path::{Component, Path, PathBuf};
 use host::{Result, ensure, failure};
 
 use super::changes::{Changed, changed_nodes};
-use super::{Change, ChangeKind, Context, names_in};
+use super::{Change, ChangeKind, Context, names_in, pass_over};
 use crate::sys::{Errno, ResultExt};
 use crate::tree::Tree;
 
@@ -71,6 +71,11 @@ impl Selection {
 
     pub(super) fn paths(&self) -> impl Iterator<Item = &Path> {
         self.paths.iter().map(PathBuf::as_path)
+    }
+
+    /// The paths at and above those that it names.
+    pub(super) fn on_the_way(&self) -> HashSet<&Path> {
+        self.paths().flat_map(Path::ancestors).collect()
     }
 
     /// Fails if no path names anything, since that is a slip. After a part of them was applied,
@@ -174,16 +179,15 @@ impl Choices {
             }
             choices.push(Choice { changed, take: Take::Nothing, is_inner: false, parent });
         }
-        let mut scopes: Vec<Scope> = Vec::new();
+        let (mut scopes, on_the_way) = (Vec::<Scope>::new(), selection.on_the_way());
         while let Some(choice) = choices.get_mut(scopes.len()) {
             let path = &choice.changed.change.path;
             let scope =
                 selection.scope(choice.parent.map_or(selection.root(), |at| scopes[at]), path);
             choice.take = if scope.is_chosen() { Take::Whole } else { Take::Nothing };
-            let leads_to_named = || selection.paths().any(|named| named.starts_with(path));
             if choice.changed.removes_directory()
                 && !scope.is_excluded
-                && (scope.is_named || leads_to_named())
+                && (scope.is_named || on_the_way.contains(&**path))
             {
                 let _entered = tree.enter();
                 let inner = removed_with(&choice.changed, scopes.len())?;
@@ -195,7 +199,11 @@ impl Choices {
             let Choice { parent: Some(parent), take, .. } = choices[at] else { continue };
             choices[parent].take = choices[parent].take.with_child(take);
         }
-        Ok(Self(choices))
+        let choices = Self(choices);
+        for Changed { change, unreadable, .. } in choices.taken().map(|it| &it.changed) {
+            unreadable.iter().for_each(|&errno| pass_over(errno, &change.path));
+        }
+        Ok(choices)
     }
 
     pub fn taken(&self) -> impl Iterator<Item = &Choice> {
@@ -240,7 +248,7 @@ fn removed_with(removed: &Changed, position: usize) -> Result<Vec<Choice>> {
         let path = dir.join(&name);
         if let Some(before) = stack.lookup(&name.into()).doing("read", &path)? {
             let change = Change { kind: ChangeKind::Deleted, path };
-            let changed = Changed { change, node: None, before: Some(before) };
+            let changed = Changed { change, node: None, before: Some(before), unreadable: None };
             let parent = Some(position);
             inner.push(Choice { changed, take: Take::Nothing, is_inner: true, parent });
         }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use layer::{AsPlace, Inode, Layer, LayerPlace};
 
 use super::Tree;
+use crate::fds::is_waypoint;
 use crate::lower::Lower;
 use crate::node::{Locator, Node};
 use crate::sys::{Access, Errno, Handle, Place, Result, ResultExt};
@@ -90,10 +91,13 @@ impl Tree {
         };
         // From the top down, so that no tree is too deep for the stack.
         let closed: Vec<_> = node.ancestors().take_while(|dir| cached(dir).is_none()).collect();
-        for ancestor in closed.iter().rev() {
+        for (at, ancestor) in closed.iter().enumerate().rev() {
             // An ancestor that is gone has lost this node to a rename, which the last step follows.
             if open(ancestor).is_err() {
                 break;
+            }
+            if let Some(above) = closed.get(at + 1).filter(|_| !is_waypoint(at + 2)) {
+                fds.remove(above.upper_key());
             }
         }
         open(node)
@@ -110,7 +114,7 @@ impl Tree {
 
     /// Keeps a descriptor open for a file that has no name, even if descriptors are short.
     pub fn hold(&self, handle: Arc<Handle>) -> Box<Locator> {
-        Box::new(Locator::Descriptor { handle, _pin: self.caches.fds.pin() })
+        Box::new(Locator::Descriptor { handle, _pin: self.caches.fds.pin_anyway() })
     }
 
     /// Opens a non-directory's upper file, unless the cache has it open for as much.

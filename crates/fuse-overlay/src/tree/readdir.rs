@@ -103,10 +103,13 @@ impl Tree {
         if !is_upper && !self.layers.reading.lowers_change && positions.read_as_it_is(&listing) {
             return Ok(ForReader::Fixed(listing));
         }
-        let live = positions.place_all(&listing);
+        Ok(ForReader::Live(self.keep_listing(dir, positions.place_all(&listing))))
+    }
+
+    fn keep_listing(&self, dir: &Node, live: LiveListing) -> Arc<Mutex<LiveListing>> {
         let (bytes, live) = (live.bytes(), Arc::new(Mutex::new(live)));
-        cache.insert(dir.upper_key(), live.clone(), bytes);
-        Ok(ForReader::Live(live))
+        self.caches.live_listings.insert(dir.upper_key(), live.clone(), bytes);
+        live
     }
 
     /// The caller holds the entries lock of `dir` exclusively.
@@ -151,7 +154,13 @@ impl Tree {
         }
         // Another daemon may have added to it, and what is taken for empty gets deleted.
         self.caches.live_listings.remove(dir.upper_key());
-        Ok(self.listing_locked(dir)?.is_empty())
+        let listing = self.listing_locked(dir)?;
+        // Some programs try to remove a directory after each of its entries.
+        if dir.is_upper() && !listing.is_empty() {
+            let mut positions = dir.directory()?.positions();
+            self.keep_listing(dir, positions.place_all(&listing));
+        }
+        Ok(listing.is_empty())
     }
 
     /// The caller holds the entries lock of `dir`.

@@ -254,14 +254,12 @@ impl Tree {
 
     /// The name no longer leads to `node`. Whoever has it open keeps what the daemon has open.
     pub(super) fn disown(&self, node: &Arc<Node>, dir: &Node, name: &Name, stale: &mut Vec<Stale>) {
-        let mut waiting = vec![(node.clone(), dir.id, name.clone())];
+        let mut waiting = vec![(node.clone(), None::<Arc<Node>>, name.clone())];
         while let Some((node, parent, name)) = waiting.pop() {
+            let parent = parent.as_deref().unwrap_or(dir);
             let held = self.caches.fds.get(node.upper_key());
             let mut state = node.state();
-            let link = state.links().iter().find(|link| link.parent.id == parent);
-            if let Some(parent) = link.map(|link| link.parent.clone()) {
-                node.remove_link(&mut state, &parent, &name);
-            }
+            node.remove_link(&mut state, parent, &name);
             if state.links().is_empty() {
                 // A metadata-only copy would read as zeros without it.
                 if !state.is_metacopy() {
@@ -270,9 +268,11 @@ impl Tree {
                 state.keep_reachable(held.map(|handle| self.hold(handle)));
             }
             drop(state);
-            stale.push(Stale::Entry { parent, name });
+            stale.push(Stale::Entry { parent: parent.id, name });
             let children = node.directory().map_or(Vec::new(), |dir| dir.children());
-            waiting.extend(children.into_iter().map(|(name, child)| (child, node.id, name)));
+            waiting.extend(
+                children.into_iter().map(|(name, child)| (child, Some(node.clone()), name)),
+            );
         }
     }
 

@@ -36,8 +36,9 @@ pub(super) fn since(upper: &DirLayer, top_lower_ino: u64) -> Result<Option<i64>>
 }
 
 pub(super) fn remove(upper: &Upper, state_dir: &Handle) -> Result<()> {
-    for name in upper.layer.stored_xattr_names(upper.layer.root.place())? {
-        if NAMESPACES.iter().any(|&space| name == xattr(space)) {
+    for name in NAMESPACES.map(xattr) {
+        let found = upper.layer.stored_xattr(upper.layer.root.place(), &name);
+        if found.unless(&[Errno::PERM])?.flatten().is_some() {
             upper.remove_xattr(&upper.layer.root, &name).unless(&[Errno::PERM])?;
             state_dir.unlink(OsStr::new(LIST)).found()?;
         }

@@ -152,7 +152,11 @@ impl Upper {
         let refused = [Errno::OPNOTSUPP, Errno::PERM, Errno::INVAL, Errno::ACCESS, Errno::OVERFLOW];
         let (layer, place) = (original.layer, original.place);
         let (mut has_acl, mut digests) = (false, XattrDigests::default());
-        for name in layer.xattr_names(place)? {
+        let names = layer.xattr_names(place);
+        if names == Err(Errno::TOOBIG) {
+            log::warn!("cannot copy {:?}, whose xattrs are too many to list", place.describe());
+        }
+        for name in names? {
             let Some(value) = layer.xattr(place, &name).unless(&refused)?.flatten() else {
                 continue;
             };

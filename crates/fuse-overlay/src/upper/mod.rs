@@ -98,7 +98,7 @@ impl Upper {
 
     /// Removes the markers that `unwanted` picks, whichever overlay wrote them.
     pub fn strip(&self, file: &Handle, unwanted: impl Fn(Marker) -> bool) -> Result<()> {
-        for name in self.layer.stored_xattr_names(file.place())? {
+        for name in self.layer.marker_names(file.place())? {
             if Marker::of(&name).is_some_and(|(_, marker)| unwanted(marker)) {
                 self.remove_xattr(file, &name)?;
             }

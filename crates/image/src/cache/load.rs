@@ -12,9 +12,9 @@ use oci_spec::image::Digest;
 use parking_lot::Mutex;
 
 use super::{Cache, FACTS, FILES, Facts, Held, LAYERS, Memo, STAGING, read_json, write_json};
-use crate::digest::name_for;
+use crate::digest::{Chain, name_for};
 use crate::image::Image;
-use crate::layer::{Expected, Layer};
+use crate::layer::{Expected, Layer, Merged};
 use crate::source::{Blob, Slice, Source};
 
 /// Is told, from any thread, how many bytes of how many have been read.
@@ -68,6 +68,8 @@ enum Slot {
     Ready(Digest, Held),
     /// Unpacked, and waiting for the layers below it.
     Incomplete(Box<(Job, Layer)>),
+    /// The image has the same layer further down.
+    Repeated(Job),
 }
 
 impl Cache {
@@ -121,15 +123,15 @@ impl Cache {
         Ok(Unpacked::new(memo.image, layers))
     }
 
-    fn find(&self, layer: &Digest, below: &[Digest]) -> Result<Option<Held>> {
+    fn find(&self, layer: &Digest, below: &Chain) -> Result<Option<Held>> {
         let names = Self::names(self.owners, layer, below);
         names.iter().find_map(|name| self.hold(name).transpose()).transpose()
     }
 
     fn hold_all(&self, image: &Image) -> Result<Option<Unpacked>> {
-        let layers = image.layers.iter().enumerate();
-        let held: Result<Option<Vec<_>>> =
-            layers.map(|(at, layer)| self.find(layer, &image.layers[..at])).collect();
+        let mut below = Chain::default();
+        let find = |layer| self.find(layer, &below).inspect(|_| below.add(layer));
+        let held: Result<Option<Vec<_>>> = image.layers.iter().map(find).collect();
         Ok(held?.map(|layers| Unpacked::new(image.clone(), layers)))
     }
 
@@ -140,38 +142,59 @@ impl Cache {
         staging: &Path,
         progress: Progress,
     ) -> Result<(Vec<Digest>, Vec<Held>)> {
-        let (mut slots, mut jobs, mut known) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut slots, mut jobs, mut known) = (Vec::new(), Vec::new(), Chain::default());
+        let mut to_unpack = HashSet::new();
         for (position, (blob, plain)) in blobs.into_iter().enumerate() {
             let Blob { label, content, digest: compressed } = blob;
             let content = content.with_context(|| format!("cannot use {label}"))?;
             let held = plain.as_ref().map(|it| self.find(it, &known)).transpose()?.flatten();
-            known.extend(plain.clone());
+            plain.iter().for_each(|digest| known.add(digest));
             match plain.clone().zip(held) {
                 Some((digest, held)) => slots.push((position, Slot::Ready(digest, held))),
                 None => {
                     let dir = staging.join(position.to_string());
-                    jobs.push(Job { position, label, content, compressed, plain, dir });
+                    let is_new = plain.as_ref().is_none_or(|it| to_unpack.insert(it.to_string()));
+                    let job = Job { position, label, content, compressed, plain, dir };
+                    if is_new {
+                        jobs.push(job)
+                    } else {
+                        slots.push((position, Slot::Repeated(job)))
+                    }
                 }
             }
         }
         slots.extend(self.run(jobs, progress)?);
         slots.sort_by_key(|(position, _)| *position);
         let (mut digests, mut layers) = (Vec::new(), Vec::<Held>::new());
+        let (mut chain, mut below) = (Chain::default(), Merged::default());
         for (_, slot) in slots {
-            let (digest, held) = match slot {
-                Slot::Ready(digest, held) => (digest, held),
-                Slot::Incomplete(waiting) => {
-                    let (job, layer) = *waiting;
-                    let [_, name] = Self::names(self.owners, &layer.digest, &digests);
-                    let below: Vec<_> = layers.iter().rev().map(|it| it.files.clone()).collect();
-                    let published = self.publish(&job.dir, layer, &below, &name);
-                    published.with_context(|| format!("cannot unpack {}", job.label))?
-                }
-            };
+            let (digest, held) = self.complete(slot, &chain, &mut below)?;
+            chain.add(&digest);
+            below.add(held.files.clone());
             digests.push(digest);
             layers.push(held);
         }
         Ok((digests, layers))
+    }
+
+    /// `chain` and `below` are the layers under this one.
+    fn complete(&self, slot: Slot, chain: &Chain, below: &mut Merged) -> Result<(Digest, Held)> {
+        match slot {
+            Slot::Ready(digest, held) => Ok((digest, held)),
+            Slot::Repeated(job) => {
+                let held = job.plain.as_ref().map(|it| self.find(it, chain)).transpose()?.flatten();
+                match job.plain.clone().zip(held) {
+                    Some(ready) => Ok(ready),
+                    None => self.complete(self.unpack(job, |_| Ok(()))?, chain, below),
+                }
+            }
+            Slot::Incomplete(waiting) => {
+                let (job, layer) = *waiting;
+                let [_, name] = Self::names(self.owners, &layer.digest, chain);
+                let published = self.publish(&job.dir, layer, below, &name);
+                published.with_context(|| format!("cannot unpack {}", job.label))
+            }
+        }
     }
 
     /// The first failure ends the other jobs too.
@@ -221,8 +244,8 @@ impl Cache {
         if layer.needs_layers_below() {
             return Ok(Slot::Incomplete(Box::new((job, layer))));
         }
-        let [name, _] = Self::names(self.owners, &layer.digest, &[]);
-        let (digest, held) = self.publish(&job.dir, layer, &[], &name)?;
+        let [name, _] = Self::names(self.owners, &layer.digest, &Chain::default());
+        let (digest, held) = self.publish(&job.dir, layer, &mut Merged::default(), &name)?;
         Ok(Slot::Ready(digest, held))
     }
 
@@ -231,7 +254,7 @@ impl Cache {
         &self,
         dir: &Path,
         layer: Layer,
-        below: &[PathBuf],
+        below: &mut Merged,
         name: &str,
     ) -> Result<(Digest, Held)> {
         let facts = Facts { digest: layer.digest.clone(), bytes: layer.bytes };

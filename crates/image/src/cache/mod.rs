@@ -20,7 +20,7 @@ use tempfile::TempDir;
 
 pub use self::load::{Progress, Pull, Unpacked};
 pub use self::upkeep::{CachedLayer, Prune, Use};
-use crate::digest::name_for;
+use crate::digest::{Chain, name_for};
 use crate::image::Image;
 use crate::layer::Owners;
 
@@ -99,14 +99,13 @@ impl Cache {
     }
 
     /// The names that `layer` may have: on its own, and completed from the layers `below`.
-    fn names(owners: Owners, layer: &Digest, below: &[Digest]) -> [String; 2] {
+    fn names(owners: Owners, layer: &Digest, below: &Chain) -> [String; 2] {
         let form = match owners {
             Owners::Real => "real",
             Owners::Recorded => "recorded",
         };
         let alone = format!("{form}-{}", layer.digest());
-        let below: String = below.iter().map(AsRef::<str>::as_ref).collect();
-        let completed = format!("{alone}-on-{}", name_for(below.as_bytes()));
+        let completed = format!("{alone}-on-{}", below.name());
         [alone, completed]
     }
 

@@ -10,6 +10,7 @@ use host::{Context, OrLog, Result};
 use serde::Serialize;
 
 use super::{Cache, FACTS, FILES, Facts, KEEPERS, LAYERS, Memo, SOURCES, read_json};
+use crate::digest::Chain;
 use crate::digest::name_for;
 use crate::image::Image;
 use crate::layer::Owners;
@@ -163,12 +164,14 @@ impl Cache {
 
 /// Every name that one of the image's layers may have.
 fn names_of(image: &Image) -> Vec<String> {
-    let layers = image.layers.iter().enumerate();
-    let names = |(at, layer)| {
-        [Owners::Real, Owners::Recorded]
-            .map(|owners| Cache::names(owners, layer, &image.layers[..at]))
-    };
-    layers.flat_map(names).flatten().collect()
+    let (mut names, mut below) = (Vec::new(), Chain::default());
+    for layer in &image.layers {
+        names.extend(
+            [Owners::Real, Owners::Recorded].map(|it| Cache::names(it, layer, &below)).concat(),
+        );
+        below.add(layer);
+    }
+    names
 }
 
 /// Whether a keeper is a hard link to a file that its keep directory no longer has.

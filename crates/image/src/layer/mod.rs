@@ -10,7 +10,7 @@ mod tree;
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use host::{Context, Error, Result, bail, ensure};
 use oci_spec::image::Digest;
@@ -18,6 +18,7 @@ use rustix::fs::{AtFlags, FileType, Mode, OFlags, linkat, makedev, mknodat, open
 use tar::EntryType;
 
 pub use self::attributes::{Owners, recorded_owner};
+pub use self::inherit::Merged;
 use self::tree::{Tree, split};
 use crate::archive::{Entry, Reader, cut_short};
 use crate::digest::Digesting;
@@ -79,8 +80,8 @@ impl Layer {
         self.unpacker.tree.has_implied_directories() || !self.unpacker.links_below.is_empty()
     }
 
-    /// Takes what it needs from the layers `below`, topmost first, and makes all of it durable.
-    pub fn finish(mut self, below: &[PathBuf]) -> Result<()> {
+    /// Takes what it needs from the layers `below`, and makes all of it durable.
+    pub fn finish(mut self, below: &mut Merged) -> Result<()> {
         let tree = &mut self.unpacker.tree;
         inherit::links(tree, &self.unpacker.links_below, below)?;
         for (path, acl) in &self.unpacker.default_acls {
@@ -90,7 +91,7 @@ impl Layer {
         }
         tree.leave()?;
         if tree.has_implied_directories() {
-            inherit::directories(tree.path(), below, tree.owners)?;
+            inherit::directories(tree.path(), Some(below), tree.owners)?;
         }
         durable::sync_tree(tree.path()).context("cannot write it to the disk")
     }

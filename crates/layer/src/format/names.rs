@@ -11,12 +11,15 @@ use crate::format::OwnerOverride;
 const WHITEOUT_PREFIX: &[u8] = b".wh.";
 pub const OPAQUE_FILE: &str = ".wh..wh..opq";
 pub const FOREIGN_OPAQUE: &str = "user.fuseoverlayfs.opaque";
+const FOREIGN_ORIGIN: &str = "user.fuseoverlayfs.origin";
 pub const ACCESS_ACL: &str = "system.posix_acl_access";
 pub const DEFAULT_ACL: &str = "system.posix_acl_default";
 /// The machine's policy gives it, by where a file is.
 pub const SECURITY_LABEL: &str = "security.selinux";
 pub const CAPABILITY: &str = "security.capability";
 
+/// Stands for the xattrs of a file whose names are too many to list. No xattr has this name.
+pub const UNLISTED: &str = "";
 const OVERRIDE_PREFIX: &[u8] = b"user.containers.override_";
 const FOREIGN_PREFIXES: [&[u8]; 3] =
     [b"user.fuseoverlayfs.", b"security.fuseoverlayfs.", OVERRIDE_PREFIX];
@@ -87,6 +90,11 @@ pub enum Marker {
 }
 
 impl Marker {
+    const ALL: [Self; 7] = {
+        use Marker::*;
+        [Opaque, Redirect, Metacopy, Whiteout, Origin, Nlink, Note]
+    };
+
     fn suffix(self) -> &'static str {
         match self {
             Self::Opaque => "opaque",
@@ -101,13 +109,12 @@ impl Marker {
 
     /// Which marker the stored xattr `name` is.
     pub fn of(name: &OsStr) -> Option<(Namespace, Self)> {
-        use Marker::*;
         let (space, suffix) = match name.as_bytes() {
-            _ if name == FOREIGN_OPAQUE => return Some((Namespace::User, Opaque)),
-            b"user.fuseoverlayfs.origin" => return Some((Namespace::User, Origin)),
+            _ if name == FOREIGN_OPAQUE => return Some((Namespace::User, Self::Opaque)),
+            _ if name == FOREIGN_ORIGIN => return Some((Namespace::User, Self::Origin)),
             other => Namespace::split(other)?,
         };
-        let mut all = [Opaque, Redirect, Metacopy, Whiteout, Origin, Nlink, Note].into_iter();
+        let mut all = Self::ALL.into_iter();
         all.find(|marker| marker.suffix().as_bytes() == suffix).map(|marker| (space, marker))
     }
 }
@@ -122,6 +129,15 @@ impl OwnerOverride {
             Self::Legacy => "user.fuseoverlayfs.override_stat",
         })
     }
+}
+
+/// Every stored name that is a marker, or records an owner.
+pub fn of_overlays() -> impl Iterator<Item = OsString> {
+    let own =
+        [Namespace::Trusted, Namespace::User].map(|it| Marker::ALL.map(|marker| it.xattr(marker)));
+    let foreign = [FOREIGN_OPAQUE, FOREIGN_ORIGIN].map(OsStr::new);
+    let foreign = foreign.into_iter().chain(OwnerOverride::ALL.map(OwnerOverride::xattr));
+    own.into_iter().flatten().chain(foreign.map(Into::into))
 }
 
 /// Whether a layer in this mode keeps `name` behind a prefix, having no right to set it.

@@ -79,6 +79,9 @@ pub fn set_attributes(
         }
     }
     let present = layer.xattrs(file.place())?;
+    if [&present, &wanted.xattrs].iter().any(|it| it.contains_key(OsStr::new(names::UNLISTED))) {
+        return Err(Errno::TOOBIG);
+    }
     let unwanted = present.keys().filter(|name| !wanted.xattrs.contains_key(*name));
     for name in unwanted.chain(wanted.xattrs.keys()) {
         let now = present

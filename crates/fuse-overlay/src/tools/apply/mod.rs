@@ -280,7 +280,7 @@ fn hold_exposed(tree: &Tree, upper: &Upper, backed: &[u64]) -> sys::Result<HashS
         if passed_through && !has_locator {
             let handle = tree.upper_handle(node)?;
             let locator = match tree.caches.fds.pin() {
-                Some(pin) => Locator::Descriptor { handle, _pin: Some(pin) },
+                Some(pin) => Locator::Descriptor { handle, _pin: pin },
                 None => {
                     let in_workdir = upper.session.reserve()?;
                     upper.link(&handle, in_workdir.slot())?;

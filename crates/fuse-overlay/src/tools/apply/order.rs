@@ -97,7 +97,7 @@ impl Merge<'_> {
 pub fn schedule(merge: &Merge, selection: &Selection) -> Result<(Vec<Step>, HashSet<PathBuf>)> {
     let (items, steps) = (&merge.items, sort(merge));
     let sources = &merge.sources;
-    let (on_the_way, ordered) = (Merge::on_the_way(selection), steps.iter().map(|it| it.number()));
+    let (on_the_way, ordered) = (selection.on_the_way(), steps.iter().map(|it| it.number()));
     let ordered: HashSet<_> = ordered.collect();
     let renamed = || items.iter().enumerate().filter(|(_, item)| item.renamed_from.is_some());
     let (mut to_flatten, mut moving) = (HashSet::new(), HashMap::new());

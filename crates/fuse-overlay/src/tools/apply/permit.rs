@@ -10,7 +10,7 @@ use crate::lower::{Lower, LowerEntry};
 use crate::node::Node;
 use crate::sys::process::{self, Owner};
 use crate::sys::{self, Errno, ResultExt, STICKY, Stat};
-use crate::tools::merge::{Action, Item, Merge};
+use crate::tools::merge::{Action, Item, Merge, UpperEntry};
 use crate::tools::selection::Take;
 use crate::tools::{Context, names_in};
 use crate::tree::Tree;
@@ -83,6 +83,12 @@ fn check_copyable(tree: &Tree, path: &Path) -> Result<()> {
 impl Permit<'_> {
     fn item(&mut self, at: usize, item: &Item, to_flatten: &HashSet<PathBuf>) -> Result<()> {
         let (merge, real) = (self.merge, item.real_in_top());
+        // A file without data may borrow that of any real file, which has to stay then.
+        let matters =
+            |it: &&UpperEntry| item.is_taken() || it.stat.is_file() && it.stat.may_have_holes();
+        if let Some(errno) = item.upper.as_ref().filter(matters).and_then(|it| it.unreadable) {
+            return Err(errno).doing("read", &item.path);
+        }
         let renamed = item.renamed_to.map(|at| &merge.items[at]);
         let leaves =
             item.take == Take::Whole && !item.is_dir() && (item.is_changed || renamed.is_some());

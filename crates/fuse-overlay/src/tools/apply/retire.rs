@@ -9,7 +9,7 @@ use layer::Probe;
 use super::undo::Done;
 use super::{Applied, Attempt, Usage};
 use crate::sys::{self, Errno, ResultExt};
-use crate::tools::merge::{Action, Item, Merge};
+use crate::tools::merge::{Action, Item};
 use crate::tools::selection::Take;
 use crate::tools::{Context, make_durable};
 use crate::upper::Slot;
@@ -52,7 +52,7 @@ impl Attempt<'_> {
     }
 
     pub(super) fn retire(&self, done: &Done) -> Result<()> {
-        let (items, on_the_way) = (&self.merge.items, Merge::on_the_way(self.request.selection));
+        let (items, on_the_way) = (&self.merge.items, self.request.selection.on_the_way());
         let (mut is_retired, mut changed) = (vec![false; items.len()], done.upper_dirs.clone());
         let replaced: HashSet<_> = items.iter().filter_map(|item| item.replaces).collect();
         for (at, item) in items.iter().enumerate().rev() {

@@ -161,7 +161,7 @@ impl Attempt<'_> {
     /// The redirects of an item's upper directory, to put them back with.
     pub(super) fn redirects(&self, dir: &Handle) -> Result<Vec<(OsString, Vec<u8>)>> {
         let (layer, mut redirects) = (&self.upper.layer, Vec::new());
-        for name in layer.stored_xattr_names(dir.place())? {
+        for name in layer.marker_names(dir.place())? {
             if Marker::of(&name).is_some_and(|(_, marker)| marker == Marker::Redirect) {
                 redirects
                     .extend(layer.stored_xattr(dir.place(), &name)?.map(|value| (name, value)));

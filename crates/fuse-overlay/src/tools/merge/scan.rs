@@ -12,8 +12,8 @@ use super::Merge;
 use crate::base::XattrDigests;
 use crate::lower::LowerFile;
 use crate::sys::{self, Errno, Handle, ResultExt, Stat};
-use crate::tools::Context;
 use crate::tools::unfollowed::refuse_misread_markers;
+use crate::tools::{Context, is_of_one_entry};
 use crate::tree::check_name;
 
 /// On a live mount, entries come and go while we look.
@@ -26,6 +26,21 @@ pub struct UpperEntry {
     pub digests: XattrDigests,
     /// Where a metadata-only copy has its data, unless that is gone.
     pub data: Option<LowerFile>,
+    /// Why the markers or the xattrs of a file are not known. It then differs from every other.
+    pub unreadable: Option<Errno>,
+}
+
+impl UpperEntry {
+    fn new(stat: Stat, marks: Marks, xattrs: BTreeMap<OsString, Vec<u8>>) -> Self {
+        Self {
+            stat,
+            marks,
+            digests: XattrDigests::of(&xattrs),
+            xattrs,
+            data: None,
+            unreadable: None,
+        }
+    }
 }
 
 pub(super) enum Scanned {
@@ -119,9 +134,18 @@ impl Merge<'_> {
         let Probe::Found(stat) = self.upper.probe(dir, name, false)? else { return Ok(None) };
         if !stat.is_dir() {
             let place = dir.entry(name);
-            let mut marks = self.upper.marks(place)?;
-            marks.metacopy &= stat.is_file() && stat.size > 0;
-            return self.entry_with(stat, place, marks).map(Some);
+            let read = self.upper.marks(place).and_then(|mut marks| {
+                marks.metacopy &= stat.is_file() && stat.size > 0;
+                self.entry_with(stat, place, marks)
+            });
+            return match read {
+                Err(errno) if is_of_one_entry(errno) => {
+                    let xattrs = [(names::UNLISTED.into(), Vec::new())].into();
+                    let entry = UpperEntry::new(stat, Marks::default(), xattrs);
+                    Ok(Some(UpperEntry { unreadable: Some(errno), ..entry }))
+                }
+                read => read.map(Some),
+            };
         }
         let child = self.upper.open_dir(dir, name)?;
         self.entry_with(stat, child.place(), self.upper.dir_marks(dir, name, &*child)?).map(Some)
@@ -132,7 +156,6 @@ impl Merge<'_> {
     }
 
     fn entry_with(&self, stat: Stat, place: sys::Place, marks: Marks) -> sys::Result<UpperEntry> {
-        let xattrs = self.upper.xattrs(place)?;
-        Ok(UpperEntry { stat, marks, digests: XattrDigests::of(&xattrs), xattrs, data: None })
+        Ok(UpperEntry::new(stat, marks, self.upper.xattrs(place)?))
     }
 }

@@ -1,6 +1,5 @@
 //! How much of each item a selection takes.
 
-use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -13,7 +12,7 @@ use crate::tools::selection::{Scope, Selection, Take};
 impl Merge<'_> {
     pub(super) fn take(&mut self, selection: &Selection) {
         let mut scopes: Vec<Scope> = Vec::with_capacity(self.items.len());
-        let on_the_way = Self::on_the_way(selection);
+        let on_the_way = selection.on_the_way();
         for item in &mut self.items {
             let above = item.parent.map(|at| scopes[at]);
             let scope = above.map_or(selection.root(), |above| selection.scope(above, &item.path));
@@ -81,10 +80,5 @@ impl Merge<'_> {
             }
         }
         Ok(true)
-    }
-
-    /// The paths at and above those that the selection names.
-    pub fn on_the_way(selection: &Selection) -> HashSet<&Path> {
-        selection.paths().flat_map(Path::ancestors).collect()
     }
 }
