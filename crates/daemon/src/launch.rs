@@ -149,7 +149,6 @@ fn live(
         None
     });
     let service = Service::new().context("cannot set up the daemon")?;
-
     let mount = match (mounted_device, supervised.is_some()) {
         (Some(device), true) => Mount::restartable(options, Target::Device(device)),
         (None, true) => Mount::restartable(options, Target::Directory(mountpoint)),
@@ -203,6 +202,7 @@ fn prepare_process() -> io::Result<()> {
     // Past RLIMIT_FSIZE a write should fail, not take the whole mount with it.
     sys::ignore_signal(Signal::SIGXFSZ)?;
     host::process::lift_limits();
+    host::ids::settle();
     host::process::use_one_heap();
     Ok(())
 }

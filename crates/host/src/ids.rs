@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::ops::Range;
+use std::sync::OnceLock;
 use std::{fs, io};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -11,7 +12,7 @@ pub enum IdKind {
 }
 
 /// One line of a map.
-#[derive(PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 pub struct IdRange {
     pub inside: Range<u32>,
     /// As the reader's namespace numbers them, or its parent if the map is the reader's own.
@@ -19,6 +20,13 @@ pub struct IdRange {
 }
 
 const IDENTITY: IdRange = IdRange { inside: 0..u32::MAX, outside: 0..u32::MAX };
+
+static SETTLED: OnceLock<[OnceLock<Vec<IdRange>>; 2]> = OnceLock::new();
+
+/// Says that this process stays in its user namespace, so that each map need be read only once.
+pub fn settle() {
+    SETTLED.get_or_init(Default::default);
+}
 
 impl IdKind {
     pub fn name(self) -> &'static str {
@@ -31,7 +39,8 @@ impl IdKind {
 
     /// A kernel without user namespaces has no map to read.
     pub fn map(self) -> Vec<IdRange> {
-        self.map_of("self").unwrap_or_else(|_| vec![IDENTITY])
+        let read = || self.map_of("self").unwrap_or_else(|_| vec![IDENTITY]);
+        SETTLED.get().map_or_else(read, |maps| maps[self as usize].get_or_init(read).clone())
     }
 
     /// Whether `id` exists in this user namespace.

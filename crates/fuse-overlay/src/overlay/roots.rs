@@ -11,7 +11,7 @@ use crate::fds;
 use crate::options::{Feature, Options};
 use crate::saved::schema::{self, Fd};
 use crate::saved::{SINGLE, Saved};
-use crate::sys::{Access, Errno, Handle, Stat, process};
+use crate::sys::{Errno, Handle, Stat, process};
 
 const MOST_LAYERS: usize = 2000;
 const FEWEST_DESCRIPTORS: u64 = 12;
@@ -54,9 +54,8 @@ impl Root {
     /// Itself and the directories above it, as far up as we may look.
     fn lineage(&self) -> Vec<(u64, u64)> {
         let mut lineage = vec![self.stat.identity()];
-        let up = |dir: &Handle| dir.entry(OsStr::new("..")).open(Access::Path).ok();
-        for dir in std::iter::successors(up(&self.handle), up) {
-            match dir.place().stat_cached().map(|stat| stat.identity()) {
+        for above in std::iter::successors(Some(PathBuf::from("..")), |up| Some(up.join(".."))) {
+            match self.handle.entry(above.as_os_str()).stat_cached().map(|stat| stat.identity()) {
                 Ok(identity) if lineage.last() != Some(&identity) => lineage.push(identity),
                 _ => break,
             }
@@ -65,7 +64,7 @@ impl Root {
     }
 
     fn must_be_outside(&self, others: &[&Self]) -> Result<()> {
-        let lineage = if others.is_empty() { Vec::new() } else { self.lineage() };
+        let lineage = self.lineage();
         match others.iter().find(|other| lineage.contains(&other.stat.identity())) {
             Some(outer) => Err(failure!(InvalidInput,
                 "the {} directory {:?} is, or lies inside, the {} directory {:?}", self.role,

@@ -70,19 +70,24 @@ impl Abilities {
             && options.allows(Feature::WhiteoutDevices)
             && works(dir.mknod(OsStr::new(SHARED_WHITEOUT), FileType::CharacterDevice, 0, 0))?;
 
-        let staged = [session.reserve(), session.reserve(), session.reserve()];
-        let [a, b, free] = staged.each_ref().map(|staged| staged.slot().name);
+        let (staged, whiteout) =
+            ([session.reserve(), session.reserve()], OsStr::new(SHARED_WHITEOUT));
+        let [moved, other] = staged.each_ref().map(|staged| staged.slot().name);
         let renames = |from, to, flags| works(dir.rename(from, dir, to, flags));
-        drop(dir.create_file(a, 0o600)?);
+        // The call leaves another whiteout behind, so that the next has two entries to work on.
         let rename_whiteout = whiteout_devices
             && options.allows(Feature::RenameWhiteout)
-            && renames(a, b, RenameFlags::WHITEOUT)?;
+            && renames(whiteout, moved, RenameFlags::WHITEOUT)?;
         if !rename_whiteout {
-            drop(dir.create_file(b, 0o600)?);
+            [moved, other]
+                .into_iter()
+                .try_for_each(|name| dir.create_file(name, 0o600).map(drop))?;
         }
         let with_flags = options.allows(Feature::RenameFlags);
-        let exchange = with_flags && renames(a, b, RenameFlags::EXCHANGE)?;
-        let noreplace = with_flags && renames(a, free, RenameFlags::NOREPLACE)?;
+        let partner = if rename_whiteout { whiteout } else { other };
+        let exchange = with_flags && renames(moved, partner, RenameFlags::EXCHANGE)?;
+        let free = session.reserve();
+        let noreplace = with_flags && renames(moved, free.slot().name, RenameFlags::NOREPLACE)?;
         let [reflink, copy_file_range] =
             [Feature::Reflink, Feature::CopyFileRange].map(|feature| options.allows(feature));
         Ok(Self {
