@@ -44,15 +44,15 @@ fn excess(growth: Growth, small: Cost, large: Cost) -> Option<&'static str> {
 /// Prints one line for each job, and returns those that are flagged.
 fn compare(program: &Path, axis: &Axis) -> Vec<String> {
     let run = || [axis.size, FACTOR * axis.size].map(|size| measure(program, axis, size));
-    let is_flagged = |((job, small), (_, large)): (&(Job, _), &(Job, _))| match (small, large) {
-        (&Ok::<_, String>(small), &Ok::<_, String>(large)) => {
-            excess(job.growth, small, large).is_some()
+    let is_doubtful = |((job, small), (_, large)): (&(Job, _), &(Job, _))| match (small, large) {
+        (&Ok::<Cost, String>(small), &Ok::<Cost, String>(large)) => {
+            excess(job.growth, small, large).is_some() && large.milliseconds < 1000.0
         }
         _ => false,
     };
     let [mut small, mut large] = run();
-    // Other work on the machine only ever adds to a cost, so the lesser of two counts.
-    if small.iter().zip(&large).any(is_flagged) {
+    // Other work on the machine only ever adds to a small cost, so the lesser of two counts.
+    if small.iter().zip(&large).any(is_doubtful) {
         for (first, second) in
             [&mut small, &mut large].into_iter().flatten().zip(run().into_iter().flatten())
         {

@@ -44,7 +44,7 @@ fn a_review_reads_no_hole() {
                 && patch.contains("+new")
                 && !patch.contains("written")
         );
-        assert!(left_out.contains("the data of /written, a sparse file"), "{left_out}");
+        assert!(left_out.contains("the change to /written, a sparse file"), "{left_out}");
     });
 }
 
@@ -54,9 +54,9 @@ fn an_export_leaves_large_holes_out() {
     Sandbox::new().run(|f| {
         f.lower(&[]);
         let mut rng = fastrand::Rng::with_seed(1);
-        let mut files = vec![(100 * MIB, vec![]), (100 * MIB + 1, vec![100 * MIB - 8])];
+        let mut files = vec![(300 * MIB, vec![]), (300 * MIB + 1, vec![300 * MIB - 8])];
         files.extend((0..6).map(|_| {
-            let size = rng.u64(40 * MIB..40 << 30);
+            let size = rng.u64(300 * MIB..40 << 30);
             (size, (0..rng.u8(1..20)).map(|_| rng.u64(..size - 20)).collect())
         }));
         let name = |number: usize| format!("{}{number}", "long".repeat(number * 8));

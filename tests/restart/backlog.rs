@@ -93,3 +93,39 @@ fn a_write_error_keeps_the_watermark_down() {
         assert!(String::from_utf8_lossy(&said).contains("writing \"/"), "{said:?}");
     });
 }
+
+#[test]
+fn the_watermark_rises_once_an_earlier_daemon_has_ended() {
+    Sandbox::new().user(User::Root).storage(Storage::Ext4).option("flush_age=0").run(|f| {
+        f.lower(&[]);
+        f.mount();
+        write("first", "data");
+        f.signal_daemon(Signal::KILL);
+        f.bury_daemon();
+        f.mount();
+        write_files("file", 100);
+        let threads = || list(format!("/proc/{}/task", f.daemon())).into_iter();
+        let name = |task| std::fs::read_to_string(format!("/proc/{}/task/{task}/comm", f.daemon()));
+        eventually("the daemon has caught up", || {
+            threads().flat_map(name).all(|it| it != "catch-up\n" && it != "flusher\n")
+        });
+        succeed(tricklefs().arg("tune").arg(&f.mountpoint).arg("flush_age=1h"));
+        assert_eq!(adopted_after(f, Fixture::upgrade), 0);
+    });
+}
+
+#[test]
+fn a_barrier_covers_a_directory_that_the_mount_cannot_show_or_else_fails() {
+    Sandbox::new().user(User::Root).storage(Storage::Ext4).option("flush_age=1h,volatile").run(
+        |f| {
+            f.lower(&[]);
+            f.mount();
+            populate(&f.upper, &["odd/deeper/file=data"]);
+            set_xattr(f.upper.join("odd"), "trusted.overlay.redirect", "/..");
+            let barrier = || tricklefs().arg("sync").arg(&f.mountpoint).output().unwrap();
+            assert!(!injecting(f.daemon(), "getdents64:error=EIO", barrier).status.success());
+            // The root, the three entries below it, and our directory in the workdir.
+            assert_eq!(counting(f.daemon(), "fsync", || sync(f)), 5);
+        },
+    );
+}

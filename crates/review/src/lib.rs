@@ -55,7 +55,7 @@ impl Review {
                     // A conflict's patch would undo the user's own change.
                     true => Ok(()),
                     false if patch::is_too_sparse(old, new)? => {
-                        log::warn!("not shown: the data of {}, a sparse file", escape_path(path));
+                        log::warn!("not shown: the change to {}, a sparse file", escape_path(path));
                         Ok(())
                     }
                     false => patch::write(&mut out, name, old, new),

@@ -1,8 +1,9 @@
 //! Which lines differ, in time that grows no faster than the files.
 //!
 //! Myers' algorithm, which is git's default, is slower than that where much has changed. So long files
-//! are cut at lines that each has once, and what is still long is compared through a window.
+//! are cut at runs of lines that each has once, and what is still long is compared through a window.
 
+use std::collections::HashMap;
 use std::ops::Range;
 
 use imara_diff::{Algorithm, Diff, Hunk, InternedInput, Token};
@@ -10,6 +11,10 @@ use imara_diff::{Algorithm, Diff, Hunk, InternedInput, Token};
 /// Up to this many lines of both sides together are compared at once.
 const SHORT: usize = 8192;
 const WINDOW: usize = 1024;
+/// The lines in a run. Even a file of few different lines repeats few such runs.
+const RUN: usize = 12;
+/// One run in this many is looked at, chosen by its lines.
+const SAMPLE: u64 = 16;
 
 /// Each line keeps its line end.
 pub struct Lines<'a> {
@@ -35,6 +40,15 @@ impl<'a> Lines<'a> {
         mut old: Range<usize>,
         mut new: Range<usize>,
     ) -> std::io::Result<()> {
+        if self.input.before[old.clone()] == self.input.after[new.clone()] {
+            return Ok(());
+        }
+        if old.len() + new.len() > SHORT {
+            let (before, after) = (&self.input.before[old.clone()], &self.input.after[new.clone()]);
+            let shared =
+                before.iter().rev().zip(after.iter().rev()).take_while(|(a, b)| a == b).count();
+            (old.end, new.end) = (old.end - shared, new.end - shared);
+        }
         while old.len() + new.len() > SHORT && !old.is_empty() && !new.is_empty() {
             host::cancel::check()?;
             let window = |side: &Range<usize>| side.start..side.end.min(side.start + WINDOW);
@@ -51,10 +65,8 @@ impl<'a> Lines<'a> {
             });
             self.hunks.extend(hunks);
         }
-        if !(old.is_empty() && new.is_empty()) {
-            let hunks = self.myers(old, new);
-            self.hunks.extend(hunks);
-        }
+        let hunks = self.myers(old, new);
+        self.hunks.extend(hunks);
         Ok(())
     }
 
@@ -75,21 +87,24 @@ impl<'a> Lines<'a> {
     }
 }
 
-/// The most lines that each side has once, and in the same order. Each comes with its two positions.
+/// The most runs that each side has once, and in the same order. Each comes with its two positions.
 fn anchors(input: &InternedInput<&[u8]>) -> Vec<(usize, usize)> {
     const NEVER: u32 = u32::MAX;
     const OFTEN: u32 = u32::MAX - 1;
-    let [in_old, in_new] = [&input.before, &input.after].map(|side| {
-        let mut positions = vec![NEVER; input.interner.num_tokens() as usize];
-        for (at, token) in (0..).zip(side) {
-            let position = &mut positions[token.0 as usize];
+    let mix = |sum: u64, token: &Token| {
+        (sum ^ u64::from(token.0)).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29)
+    };
+    let mut runs = HashMap::new();
+    for (side, lines) in [&input.before, &input.after].into_iter().enumerate() {
+        let sample = (0..).zip(lines.windows(RUN));
+        for (at, run) in sample.filter(|(_, run)| run.iter().fold(1, mix).is_multiple_of(SAMPLE)) {
+            let position = &mut runs.entry(run).or_insert([NEVER; 2])[side];
             *position = if *position == NEVER { at } else { OFTEN };
         }
-        positions
-    });
-    let pairs =
-        input.before.iter().map(|token| (in_old[token.0 as usize], in_new[token.0 as usize]));
-    let pairs: Vec<_> = pairs.filter(|&(old, new)| old < OFTEN && new < OFTEN).collect();
+    }
+    let pairs = runs.into_values().filter(|it| it.iter().all(|&at| at < OFTEN));
+    let mut pairs: Vec<_> = pairs.map(|[old, new]| (old, new)).collect();
+    pairs.sort_unstable();
     // For each length, the pair that ends the rising run with the lowest end.
     let (mut ends, mut previous) = (Vec::<usize>::new(), Vec::new());
     for (at, pair) in pairs.iter().enumerate() {
@@ -111,12 +126,14 @@ fn anchors(input: &InternedInput<&[u8]>) -> Vec<(usize, usize)> {
 fn the_hunks_turn_the_old_lines_into_the_new_and_are_no_larger_than_the_edits() {
     for seed in 0..24 {
         let mut rng = fastrand::Rng::with_seed(seed);
-        let (count, kinds) = ([50, 9000][seed as usize % 2], [3, 500, u32::MAX][seed as usize % 3]);
+        let (count, kinds) =
+            ([50, 15_000][seed as usize % 2], [3, 500, u32::MAX][seed as usize % 3]);
         let old: Vec<_> = (0..count).map(|_| format!("{}\n", rng.u32(..kinds))).collect();
         let (mut new, mut edited) = (old.clone(), 0);
         for _ in 0..rng.u8(..20) {
             let at = rng.usize(..=new.len());
-            let gone = at..new.len().min(at + rng.usize(..40));
+            let longest = [40, 40, 1500][rng.usize(..3)];
+            let gone = at..new.len().min(at + rng.usize(..longest));
             let added: Vec<_> =
                 (0..rng.u8(..40)).map(|_| format!("{}\n", rng.u32(..kinds))).collect();
             edited += gone.len() + added.len();

@@ -13,7 +13,7 @@ use crate::lines::Lines;
 const CONTEXT: u32 = 3;
 
 /// Git's format has no holes, and spells out each of their zeros.
-const MOST_HOLE_BYTES: u64 = 32 << 20;
+const MOST_HOLE_BYTES: u64 = 256 << 20;
 
 /// Whether the patch would be mostly the zeros of a sparse file.
 pub fn is_too_sparse(old: Option<&FileVersion>, new: Option<&FileVersion>) -> io::Result<bool> {
@@ -60,7 +60,10 @@ pub fn write(
     }
     match contents {
         Contents::Same => Ok(()),
-        Contents::Binary => binary::write(out, old, new),
+        // Without its number the error is not passed over, which would leave half a patch.
+        Contents::Binary => {
+            binary::write(out, old, new).map_err(|it| io::Error::new(it.kind(), it))
+        }
         Contents::Text(before, after) => {
             // patch(1) ends a name at a space, unless a tab follows it.
             let end = if name.contains(&b' ') { "\t" } else { "" };

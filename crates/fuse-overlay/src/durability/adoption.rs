@@ -2,7 +2,7 @@
 //! server, or of a volatile mount. They are the upper's entries with a ctime above the watermark.
 
 use std::collections::{HashMap, HashSet};
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -17,8 +17,8 @@ use super::state::State;
 use super::watermark::{Changing, Watermark};
 use crate::node::Node;
 use crate::sync::Mutex;
-use crate::sys::{Access, Errno, Filesystem, Handle, OrLog, Result, SHORTAGE, Stat};
-use crate::tree::or_pass_over;
+use crate::sys::{Access, Errno, Filesystem, Handle, OrLog, Place, Result, SHORTAGE, Stat};
+use crate::tree::{Unread, or_pass_over};
 use crate::upper::Predecessors;
 
 /// A walk waits for the disk after this many files, well before the tracker would brake writers.
@@ -36,6 +36,8 @@ pub struct InheritedBacklog {
     moved_dirs: Mutex<Option<HashMap<u64, Arc<Node>>>>,
     /// Held for a walk.
     walking: Mutex<()>,
+    /// Once the drain has begun, the time by which that has to end, if any.
+    drain: parking_lot::Mutex<Option<Option<Instant>>>,
 }
 
 impl InheritedBacklog {
@@ -53,6 +55,10 @@ impl InheritedBacklog {
         self.unadopted.load(Relaxed)
     }
 
+    pub fn begin_drain(&self, deadline: Option<Instant>) {
+        *self.drain.lock() = Some(deadline);
+    }
+
     pub fn is_orphaned(&self) -> bool {
         self.orphaned.load(Relaxed)
     }
@@ -61,34 +67,53 @@ impl InheritedBacklog {
 struct Walk<'a> {
     durability: &'a Durability,
     since: i64,
-    deadline: Option<Instant>,
     adopted: usize,
+    /// Why an entry that may be dirty could not be looked at.
+    failure: Option<Errno>,
 }
 
 impl Walk<'_> {
-    fn time_left(&self) -> Result<Duration> {
-        let left = |deadline: Instant| deadline.checked_duration_since(Instant::now());
-        self.deadline.map_or(Some(Duration::MAX), left).ok_or(Errno::TIMEDOUT)
+    fn check_time(&self) -> Result<()> {
+        match *self.durability.inherited.drain.lock() {
+            Some(Some(deadline)) if deadline < Instant::now() => Err(Errno::TIMEDOUT),
+            _ => Ok(()),
+        }
+    }
+
+    /// What we may not read, no daemon with our rights has written.
+    fn or_go_on<T>(&mut self, outcome: Result<T>, place: Place<'_>) -> Result<Option<T>> {
+        let harmless = [Errno::ACCESS, Errno::NOENT, Errno::STALE, Errno::NOTDIR, Errno::LOOP];
+        let failure = outcome.as_ref().err().copied().filter(|it| !harmless.contains(it));
+        self.failure = self.failure.or(failure);
+        or_pass_over(outcome, place)
     }
 
     fn below(&mut self, top: &Arc<Node>) -> Result<()> {
         let Durability { tree, writeback, .. } = self.durability;
-        let walked = tree.walk_upper(top, |dir, handle, entries| {
-            let stat = or_pass_over(handle.stat(), handle.place())?;
-            if stat.is_some_and(|stat| self.may_be_dirty(&stat)) {
+        let unread = tree.walk_upper(top, |dir, handle, entries| {
+            if self
+                .or_go_on(handle.stat(), handle.place())?
+                .is_some_and(|it| self.may_be_dirty(&it))
+            {
                 writeback.changed(dir.upper_id()?, || self.durability.source(dir));
                 self.pace()?;
             }
             for entry in entries.iter().filter(|entry| entry.kind.is_file()) {
-                self.time_left()?;
+                self.check_time()?;
                 let adopted = self.file(dir, handle, &entry.name);
-                if or_pass_over(adopted, handle.entry(&entry.name))? == Some(true) {
+                if self.or_go_on(adopted, handle.entry(&entry.name))? == Some(true) {
                     self.pace()?;
                 }
             }
             Ok(())
-        });
-        walked.map(drop)
+        })?;
+        for Unread { parent, name } in unread {
+            let root = tree.upper_layer()?.root.place();
+            if let Some(dir) = self.or_go_on(tree.upper_dir(&parent), root)? {
+                self.sync_without_nodes(dir, name)?;
+            }
+        }
+        Ok(())
     }
 
     fn may_be_dirty(&self, stat: &Stat) -> bool {
@@ -97,30 +122,61 @@ impl Walk<'_> {
 
     /// Returns whether the file may be dirty.
     fn file(&self, parent: &Arc<Node>, dir: &Handle, name: &OsStr) -> Result<bool> {
-        let (Durability { tree, writeback, .. }, place) = (self.durability, dir.entry(name));
-        let layer = tree.upper_layer()?;
-        let stat = layer.with_access(&[dir.place()], || place.stat())?;
+        let (tree, place) = (&self.durability.tree, dir.entry(name));
+        let stat = tree.upper_layer()?.with_access(&[dir.place()], || place.stat())?;
         if !self.may_be_dirty(&stat) {
             return Ok(false);
         }
         let track = |node: Option<Arc<Node>>| node.map_or(Ok(()), |it| self.durability.adopt(&it));
         match tree.child(parent, name).and_then(track) {
-            Err(errno) if SHORTAGE.contains(&errno) => return Err(errno),
-            // The tracker latches an error of the fsync.
-            Err(_) => {
-                let (id, file) = (tree.numbering.number(&stat), layer.open(place, Access::Read)?);
-                writeback.fsync(id, file.as_fd(), false).or_debug("sync a file that has no node");
-            }
-            Ok(()) => {}
+            Err(errno) if SHORTAGE.contains(&errno) => Err(errno),
+            Err(_) => self.sync(place, &stat).map(|()| true),
+            Ok(()) => Ok(true),
         }
-        Ok(true)
+    }
+
+    fn sync(&self, place: Place<'_>, stat: &Stat) -> Result<()> {
+        let Durability { tree, writeback, .. } = self.durability;
+        let (id, file) =
+            (tree.numbering.number(stat), tree.upper_layer()?.open(place, Access::Read)?);
+        // The tracker latches an error of the fsync.
+        writeback.fsync(id, file.as_fd(), false).or_debug("sync a file that has no node");
+        Ok(())
+    }
+
+    /// For a directory that the mount cannot show now, and may have shown before.
+    fn sync_without_nodes(&mut self, parent: Arc<Handle>, name: OsString) -> Result<()> {
+        let (layer, mut waiting) = (self.durability.tree.upper_layer()?, vec![(parent, name)]);
+        while let Some((parent, name)) = waiting.pop() {
+            self.check_time()?;
+            let place = parent.entry(&name);
+            let mut visit = || {
+                let stat = layer.with_access(&[parent.place()], || place.stat_cached())?;
+                if stat.is_dir() && stat.dev == layer.root_stat.dev {
+                    let dir = layer.open_dir(&parent, &name)?;
+                    let entries = layer.with_access(&[dir.place()], || dir.entries())?;
+                    waiting.extend(entries.into_iter().map(|entry| (dir.clone(), entry.name)));
+                } else if !stat.is_file() {
+                    return Ok(());
+                }
+                if self.may_be_dirty(&stat) { self.sync(place, &stat) } else { Ok(()) }
+            };
+            let visited = visit();
+            self.or_go_on(visited, place)?;
+        }
+        Ok(())
     }
 
     fn pace(&mut self) -> Result<()> {
         self.adopted += 1;
-        if self.adopted.is_multiple_of(FILES_AT_ONCE) {
-            // A write error stays latched for the next barrier.
-            self.durability.writeback.barrier().wait(self.time_left()?).or_debug("adopt files");
+        if self.adopted.is_multiple_of(FILES_AT_ONCE) { self.wait_for_disk() } else { Ok(()) }
+    }
+
+    /// A write error ends the wait, and stays latched for the next barrier.
+    fn wait_for_disk(&self) -> Result<()> {
+        let barrier = self.durability.writeback.barrier();
+        while barrier.wait(Duration::from_millis(20)).is_ok_and(|progress| !progress.done) {
+            self.check_time()?;
         }
         Ok(())
     }
@@ -154,14 +210,14 @@ impl Durability {
     }
 
     /// Enters in the tracker all that may be dirty.
-    pub(super) fn adopt_all(&self, deadline: Option<Instant>) -> Result<()> {
+    pub(super) fn adopt_all(&self) -> Result<()> {
         let (upper, InheritedBacklog { walking, moved_dirs, .. }) =
             (self.tree.writable()?, &self.inherited);
         let _walking = walking.lock();
         let since = self.watermark.since().filter(|_| upper.layer.filesystem != Filesystem::Memory);
         let Some(since) = since else { return Ok(()) };
         self.track_special_files(upper);
-        let mut walk = Walk { durability: self, since, deadline, adopted: 0 };
+        let mut walk = Walk { durability: self, since, adopted: 0, failure: None };
         let (mut tops, mut walked) = (vec![self.tree.root.clone()], HashSet::new());
         *moved_dirs.lock() = Some(HashMap::new());
         let mut outcome = Ok(());
@@ -172,16 +228,47 @@ impl Durability {
         }
         let late = moved_dirs.lock().take();
         drop(late);
-        outcome
+        outcome?;
+        // A barrier that fails has still saved what it can.
+        walk.failure.map_or(Ok(()), |errno| walk.wait_for_disk().and(Err(errno)))
     }
 
-    pub fn adopt_inherited(&self, deadline: Option<Instant>) -> Result<()> {
+    pub fn adopt_inherited(&self) -> Result<()> {
         let mut held = self.inherited.held.lock();
         if held.is_some() {
-            self.adopt_all(deadline)?;
+            self.adopt_all()?;
             self.inherited.unadopted.store(false, Relaxed);
             *held = None;
         }
+        Ok(())
+    }
+
+    /// Whether the watermark waits for the daemons that had the upper before this mount.
+    pub fn awaits_predecessors(&self) -> bool {
+        self.inherited.is_unadopted()
+            && !self.options.volatile
+            && self.inherited.drain.lock().is_none()
+    }
+
+    /// Lets the watermark rise if those daemons have all ended, and adopts what they have left.
+    /// The caller does not hold the pause lock.
+    pub fn settle_with_predecessors(&self) -> Result<()> {
+        let Some(session) = self.tree.writable()?.session.existing() else { return Ok(()) };
+        let Predecessors { dead, alive, .. } = Predecessors::find(&session.state_dir)?;
+        let has_left_work = !dead.is_empty();
+        drop(dead);
+        // One of them is this daemon.
+        if alive > 1 {
+            return Ok(());
+        }
+        // A rename that is under way may have taken a directory out of their reach.
+        drop(self.tree.pause());
+        if has_left_work || self.inherited.is_orphaned() {
+            return self.tree.catch_up(|| self.adopt_inherited());
+        }
+        let mut held = self.inherited.held.lock();
+        self.inherited.unadopted.store(false, Relaxed);
+        *held = None;
         Ok(())
     }
 
@@ -210,7 +297,7 @@ impl Durability {
     /// for the next mount to judge.
     pub fn retire_inherited_records(&self) {
         if let Some(records) = self.records.as_ref().filter(|records| records.has_inherited())
-            && self.adopt_inherited(None).is_ok()
+            && self.adopt_inherited().is_ok()
             && self.writeback.barrier().finish().is_ok()
             && !records.are_abandoned()
         {

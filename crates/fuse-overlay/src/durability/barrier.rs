@@ -27,16 +27,15 @@ impl Durability {
     /// Covers every change so far, those of earlier daemons on this upper too. The caller does not
     /// hold the pause lock.
     pub fn barrier(&self) -> io::Result<Barrier> {
-        let _entered = self.tree.enter();
-        self.adopt_inherited(None)?;
-        // A dormant node may have been passed through.
-        if self.options.io == IoMode::Passthrough {
-            self.tree.wake_all();
+        // A walk waits for the disk, so it keeps `refresh` and `apply` out without the pause lock.
+        if self.inherited.is_unadopted() || self.options.io == IoMode::Passthrough {
+            self.tree.catch_up(|| self.adopt_inherited())?;
         }
         self.watermark.raise_after(|| {
             if self.options.volatile && !self.tree.is_read_only() {
-                self.adopt_all(None)?;
+                self.tree.catch_up(|| self.adopt_all())?;
             }
+            let _entered = self.tree.enter();
             self.suspect_passed_through();
             sys::Result::Ok(())
         })?;
@@ -58,6 +57,7 @@ impl Durability {
     pub fn drain(&self, limit: Option<Duration>) -> std::result::Result<Drained, WriteError> {
         let (table, fds) = (&self.tree.table, &self.tree.caches.fds);
         let deadline = limit.and_then(|limit| Instant::now().checked_add(limit));
+        self.inherited.begin_drain(deadline);
         let is_memory = |layer: &DirLayer| layer.filesystem == Filesystem::Memory;
         if self.writeback.stats().dirty_bytes > 0 && !self.tree.upper_layer().is_ok_and(is_memory) {
             std::thread::sleep(limit.map_or(DRAIN_DELAY, |limit| DRAIN_DELAY.min(limit / 4)));
@@ -71,7 +71,7 @@ impl Durability {
         }
         let adopted = !self.inherited.is_orphaned()
             || self.options.volatile
-            || self.adopt_inherited(deadline).or_log("take over a backlog").is_some();
+            || self.adopt_inherited().or_log("take over a backlog").is_some();
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let drained = self.writeback.drain(left)?;
         // Otherwise the session's directory tells the next mount that there is work left.

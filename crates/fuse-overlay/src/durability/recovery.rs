@@ -16,7 +16,7 @@ use super::{Durability, Guarantee};
 use crate::lower::LowerEntry;
 use crate::node::Node;
 use crate::sys::{Access, Errno, Handle, Name, OrLog, RenameFlags, Result, ResultExt, Stat};
-use crate::tree::{Walked, or_pass_over};
+use crate::tree::or_pass_over;
 use crate::upper::{Copied, Original, Session, Slot, Staged};
 
 /// Where the incomplete files go that a rollback takes out of the upper.
@@ -57,30 +57,39 @@ impl Durability {
             let entries = session.dir.entries()?;
             let records: HashSet<_> =
                 entries.iter().filter_map(|e| RecordKind::parse(&e.name)).collect();
-            let mut outcomes = Vec::new();
+            let (mut outcomes, mut judged) = (Vec::new(), HashSet::new());
             if !records.is_empty() {
-                let (files, walked) = self.find_recorded(&records)?;
+                let (files, has_read_all) = self.find_recorded(&records)?;
                 // What could not be read may have a record, and be readable at the next mount.
-                outcomes.extend((walked == Walked::Part).then_some(Outcome::Needed));
+                outcomes.extend((!has_read_all).then_some(Outcome::Needed));
                 for names in files.into_values() {
+                    let replacement =
+                        |it: &&RecordedFile| matches!(it.pending.risk, Risk::Replacement { .. });
+                    judged.extend(names.iter().filter(replacement).map(|it| it.pending.record));
                     outcomes.push(self.recover_file(session, names)?);
                 }
             }
             if !outcomes.contains(&Outcome::Needed) {
                 session.remove().or_log("clear a dead daemon's staging files");
+                continue;
+            }
+            // These would be judged again, however their files have been moved or copied by then.
+            for name in judged.into_iter().map(|record| RecordKind::Replaced.name(record)) {
+                session.dir.remove_tree(&name).or_log("retire a record");
             }
         }
         Ok(())
     }
 
+    /// Also returns whether all of the upper could be read.
     fn find_recorded(
         &self,
         records: &HashSet<(RecordKind, u32)>,
-    ) -> Result<(HashMap<u64, Vec<RecordedFile>>, Walked)> {
+    ) -> Result<(HashMap<u64, Vec<RecordedFile>>, bool)> {
         let layer = self.tree.upper_layer()?;
         let mut by_inode = HashMap::<_, Vec<_>>::new();
         let mut has_read_all = true;
-        let walked = self.tree.walk_upper(&self.tree.root, |parent, dir, entries| {
+        let unread = self.tree.walk_upper(&self.tree.root, |parent, dir, entries| {
             for entry in entries.iter().filter(|entry| entry.kind.is_file()) {
                 let place = dir.entry(&entry.name);
                 // A file with a malformed marker is never served, and the log has named it.
@@ -102,7 +111,7 @@ impl Durability {
             }
             Ok(())
         })?;
-        Ok((by_inode, if has_read_all { walked } else { Walked::Part }))
+        Ok((by_inode, has_read_all && unread.is_empty()))
     }
 
     fn recover_file(&self, session: &Session, names: Vec<RecordedFile>) -> Result<Outcome> {

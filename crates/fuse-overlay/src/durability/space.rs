@@ -23,7 +23,7 @@ impl Durability {
         let ids = self.records.as_ref().map(|records| records.replacements()).unwrap_or_default();
         // The last server's replacements are known only by their notes.
         let inherited = self.records.as_ref().filter(|records| records.has_inherited());
-        let mut inherited = inherited.filter(|_| self.adopt_inherited(None).is_ok());
+        let mut inherited = inherited.filter(|_| self.adopt_inherited().is_ok());
         let may_be_inherited = inherited.is_some();
         let is_inherited = |node: &Arc<Node>| {
             let is_copy = |it: Pending| matches!(it.risk, Risk::Copy { .. });

@@ -11,8 +11,8 @@ mod tools;
 
 use std::os::fd::OwnedFd;
 use std::path::{Component, Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 pub(crate) use attach::Device;
@@ -152,6 +152,12 @@ impl Mount {
         let overlay = Overlay::start(options, path, saved)?;
         let (server, device, mountpoint) = start(&overlay).inspect_err(|_| overlay.abandon())?;
         overlay.begin_baseline();
+        if overlay.durability.awaits_predecessors() {
+            let (overlay, thread) = (Arc::downgrade(&overlay), std::thread::Builder::new());
+            let thread =
+                thread.name("catch-up".into()).spawn(move || outlast_predecessors(&overlay));
+            thread.or_log("wait for the upper's last daemon");
+        }
         Ok(Self::of(overlay, server, device, mountpoint, layout))
     }
 
@@ -360,6 +366,18 @@ fn serve(overlay: &Arc<Overlay>, device: &Device, at: Option<&Mountpoint>) -> Re
         .duplicate()
         .and_then(|fd| Server::start(overlay.clone(), fd, mounted, Root::Top))
         .context("cannot start serving the mount")
+}
+
+/// Until they are gone, a restart would take all that has changed since their time for dirty.
+fn outlast_predecessors(overlay: &Weak<Overlay>) {
+    loop {
+        std::thread::sleep(Duration::from_secs(1));
+        let waiting = overlay.upgrade().filter(|it| it.durability.awaits_predecessors());
+        let settle = |it: Arc<Overlay>| it.durability.settle_with_predecessors();
+        if waiting.and_then(|it| settle(it).or_log("take over a backlog")).is_none() {
+            return;
+        }
+    }
 }
 
 fn lost(error: writeback::WriteError) -> Error {

@@ -57,7 +57,7 @@ pub fn reserve_descriptors(options: &Options) {
 /// No data was lost with the last server, but nobody knows any more which is unwritten. Finding that
 /// out may take long, so it runs beside requests.
 fn catch_up(Overlay { tree, durability, .. }: &Overlay) {
-    if tree.catch_up(|| durability.adopt_inherited(None).or_log("take over a backlog")).is_some() {
+    if tree.catch_up(|| durability.adopt_inherited().or_log("take over a backlog")).is_some() {
         durability.retire_inherited_records();
     }
 }

@@ -1,5 +1,7 @@
 //! Tar headers in the POSIX format: ustar, after PAX records for what that cannot hold.
 
+use std::cmp::Reverse;
+use std::collections::HashSet;
 use std::io::{self, Write};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
@@ -86,7 +88,15 @@ pub fn write_sparse_header(
     let data_bytes: u64 = data.iter().map(|range| range.end - range.start).sum();
     let size = (map.len() as u64).next_multiple_of(BLOCK) + data_bytes;
     let stored = Attributes { size, ..attributes.clone() };
-    write_with_records(out, b"GNUSparseFile.0/data", EntryType::Regular, &stored, records)?;
+    // A reader that lacks the format must not take the map for the file.
+    let stand_in: Vec<_> = b"GNUSparseFile.0/".iter().chain(name).copied().take(100).collect();
+    write_with_records(
+        out,
+        stand_in.strip_suffix(b"/").unwrap_or(&stand_in),
+        EntryType::Regular,
+        &stored,
+        records,
+    )?;
     out.write_all(map.as_bytes())?;
     pad(out, map.len() as u64)
 }
@@ -94,14 +104,15 @@ pub fn write_sparse_header(
 /// Joins the `data` ranges that are closest to each other, until readers take their map. It also
 /// makes each but the last a whole number of blocks.
 pub fn fit_to_sparse_map(data: Vec<Range<u64>>, size: u64) -> Vec<Range<u64>> {
-    let mut gaps: Vec<_> = data.windows(2).map(|pair| pair[1].start - pair[0].end).collect();
-    gaps.sort_unstable_by(|a, b| b.cmp(a));
-    let (widest_joined, mut joined) = (gaps.get(MOST_RANGES).copied().unwrap_or(0), Vec::new());
-    for range in data {
+    let mut by_gap = Vec::from_iter(1..data.len());
+    by_gap.sort_by_key(|&at| Reverse(data[at].start - data[at - 1].end));
+    let (joining, mut joined) =
+        (HashSet::<usize>::from_iter(by_gap.into_iter().skip(MOST_RANGES)), Vec::new());
+    for (at, range) in data.into_iter().enumerate() {
         let end = range.end.next_multiple_of(BLOCK).min(size);
         let start = range.start - range.start % BLOCK;
         match joined.last_mut() {
-            Some(Range { end: last, .. }) if start <= *last + widest_joined => *last = end,
+            Some(Range { end: last, .. }) if start <= *last || joining.contains(&at) => *last = end,
             _ => joined.push(start..end),
         }
     }
@@ -151,4 +162,10 @@ pub fn pad(out: &mut dyn Write, size: u64) -> io::Result<()> {
 pub fn finish(out: &mut dyn Write) -> io::Result<()> {
     out.write_all(&[0; 2 * BLOCK as usize])?;
     out.flush()
+}
+
+#[test]
+fn a_map_that_is_too_long_loses_only_the_holes_that_it_must() {
+    let data = Vec::from_iter((0..MOST_RANGES as u64 + 3).map(|at| at << 20..(at << 20) + 4096));
+    assert_eq!(fit_to_sparse_map(data, u64::MAX).len(), MOST_RANGES + 1);
 }

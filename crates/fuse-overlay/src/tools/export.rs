@@ -17,12 +17,12 @@ use super::attributes::{Attributes, attributes};
 use super::changes::{Changed, changed_nodes};
 use super::{Change, ChangeKind, Context, archive};
 use crate::node::Node;
-use crate::sys::{FileType, Timespec};
+use crate::sys::{self, FileType, Timespec};
 use crate::tree::Tree;
 
 const BUFFER: usize = 256 << 10;
-/// A file with more is written as a sparse one, which the OCI format advises against.
-const MOST_HOLE_BYTES: u64 = 32 << 20;
+/// A file with more is written as a sparse one. The OCI format advises against those, with reason.
+const MOST_HOLE_BYTES: u64 = 256 << 20;
 
 struct Exporter<'a> {
     tree: &'a Tree,
@@ -39,6 +39,16 @@ fn cannot_write(error: io::Error) -> Error {
 
 fn bytes_in(ranges: &[Range<u64>]) -> u64 {
     ranges.iter().map(|range| range.end - range.start).sum()
+}
+
+/// `None` unless the file has large holes. Blocks that are reserved and unwritten are none.
+fn sparse_map(file: &dyn Data, size: u64) -> sys::Result<Option<Vec<Range<u64>>>> {
+    let is_hollow = |filled: u64| size.saturating_sub(filled) > MOST_HOLE_BYTES;
+    if !is_hollow(0) || !is_hollow(file.stat()?.allocated()) {
+        return Ok(None);
+    }
+    let data = Some(file.data_ranges(size)?).filter(|data| is_hollow(bytes_in(data)));
+    Ok(data.map(|data| archive::fit_to_sparse_map(data, size)))
 }
 
 fn member_name(path: &Path) -> OsString {
@@ -101,10 +111,13 @@ impl Exporter<'_> {
             }
         }
         let (kind, size) = (kind.unwrap_or(EntryType::Regular), attributes.size);
-        let holes = data.as_ref().filter(|_| size > MOST_HOLE_BYTES);
-        let sparse = holes.map(|data| data.data_ranges(size)).transpose().doing("read", path)?;
-        let sparse = sparse.filter(|data| size - bytes_in(data) > MOST_HOLE_BYTES);
-        let sparse = sparse.map(|data| archive::fit_to_sparse_map(data, size));
+        let sparse = data.as_ref().map(|data| sparse_map(&**data, size)).transpose();
+        let sparse = sparse.doing("read", path)?.flatten();
+        if sparse.is_some() {
+            log::warn!(
+                "{path:?} is stored without its holes; podman loads such a layer, and cannot save it again"
+            );
+        }
         match &sparse {
             Some(data) => {
                 archive::write_sparse_header(self.out, name.as_bytes(), &attributes, data)

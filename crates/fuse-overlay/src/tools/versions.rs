@@ -125,7 +125,9 @@ pub(super) fn compare(tree: &Tree, choices: &Choices, visit: Visitor) -> Result<
             && let Err(error) = visit(&change.path, old.as_ref(), new.as_ref())
         {
             match old.iter().chain(&new).find_map(|it| it.failure.get()) {
-                Some(&errno) if is_of_one_entry(errno) => pass_over(errno, &change.path),
+                Some(&errno) if is_of_one_entry(errno) && error.raw_os_error().is_some() => {
+                    pass_over(errno, &change.path)
+                }
                 _ => return Err(Error::io(format!("cannot compare {:?}", change.path), error)),
             }
         }

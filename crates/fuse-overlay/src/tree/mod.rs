@@ -24,7 +24,7 @@ pub use preserve::times_of;
 pub use readdir::DirEntry;
 pub use reload::{Reloaded, Stale};
 pub use resolve::{Entry, check_name};
-pub use walk::{Walked, or_pass_over};
+pub use walk::{Unread, or_pass_over};
 use writeback::Writeback;
 
 use crate::ids::Ids;

@@ -1,5 +1,6 @@
 //! Visiting everything in the upper layer.
 
+use std::ffi::OsString;
 use std::sync::Arc;
 
 use super::Tree;
@@ -21,12 +22,10 @@ pub fn or_pass_over<T>(outcome: Result<T>, place: Place<'_>) -> Result<Option<T>
     }
 }
 
-/// How much of the upper a walk has seen.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Walked {
-    All,
-    /// A directory could not be read.
-    Part,
+/// A directory that a walk could not enter: `name` in `parent`, or `parent` itself as `.`.
+pub struct Unread {
+    pub parent: Arc<Node>,
+    pub name: OsString,
 }
 
 impl Tree {
@@ -35,16 +34,16 @@ impl Tree {
         &self,
         top: &Arc<Node>,
         mut visit: impl FnMut(&Arc<Node>, &Handle, &[RawEntry]) -> Result<()>,
-    ) -> Result<Walked> {
-        let (layer, mut walked) = (self.upper_layer()?, Walked::All);
-        let mut pass_over = |dir: &Arc<Node>, name, errno| {
+    ) -> Result<Vec<Unread>> {
+        let (layer, mut unread) = (self.upper_layer()?, Vec::new());
+        let mut pass_over = |dir: &Arc<Node>, name: OsString, errno| {
             if SHORTAGE.contains(&errno) {
                 return Err(errno);
             }
             if !VANISHED.contains(&errno) {
-                let path = layer.path.join(dir.path().unwrap_or_default()).join(name);
+                let path = layer.path.join(dir.path().unwrap_or_default()).join(&name);
                 log::warn!("passing over {path:?}, which cannot be read: {errno}");
-                walked = Walked::Part;
+                unread.push(Unread { parent: dir.clone(), name });
             }
             Ok(())
         };
@@ -54,7 +53,7 @@ impl Tree {
             let (listing, handle) = match self.upper_dir(&dir).and_then(list) {
                 Ok(listed) => listed,
                 Err(errno) => {
-                    pass_over(&dir, Default::default(), errno)?;
+                    pass_over(&dir, ".".into(), errno)?;
                     continue;
                 }
             };
@@ -66,6 +65,6 @@ impl Tree {
                 }
             }
         }
-        Ok(walked)
+        Ok(unread)
     }
 }

@@ -53,6 +53,7 @@ pub struct Predecessors {
     pub since: Option<i64>,
     /// Locked by us, so that nobody else recovers them too.
     pub dead: Vec<Session>,
+    pub alive: usize,
 }
 
 impl Predecessors {
@@ -67,7 +68,10 @@ impl Predecessors {
             let since = since.unwrap_or(named);
             found.since = Some(found.since.map_or(since, |earlier| earlier.min(since)));
             // A session that cannot be opened or locked may be alive, and is left alone.
-            found.dead.extend(Session::claim(state_dir, entry.name, since).ok().flatten());
+            match Session::claim(state_dir, entry.name, since) {
+                Ok(Some(dead)) => found.dead.push(dead),
+                _ => found.alive += 1,
+            }
         }
         Ok(found)
     }

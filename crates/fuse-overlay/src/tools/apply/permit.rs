@@ -1,16 +1,18 @@
 //! Refusing, before anything changes, what this user may not do to the real tree.
 
 use std::collections::HashSet;
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use host::{Error, Result, bail};
+use layer::format::names;
 
 use crate::lower::{Lower, LowerEntry};
 use crate::node::Node;
 use crate::sys::process::{self, Owner};
 use crate::sys::{self, Errno, ResultExt, STICKY, Stat};
-use crate::tools::merge::{Action, Item, Merge, UpperEntry};
+use crate::tools::merge::{Action, Item, Merge, UpperEntry, Wanted};
 use crate::tools::selection::Take;
 use crate::tools::{Context, names_in};
 use crate::tree::Tree;
@@ -88,6 +90,15 @@ impl Permit<'_> {
             |it: &&UpperEntry| item.is_taken() || it.stat.is_file() && it.stat.may_have_holes();
         if let Some(errno) = item.upper.as_ref().filter(matters).and_then(|it| it.unreadable) {
             return Err(errno).doing("read", &item.path);
+        }
+        let is_rebuilt = item.action == Action::MakeDir
+            || item.replaced_attributes.is_some()
+            || item.action == Action::Write
+                && item.is_taken()
+                && item.upper_stat().is_some_and(|it| it.nlink > 1);
+        let is_unlisted = |it: &Wanted| it.xattrs.contains_key(OsStr::new(names::UNLISTED));
+        if is_rebuilt && item.wanted.as_ref().is_some_and(is_unlisted) {
+            return Err(Errno::TOOBIG).doing("copy", &item.path);
         }
         let renamed = item.renamed_to.map(|at| &merge.items[at]);
         let leaves =
