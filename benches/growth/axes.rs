@@ -10,6 +10,8 @@ pub struct Axis {
     pub name: &'static str,
     pub unit: &'static str,
     pub size: u64,
+    /// On tmpfs in place of ext4, whose costs would hide those of listing a directory.
+    pub is_in_memory: bool,
     pub build: fn(&mut Site),
     /// The growth of a job that reads all changes, and of one that also reads their data.
     pub changes: Growth,
@@ -33,6 +35,7 @@ const PLAIN: Axis = Axis {
     name: "",
     unit: "",
     size: 0,
+    is_in_memory: false,
     build: |_| (),
     changes: Growth::None,
     data: Growth::None,
@@ -136,10 +139,12 @@ pub const AXES: &[Axis] = &[
     Axis {
         name: "siblings",
         unit: "new directories side by side",
-        size: 1000,
+        is_in_memory: true,
+        size: 3000,
         build: |site| {
+            fs::create_dir("l/old").unwrap();
             mount_with_subjects(site);
-            make_files(site.size, |n| format!("m/new/{n}/file"));
+            make_files(site.size, |n| format!("m/old/{n}/file"));
         },
         ..MANY_CHANGES
     },
@@ -181,6 +186,7 @@ pub const AXES: &[Axis] = &[
     Axis {
         name: "layers",
         unit: "lower layers",
+        is_in_memory: false,
         size: 50,
         build: |site| {
             make_files(site.size - 1, |n| format!("{n}/place/only{n}"));

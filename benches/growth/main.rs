@@ -19,7 +19,7 @@ const FACTOR: u64 = 10;
 const NOISE: Cost = Cost { milliseconds: 25.0, mebibytes: 6.0 };
 
 fn measure(program: &Path, axis: &Axis, size: u64) -> Vec<(Job, Result<Cost, String>)> {
-    let mut site = Site::new(program, size);
+    let mut site = Site::new(program, size, axis.is_in_memory);
     (axis.build)(&mut site);
     let run = |job: Job| {
         let cost = site.measure(&job);

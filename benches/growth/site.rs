@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
-use nix::sched::{CloneFlags, unshare};
+use nix::sched::{CloneFlags, CpuSet, sched_getcpu, sched_setaffinity, unshare};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::unistd::Pid;
 
 use crate::jobs::{Job, Work};
 use crate::meter::{self, Cost, Meter};
@@ -16,11 +17,20 @@ use crate::meter::{self, Cost, Meter};
 /// In our own mount namespace, this is a tmpfs that holds the disk.
 const HOME: &str = "/mnt";
 
+/// The commands also find a mount of another namespace by its path, so each run needs its own.
+fn disk() -> String {
+    format!("disk{}", std::process::id())
+}
+
 pub fn enter_namespace() {
     unshare(CloneFlags::CLONE_NEWNS).expect("the benchmark needs root");
     let (none, private) = (None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE);
     mount(none, "/", none, private, none).unwrap();
     mount(Some("tmpfs"), HOME, Some("tmpfs"), MsFlags::empty(), none).unwrap();
+    // Waking another processor costs more than most requests, and whether that happens varies.
+    let mut one = CpuSet::new();
+    one.set(sched_getcpu().unwrap()).unwrap();
+    sched_setaffinity(Pid::from_raw(0), &one).unwrap();
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
     setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
 }
@@ -56,11 +66,14 @@ pub fn descend(top: &str, path: &Path) -> File {
 }
 
 impl Site {
-    pub fn new(program: &Path, size: u64) -> Self {
+    pub fn new(program: &Path, size: u64, is_in_memory: bool) -> Self {
         std::env::set_current_dir(HOME).unwrap();
-        sh("rm -f image; truncate -s 8G image; mkfs.ext4 -q -N 400000 image; mkdir -p disk");
-        sh("mount -o loop,noinit_itable image disk; cd disk; mkdir l u w m");
-        std::env::set_current_dir("disk").unwrap();
+        let ext4 =
+            "truncate -s 8G image; mkfs.ext4 -q -N 400000 image; mount -o noinit_itable image";
+        let mount = if is_in_memory { "mount -t tmpfs tmpfs" } else { ext4 };
+        sh(&format!("rm -f image; mkdir -p {0}; {mount} {0}", disk()));
+        std::env::set_current_dir(disk()).unwrap();
+        sh("mkdir l u w m");
         symlink(program, "t").unwrap();
         let site = Self { size, place: "place".into(), held: Vec::new(), server: None };
         site.set_lowers(&["l".into()]);
@@ -116,6 +129,6 @@ impl Drop for Site {
             sh("./t unmount --wait m");
         }
         std::env::set_current_dir(HOME).unwrap();
-        umount2("disk", MntFlags::MNT_DETACH).unwrap();
+        umount2(&*disk(), MntFlags::MNT_DETACH).unwrap();
     }
 }

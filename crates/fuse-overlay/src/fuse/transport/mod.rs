@@ -56,6 +56,8 @@ impl Transport {
     }
 
     /// Runs `handler` for a request that this thread has read. Returns when it should read again.
+    // Inlined, all handlers would share one frame, whose 50 KiB each thread touches.
+    #[inline(never)]
     pub fn serve(&self, request: &str, handler: impl FnOnce()) {
         self.readers.take_up_request();
         // fuser answers EIO for a reply that is dropped, and the thread must live to read again.
