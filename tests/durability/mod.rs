@@ -51,11 +51,11 @@ fn large() -> String {
 }
 
 #[track_caller]
-fn barrier(f: &Fixture) {
+pub fn barrier(f: &Fixture) {
     succeed(tricklefs().arg("sync").arg(&f.mountpoint));
 }
 
 #[track_caller]
-fn figure(f: &Fixture, name: &str) -> u64 {
+pub fn figure(f: &Fixture, name: &str) -> u64 {
     f.status()[name].as_u64().unwrap_or_else(|| panic!("status has no number {name}"))
 }

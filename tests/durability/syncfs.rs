@@ -7,7 +7,7 @@ use std::process::Command;
 use rustix::fs::{FallocateFlags, OFlags, fallocate, syncfs};
 
 use super::disk::Disk;
-use super::write_errors::break_blocks_of;
+use super::write_errors::{break_blocks_of, failing_disk};
 use super::{NO_FLUSHING, barrier, figure, large, new};
 use crate::harness::*;
 use crate::run::{image, run, started};
@@ -48,12 +48,6 @@ fn it_covers_mappings_and_an_unmount_still_waits_for_nothing() {
         succeed(tricklefs().args(["tune", "--all", "flush_rate=off"]));
         eventually("the drain is over", || daemons().is_empty());
     });
-}
-
-fn failing_disk(f: &mut Fixture) -> Disk {
-    let backing = f.root.join("backing");
-    mount_tmpfs(&backing, "size=68m");
-    Disk::new(Storage::Ext4, backing.join("disk"), 64, f)
 }
 
 #[test]

@@ -10,6 +10,12 @@ use super::disk::{Disk, xfs_io};
 use super::{barrier, figure, new};
 use crate::harness::*;
 
+pub fn failing_disk(f: &mut Fixture) -> Disk {
+    let backing = f.root.join("backing");
+    mount_tmpfs(&backing, "size=68m");
+    Disk::new(Storage::Ext4, backing.join("disk"), 64, f)
+}
+
 /// Makes the blocks of one upper file fail, and no others: they become a hole in an image on a full filesystem.
 pub fn break_blocks_of(file: &Path, disk: &Disk, backing: &Path) {
     let image = open(disk.image(), OFlags::WRONLY);
@@ -27,8 +33,7 @@ pub fn break_blocks_of(file: &Path, disk: &Disk, backing: &Path) {
 fn a_background_error_reaches_fsync_the_barriers_status_and_the_log() {
     Sandbox::new().run(|f| {
         let (backing, log) = (f.root.join("backing"), f.root.join("log"));
-        mount_tmpfs(&backing, "size=68m");
-        let disk = Disk::new(Storage::Ext4, backing.join("disk"), 64, f);
+        let disk = failing_disk(f);
         f.lower(&["unharmed=old"]);
         f.option(&format!("flush_age=0,log_file={}", log.display()));
         f.mount();
@@ -72,8 +77,7 @@ fn a_background_error_reaches_fsync_the_barriers_status_and_the_log() {
 fn apply_is_refused_only_while_a_damaged_file_remains() {
     Sandbox::new().run(|f| {
         let backing = f.root.join("backing");
-        mount_tmpfs(&backing, "size=68m");
-        let disk = Disk::new(Storage::Ext4, backing.join("disk"), 64, f);
+        let disk = failing_disk(f);
         let lower = f.lower(&[]);
         f.mount();
         f.allow_lower_changes();

@@ -3,8 +3,8 @@
 use std::io::Read;
 use std::process::Stdio;
 
-use super::on_mount;
 use crate::harness::*;
+use crate::tools::live;
 
 #[test]
 fn the_daemon_waits_for_a_pager_without_a_time_limit_and_the_mount_does_not() {
@@ -12,14 +12,13 @@ fn the_daemon_waits_for_a_pager_without_a_time_limit_and_the_mount_does_not() {
         f.lower(&[]);
         f.mount();
         write("file", "line\n".repeat(400_000));
-        let whole = succeed(&mut on_mount(f, &["diff", "--patch"]));
+        let whole = succeed(&mut live(f, &["diff", "--patch"]));
         let timeouts = counting(f.daemon(), "setsockopt", || {
-            let mut diff =
-                on_mount(f, &["diff", "--patch"]).stdout(Stdio::piped()).spawn().unwrap();
+            let mut diff = live(f, &["diff", "--patch"]).stdout(Stdio::piped()).spawn().unwrap();
             let (mut pager, mut patch) = (diff.stdout.take().unwrap(), vec![0]);
             pager.read_exact(&mut patch).unwrap();
             write("other", "");
-            succeed(&mut on_mount(f, &["refresh"]));
+            succeed(&mut live(f, &["refresh"]));
             pager.read_to_end(&mut patch).unwrap();
             assert!(diff.wait().unwrap().success() && patch == whole.as_bytes());
         });
@@ -42,7 +41,7 @@ fn a_review_ends_when_its_client_has_gone() {
         assert!(!has_it_open());
         // Comparing the two versions would then take longer than the test may.
         injecting(f.daemon(), "pread64:delay_exit=500ms", || {
-            let mut diff = on_mount(f, &["diff", "--stat"]).spawn().unwrap();
+            let mut diff = live(f, &["diff", "--stat"]).spawn().unwrap();
             eventually("the review has begun", has_it_open);
             diff.kill().unwrap();
             diff.wait().unwrap();

@@ -5,8 +5,9 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::process::Command;
 
-use super::{on_mount, says};
+use super::says;
 use crate::harness::*;
+use crate::tools::live;
 
 const TIB: u64 = 1 << 40;
 
@@ -36,9 +37,9 @@ fn a_review_reads_no_hole() {
         f.mount();
         f.allow_lower_changes();
         sh("chmod +x chmodded; echo new >text; echo new 1<>written");
-        let (table, _) = says(&mut on_mount(f, &["diff", "--stat"]), 0);
+        let (table, _) = says(&mut live(f, &["diff", "--stat"]), 0);
         assert!(table.contains("chmodded | 0\n") && table.contains("written  | Bin"), "{table}");
-        let (patch, left_out) = says(&mut on_mount(f, &["diff", "--patch"]), 0);
+        let (patch, left_out) = says(&mut live(f, &["diff", "--patch"]), 0);
         assert!(
             patch.contains("new mode 100755")
                 && patch.contains("+new")
@@ -64,7 +65,7 @@ fn an_export_leaves_large_holes_out() {
             write_sparse(f.upper.join(name(number)), *size, data);
         }
         f.mount();
-        succeed(&mut on_mount(f, &["export", "--output", "layer.tar"]));
+        succeed(&mut live(f, &["export", "--output", "layer.tar"]));
         assert!(stat(f.root.join("layer.tar")).len() < MIB);
         let (unpacked, image) = (f.root.join("unpacked"), f.root.join("image"));
         [&unpacked, &image].into_iter().for_each(mkdir);

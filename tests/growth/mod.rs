@@ -11,12 +11,6 @@ use rustix::fs::OFlags;
 
 use crate::harness::*;
 
-fn on_mount(f: &Fixture, arguments: &[&str]) -> Command {
-    let mut command = tricklefs();
-    command.args(arguments).arg(&f.mountpoint).current_dir(&f.root);
-    command
-}
-
 /// Its stdout and its stderr.
 #[track_caller]
 fn says(command: &mut Command, status: i32) -> (String, String) {

@@ -4,8 +4,9 @@ use std::path::Path;
 
 use rustix::process::Signal;
 
-use super::{on_mount, says};
+use super::says;
 use crate::harness::*;
+use crate::tools::{live, unmounted};
 
 fn xattr_name(number: u32) -> String {
     format!("user.{number:0240}")
@@ -21,12 +22,6 @@ fn on_xfs(body: impl FnOnce(&mut Fixture)) {
     Sandbox::new().user(User::Root).storage(Storage::Xfs).option("flush_age=1h").run(body);
 }
 
-fn unmounted(f: &Fixture, arguments: &[&str]) -> std::process::Command {
-    let mut command = tricklefs();
-    command.args(arguments).arg("-o").arg(f.option_string()).current_dir(&f.root);
-    command
-}
-
 #[test]
 fn markers_are_found_among_xattrs_too_many_to_list() {
     on_xfs(|f| {
@@ -40,7 +35,7 @@ fn markers_are_found_among_xattrs_too_many_to_list() {
         f.signal_daemon(Signal::KILL);
         f.bury_daemon();
         f.mount();
-        succeed(&mut on_mount(f, &["sync"]));
+        succeed(&mut live(f, &["sync"]));
         assert_eq!(
             (list("emptied").len(), read("moved/kept"), read("file")),
             (0, "2".into(), "4".into())
@@ -61,21 +56,21 @@ fn the_tools_show_such_a_file_and_lose_none_of_its_xattrs() {
         f.allow_lower_changes();
         sh("echo 2 >odd; ln odd twin; echo 3 >plain");
         add_many_xattrs("odd");
-        assert_eq!(says(&mut on_mount(f, &["diff"]), 0).0, "A /odd\nA /plain\nA /twin\n");
-        let (_, said) = says(&mut on_mount(f, &["export", "--output", "layer.tar"]), 0);
+        assert_eq!(says(&mut live(f, &["diff"]), 0).0, "A /odd\nA /plain\nA /twin\n");
+        let (_, said) = says(&mut live(f, &["export", "--output", "layer.tar"]), 0);
         assert!(said.contains("\"/odd\" are too many to list"), "{said}");
         // A file with two names would have to be copied.
-        let (_, said) = says(&mut on_mount(f, &["apply"]), 1);
+        let (_, said) = says(&mut live(f, &["apply"]), 1);
         assert!(said.contains("\"/odd\"") && said.contains("too many to list"), "{said}");
-        succeed(on_mount(f, &["apply"]).arg("/plain"));
+        succeed(live(f, &["apply"]).arg("/plain"));
         assert_eq!(list(&lower), ["kept", "plain"]);
         remove("twin");
-        succeed(&mut on_mount(f, &["apply"]));
+        succeed(&mut live(f, &["apply"]));
         assert_eq!(xattr(lower.join("odd"), &xattr_name(299)), b"v");
         fails(Errno::TOOBIG, try_append("odd", "more"));
         assert_eq!(read("odd"), "2\n");
         remove("odd");
-        succeed(&mut on_mount(f, &["apply"]));
+        succeed(&mut live(f, &["apply"]));
         assert_eq!(list(&lower), ["kept", "plain"]);
     });
 }
@@ -92,12 +87,12 @@ fn a_file_with_a_malformed_marker_is_named_and_holds_up_no_other() {
         );
         f.mount();
         f.allow_lower_changes();
-        let (changes, said) = says(&mut on_mount(f, &["diff"]), 0);
+        let (changes, said) = says(&mut live(f, &["diff"]), 0);
         assert_eq!(changes, "C /dir\nA /dir/odd\nA /dir/plain\n");
         assert!(said.contains("cannot read \"/dir/odd\""), "{said}");
-        assert!(says(&mut on_mount(f, &["diff", "--patch"]), 0).0.contains("+3"));
-        assert!(says(&mut on_mount(f, &["apply"]), 1).1.contains("cannot read \"/dir/odd\""));
-        succeed(&mut on_mount(f, &["apply", "--exclude", "odd"]));
+        assert!(says(&mut live(f, &["diff", "--patch"]), 0).0.contains("+3"));
+        assert!(says(&mut live(f, &["apply"]), 1).1.contains("cannot read \"/dir/odd\""));
+        succeed(&mut live(f, &["apply", "--exclude", "odd"]));
         assert_eq!(
             [list(lower.join("dir")).join(" "), list(f.upper.join("dir")).join(" ")],
             ["kept plain", "odd"]

@@ -5,14 +5,12 @@ use std::time::{Duration, SystemTime};
 
 use rustix::process::Signal;
 
+use crate::durability::{barrier, figure};
 use crate::harness::*;
-
-fn sync(f: &Fixture) {
-    succeed(tricklefs().arg("sync").arg(&f.mountpoint));
-}
+use crate::tools::live;
 
 fn dirty(f: &Fixture) -> u64 {
-    f.status()["dirty_inodes"].as_u64().unwrap()
+    figure(f, "dirty_inodes")
 }
 
 fn write_files(prefix: &str, count: u32) {
@@ -39,7 +37,7 @@ fn a_successor_adopts_only_what_came_after_a_barrier_or_a_drained_backlog() {
         f.lower(&["dir/"]);
         f.mount();
         write_files("dir/synced", 100);
-        sync(f);
+        barrier(f);
         assert_eq!(adopted_after(f, Fixture::upgrade), 0);
         write_files("dir/drained", 100);
         succeed(tricklefs().arg("tune").arg(&f.mountpoint).arg("flush_age=0"));
@@ -68,12 +66,12 @@ fn a_barrier_raises_the_watermark_of_any_mount_and_for_the_next_one() {
         });
         await_later_watermark("old99");
         for f in &mut mounts {
-            sync(f);
+            barrier(f);
             write(f.mountpoint.join("new"), "data");
             f.signal_daemon(Signal::KILL);
             f.bury_daemon();
             f.mount();
-            let synced = counting(f.daemon(), "fsync", || sync(f));
+            let synced = counting(f.daemon(), "fsync", || barrier(f));
             assert!((2..10).contains(&synced), "{synced} fsyncs with {}", f.option_string());
             f.unmount();
         }
@@ -86,10 +84,10 @@ fn a_write_error_keeps_the_watermark_down() {
         f.lower(&[]);
         f.mount();
         write_files("file", 3);
-        let barrier = || tricklefs().arg("sync").arg(&f.mountpoint).output().unwrap();
-        assert!(!injecting(f.daemon(), "fsync:error=EIO", barrier).status.success());
+        let try_barrier = || live(f, &["sync"]).output().unwrap();
+        assert!(!injecting(f.daemon(), "fsync:error=EIO", try_barrier).status.success());
         assert_eq!(adopted_after(f, Fixture::upgrade), 5);
-        let said = tricklefs().arg("sync").arg(&f.mountpoint).output().unwrap().stderr;
+        let said = live(f, &["sync"]).output().unwrap().stderr;
         assert!(String::from_utf8_lossy(&said).contains("writing \"/"), "{said:?}");
     });
 }
@@ -122,10 +120,10 @@ fn a_barrier_covers_a_directory_that_the_mount_cannot_show_or_else_fails() {
             f.mount();
             populate(&f.upper, &["odd/deeper/file=data"]);
             set_xattr(f.upper.join("odd"), "trusted.overlay.redirect", "/..");
-            let barrier = || tricklefs().arg("sync").arg(&f.mountpoint).output().unwrap();
-            assert!(!injecting(f.daemon(), "getdents64:error=EIO", barrier).status.success());
+            let try_barrier = || live(f, &["sync"]).output().unwrap();
+            assert!(!injecting(f.daemon(), "getdents64:error=EIO", try_barrier).status.success());
             // The root, the three entries below it, and our directory in the workdir.
-            assert_eq!(counting(f.daemon(), "fsync", || sync(f)), 5);
+            assert_eq!(counting(f.daemon(), "fsync", || barrier(f)), 5);
         },
     );
 }

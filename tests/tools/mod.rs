@@ -59,14 +59,14 @@ fn mount_and_work(f: &mut Fixture) {
 }
 
 /// A command on the live mount.
-fn live(f: &Fixture, arguments: &[&str]) -> Command {
+pub fn live(f: &Fixture, arguments: &[&str]) -> Command {
     let mut command = tricklefs();
     command.args(arguments).arg(&f.mountpoint).current_dir(&f.root);
     command
 }
 
 /// A command on the layers.
-fn unmounted(f: &Fixture, arguments: &[&str]) -> Command {
+pub fn unmounted(f: &Fixture, arguments: &[&str]) -> Command {
     let mut command = tricklefs();
     command.args(arguments).arg("-o").arg(f.option_string()).current_dir(&f.root);
     command

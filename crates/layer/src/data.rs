@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use host::fs::{Handle, Result, SeekFrom, Stat, data_ranges};
+use host::fs::{Handle, Result, SeekFrom, Stat, bytes_in, data_ranges};
 
 /// Hashes are stored, so this never changes.
 const HASHED_PIECE: usize = 64 << 10;
@@ -35,7 +35,7 @@ pub trait Data: Send + Sync {
 
     /// How many of the first `size` bytes are not holes.
     fn data_bytes(&self, size: u64) -> Result<u64> {
-        Ok(self.data_ranges(size)?.iter().map(|range| range.end - range.start).sum())
+        Ok(bytes_in(&self.data_ranges(size)?))
     }
 
     /// The [`hash`] of the first `size` bytes.

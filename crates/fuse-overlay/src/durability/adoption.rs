@@ -62,6 +62,17 @@ impl InheritedBacklog {
     pub fn is_orphaned(&self) -> bool {
         self.orphaned.load(Relaxed)
     }
+
+    /// Lets the watermark rise once `adopt` has succeeded.
+    fn release_after(&self, adopt: impl FnOnce() -> Result<()>) -> Result<()> {
+        let mut held = self.held.lock();
+        if held.is_some() {
+            adopt()?;
+            self.unadopted.store(false, Relaxed);
+            *held = None;
+        }
+        Ok(())
+    }
 }
 
 struct Walk<'a> {
@@ -234,13 +245,7 @@ impl Durability {
     }
 
     pub fn adopt_inherited(&self) -> Result<()> {
-        let mut held = self.inherited.held.lock();
-        if held.is_some() {
-            self.adopt_all()?;
-            self.inherited.unadopted.store(false, Relaxed);
-            *held = None;
-        }
-        Ok(())
+        self.inherited.release_after(|| self.adopt_all())
     }
 
     /// Whether the watermark waits for the daemons that had the upper before this mount.
@@ -266,10 +271,7 @@ impl Durability {
         if has_left_work || self.inherited.is_orphaned() {
             return self.tree.catch_up(|| self.adopt_inherited());
         }
-        let mut held = self.inherited.held.lock();
-        self.inherited.unadopted.store(false, Relaxed);
-        *held = None;
-        Ok(())
+        self.inherited.release_after(|| Ok(()))
     }
 
     pub(super) fn pending(&self, node: &Arc<Node>) -> Result<Option<Pending>> {

@@ -13,7 +13,7 @@ use layer::format::{Pending, Risk, time_key};
 use super::records::{AwaitingData, RecordRef};
 use super::{Durability, Guarantee};
 use crate::node::{Node, UpperFile};
-use crate::sys::{Result, Stat};
+use crate::sys::{Result, Stat, bytes_in};
 use crate::upper::TempFile;
 
 /// What is to become of a copy's data.
@@ -71,14 +71,10 @@ impl CopyGuard<'_> {
             return Ok(None);
         }
         self.data = temp.handle.data_ranges(self.stat.size)?;
-        let risk = Risk::Copy { data_bytes: Some(self.data_bytes()) };
+        let risk = Risk::Copy { data_bytes: Some(bytes_in(&self.data)) };
         let record = self.durability.records()?.for_copy(tree.numbering.number(&temp.stat))?;
         let (size, mtimes) = (self.stat.size, [time_key(self.stat.mtime); 2]);
         Ok(Some(Pending { record: self.record.insert(record).id, size, mtimes, risk }))
-    }
-
-    fn data_bytes(&self) -> u64 {
-        self.data.iter().map(|range| range.end - range.start).sum()
     }
 
     /// The copy cannot have a note, so a record is no use to it.
@@ -105,7 +101,7 @@ impl CopyGuard<'_> {
         let Some(record) = self.record.take() else { return Ok(()) };
         let Self { durability, node, .. } = self;
         self.data.iter().for_each(|range| durability.track_data(node, range.clone()));
-        durability.unthrottled_bytes.fetch_add(self.data_bytes(), Relaxed);
+        durability.unthrottled_bytes.fetch_add(bytes_in(&self.data), Relaxed);
         let (id, awaiting) = (node.upper_id()?, AwaitingData::new(record));
         let retire = || awaiting.durable().into_iter().for_each(RecordRef::close);
         durability.writeback.when_durable(id, Box::new(retire));

@@ -41,7 +41,7 @@ impl Time {
 }
 
 #[derive(Clone, Copy)]
-pub struct Round {
+struct Round {
     since: i64,
     /// The counts of [`State`] when the round began.
     ended: u64,

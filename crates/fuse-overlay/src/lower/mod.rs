@@ -31,7 +31,7 @@ use crate::sys::{Result, Stat};
 
 /// The memory that the cached listings of each kind may take together, those in use aside.
 const LISTING_BYTES: usize = 32 << 20;
-/// For each byte of a listing. That is 30 to 100 times what it takes to make.
+/// For each byte of a listing, since a larger one takes longer to make again.
 const LISTING_GRACE: Duration = Duration::from_micros(1);
 
 /// The bounded caches of one mount.

@@ -10,7 +10,7 @@ use writeback::FileId;
 use super::meter::Meter;
 use super::{FORGET_PATIENCE, POLL, Quota, State, Usage};
 use crate::node::Node;
-use crate::sys::{Errno, FileType, Handle, Result, Stat};
+use crate::sys::{Errno, FileType, Handle, Result, Stat, bytes_in};
 
 /// Dropping it measures the file again, and gives back what was reserved. Whoever makes or drops
 /// one holds no state of a node.
@@ -151,8 +151,7 @@ impl Change<'_> {
         }
         // Blocks that the file has already can be written to even past the cap.
         let uncharged = meter.uncharged(file, blocks)?;
-        let needed = uncharged.iter().map(|gap| gap.end - gap.start).sum();
-        let mut left = self.reserve_up_to(Usage::new(needed, 0)).bytes as u64;
+        let mut left = self.reserve_up_to(Usage::new(bytes_in(&uncharged), 0)).bytes as u64;
         for gap in uncharged {
             let Some(rest) = left.checked_sub(gap.end - gap.start) else {
                 let end = gap.start + left - left % meter.block();

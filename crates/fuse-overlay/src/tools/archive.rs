@@ -10,7 +10,7 @@ use rustix::fs::{major, minor};
 use tar::{EntryType, Header};
 
 use super::attributes::Attributes;
-use crate::sys::Timespec;
+use crate::sys::{Timespec, bytes_in};
 
 const BLOCK: u64 = 512;
 const LARGEST_ID: u64 = 0o7777777;
@@ -85,8 +85,7 @@ pub fn write_sparse_header(
     records.add(b"GNU.sparse.minor", b"0");
     records.add(b"GNU.sparse.name", name);
     records.add(b"GNU.sparse.realsize", size.to_string().as_bytes());
-    let data_bytes: u64 = data.iter().map(|range| range.end - range.start).sum();
-    let size = (map.len() as u64).next_multiple_of(BLOCK) + data_bytes;
+    let size = (map.len() as u64).next_multiple_of(BLOCK) + bytes_in(data);
     let stored = Attributes { size, ..attributes.clone() };
     // A reader that lacks the format must not take the map for the file.
     let stand_in: Vec<_> = b"GNUSparseFile.0/".iter().chain(name).copied().take(100).collect();

@@ -13,7 +13,7 @@ use super::unfollowed::refuse_unfollowed_redirect;
 use super::{Context, has_unlinked_names, is_of_one_entry, names_in, no_upper, upper_names};
 use crate::lower::{LowerEntry, Stack};
 use crate::node::Node;
-use crate::sys::{self, Errno, ResultExt};
+use crate::sys::{self, Errno, ResultExt, VANISHED};
 use crate::tree::{Entry, Tree};
 
 /// One entry that differs between the merged tree and the lower layers alone.
@@ -82,9 +82,6 @@ fn is_same_directory(a: &Stack, b: &Stack) -> sys::Result<bool> {
     Ok(a.redirect() == b.redirect() && (a.redirect().is_some() || identity(a)? == identity(b)?))
 }
 
-/// On a live mount, entries come and go while we look.
-const VANISHED: [Errno; 2] = [Errno::NOENT, Errno::STALE];
-
 /// The change to one name, its node, and the lower entry of that name.
 type Outcome = (Option<ChangeKind>, Option<Arc<Node>>, Option<LowerEntry>);
 
@@ -97,8 +94,8 @@ pub fn changes(tree: &Tree) -> Result<Vec<Change>> {
 
 /// In no order. The lower layers are read anew, whatever the mount has cached of them.
 ///
-/// `unchanged` is from a merge, which has refused the directories that cannot be read, and knows which entries
-/// differ only because the lower layers have changed.
+/// `unchanged` is from a merge, which has refused the directories that cannot be read, and knows
+/// which entries differ only because the lower layers have changed.
 pub fn changed_nodes(tree: &Tree, unchanged: Option<&HashSet<PathBuf>>) -> Result<Vec<Changed>> {
     tree.upper_layer().map_err(|_| no_upper())?;
     let root = Path::new("/");
@@ -114,7 +111,7 @@ pub fn changed_nodes(tree: &Tree, unchanged: Option<&HashSet<PathBuf>>) -> Resul
             refuse_unfollowed_redirect(tree, &visit.dir, &dir_path)?;
         }
         let names = candidates(tree, &visit, everywhere, unchanged.is_some());
-        for name in names.unless(&VANISHED).doing("list", &dir_path)?.unwrap_or_default() {
+        for name in names.unless(VANISHED).doing("list", &dir_path)?.unwrap_or_default() {
             let path = dir_path.join(&name);
             let mut outcome = compare(tree, &visit, &name);
             let unreadable = outcome.as_ref().err().copied();
@@ -124,7 +121,7 @@ pub fn changed_nodes(tree: &Tree, unchanged: Option<&HashSet<PathBuf>>) -> Resul
                 let kind = if is_new { ChangeKind::Added } else { ChangeKind::Changed };
                 outcome = Ok((Some(kind), None, None));
             }
-            let Some((kind, node, before)) = outcome.unless(&VANISHED).doing("read", &path)? else {
+            let Some((kind, node, before)) = outcome.unless(VANISHED).doing("read", &path)? else {
                 continue;
             };
             let kind = kind.filter(|_| !unchanged.is_some_and(|paths| paths.contains(&path)));

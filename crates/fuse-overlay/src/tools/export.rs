@@ -17,7 +17,7 @@ use super::attributes::{Attributes, attributes};
 use super::changes::{Changed, changed_nodes};
 use super::{Change, ChangeKind, Context, archive};
 use crate::node::Node;
-use crate::sys::{self, FileType, Timespec};
+use crate::sys::{self, FileType, Timespec, bytes_in};
 use crate::tree::Tree;
 
 const BUFFER: usize = 256 << 10;
@@ -35,10 +35,6 @@ struct Exporter<'a> {
 
 fn cannot_write(error: io::Error) -> Error {
     Error::io("cannot write the layer", error)
-}
-
-fn bytes_in(ranges: &[Range<u64>]) -> u64 {
-    ranges.iter().map(|range| range.end - range.start).sum()
 }
 
 /// `None` unless the file has large holes. Blocks that are reserved and unwritten are none.

@@ -5,15 +5,12 @@ use std::sync::Arc;
 
 use super::Tree;
 use crate::node::Node;
-use crate::sys::{Errno, Handle, Place, RawEntry, Result, ResultExt, SHORTAGE};
-
-/// On a live mount, entries come and go during a walk.
-const VANISHED: [Errno; 2] = [Errno::NOENT, Errno::STALE];
+use crate::sys::{Handle, Place, RawEntry, Result, ResultExt, SHORTAGE, VANISHED};
 
 /// `None` for an entry that has vanished, or that cannot be read and is then named in the log. Only a
 /// shortage, which would fail the next entry too, ends a walk.
 pub fn or_pass_over<T>(outcome: Result<T>, place: Place<'_>) -> Result<Option<T>> {
-    match outcome.unless(&VANISHED) {
+    match outcome.unless(VANISHED) {
         Err(errno) if !SHORTAGE.contains(&errno) => {
             log::warn!("passing over {:?}, which cannot be read: {errno}", place.describe());
             Ok(None)

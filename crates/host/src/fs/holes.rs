@@ -27,3 +27,8 @@ pub fn data_ranges(
         Some(range)
     })
 }
+
+/// The sum of the lengths.
+pub fn bytes_in(ranges: &[Range<u64>]) -> u64 {
+    ranges.iter().map(|range| range.end - range.start).sum()
+}

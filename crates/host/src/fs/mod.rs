@@ -19,7 +19,7 @@ pub use entries::{RawEntry, remove_tree};
 pub use filesystem::Filesystem;
 pub use flags::InodeFlags;
 pub use handle::{Access, Handle, Place};
-pub use holes::data_ranges;
+pub use holes::{bytes_in, data_ranges};
 pub use read_only::ReadOnlyMounts;
 pub use rustix::fs::{FileType, RenameFlags, SeekFrom, StatVfs, Timespec, XattrFlags};
 pub use rustix::io::Errno;
@@ -42,6 +42,8 @@ pub const NO_ROOM: &[Errno] = &[Errno::NOSPC, Errno::DQUOT];
 /// The errors of a machine that is short of memory or descriptors for the moment.
 pub const SHORTAGE: &[Errno] =
     &[Errno::NOMEM, Errno::MFILE, Errno::NFILE, Errno::AGAIN, Errno::NOBUFS];
+/// The errors of an entry that was removed after its directory was listed.
+pub const VANISHED: &[Errno] = &[Errno::NOENT, Errno::STALE];
 /// The errors of a path that no longer leads to what it did.
 pub const GONE: &[Errno] = &[Errno::NOENT, Errno::NOTDIR, Errno::LOOP];
 

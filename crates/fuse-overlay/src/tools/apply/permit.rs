@@ -82,24 +82,30 @@ fn check_copyable(tree: &Tree, path: &Path) -> Result<()> {
     Ok(())
 }
 
+/// Refuses an entry whose markers or xattrs the apply needs and cannot have.
+fn check_readable(item: &Item) -> Result<()> {
+    // A file without data may borrow that of any real file, which has to stay then.
+    let matters =
+        |it: &&UpperEntry| item.is_taken() || it.stat.is_file() && it.stat.may_have_holes();
+    if let Some(errno) = item.upper.as_ref().filter(matters).and_then(|it| it.unreadable) {
+        return Err(errno).doing("read", &item.path);
+    }
+    let is_rebuilt = item.action == Action::MakeDir
+        || item.replaced_attributes.is_some()
+        || item.action == Action::Write
+            && item.is_taken()
+            && item.upper_stat().is_some_and(|it| it.nlink > 1);
+    let is_unlisted = |it: &Wanted| it.xattrs.contains_key(OsStr::new(names::UNLISTED));
+    if is_rebuilt && item.wanted.as_ref().is_some_and(is_unlisted) {
+        return Err(Errno::TOOBIG).doing("copy", &item.path);
+    }
+    Ok(())
+}
+
 impl Permit<'_> {
     fn item(&mut self, at: usize, item: &Item, to_flatten: &HashSet<PathBuf>) -> Result<()> {
+        check_readable(item)?;
         let (merge, real) = (self.merge, item.real_in_top());
-        // A file without data may borrow that of any real file, which has to stay then.
-        let matters =
-            |it: &&UpperEntry| item.is_taken() || it.stat.is_file() && it.stat.may_have_holes();
-        if let Some(errno) = item.upper.as_ref().filter(matters).and_then(|it| it.unreadable) {
-            return Err(errno).doing("read", &item.path);
-        }
-        let is_rebuilt = item.action == Action::MakeDir
-            || item.replaced_attributes.is_some()
-            || item.action == Action::Write
-                && item.is_taken()
-                && item.upper_stat().is_some_and(|it| it.nlink > 1);
-        let is_unlisted = |it: &Wanted| it.xattrs.contains_key(OsStr::new(names::UNLISTED));
-        if is_rebuilt && item.wanted.as_ref().is_some_and(is_unlisted) {
-            return Err(Errno::TOOBIG).doing("copy", &item.path);
-        }
         let renamed = item.renamed_to.map(|at| &merge.items[at]);
         let leaves =
             item.take == Take::Whole && !item.is_dir() && (item.is_changed || renamed.is_some());
