@@ -111,7 +111,7 @@ impl Exporter<'_> {
         let sparse = sparse.doing("read", path)?.flatten();
         if sparse.is_some() {
             log::warn!(
-                "{path:?} is stored without its holes; podman loads such a layer, and cannot save it again"
+                "{path:?} is stored without its holes; podman imports such a layer, and cannot save it again"
             );
         }
         match &sparse {
