@@ -53,6 +53,11 @@ impl Layer {
         self.temporary_modes.lock.lock()
     }
 
+    /// How often modes have been widened and put back, which moves ctimes.
+    pub fn widenings(&self) -> u64 {
+        self.temporary_modes.ended.load(SeqCst)
+    }
+
     /// Runs `read` so that it sees no temporary mode of another thread.
     pub(crate) fn with_true_modes<T>(&self, read: impl Fn() -> T) -> T {
         let ended = self.temporary_modes.ended.load(SeqCst);

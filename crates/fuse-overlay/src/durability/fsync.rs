@@ -34,7 +34,7 @@ impl Durability {
         if !node.is_file() || self.guarantee() == Guarantee::Volatile {
             return Ok(());
         }
-        let file = self.tree.upper_file(node, Access::Read)?;
+        let file = self.tree.open_and_keep(node, Access::Read)?;
         self.write_first(node.upper_id()?, &file, 0..file.stat()?.size)
     }
 
@@ -184,7 +184,7 @@ impl Durability {
     pub(super) fn fsync_alone(&self, node: &Node, data_only: bool) -> Result<()> {
         let file = match node.is_dir() {
             true => self.tree.readable_dir(node)?,
-            false if node.is_file() => self.tree.upper_file(node, Access::Read)?,
+            false if node.is_file() => self.tree.open_and_keep(node, Access::Read)?,
             false => return Err(Errno::INVAL),
         };
         let synced = self.writeback.fsync(node.upper_id()?, file.as_fd(), data_only);

@@ -164,7 +164,7 @@ impl Durability {
         if self.guarantee() == Guarantee::Volatile {
             return Ok(0);
         }
-        let extents = self.tree.upper_file(node, Access::Read)?.extents();
+        let extents = self.tree.open_and_keep(node, Access::Read)?.extents();
         Ok(extents.or_debug("map a file").map_or(0, |extents| delayed_bytes(&extents)))
     }
 

@@ -75,8 +75,15 @@ impl std::fmt::Display for OpenRequest {
 }
 
 impl InFlight {
-    pub fn begin(self: &Arc<Self>, op: Op, node: u64, name: &OsStr, pid: u32) -> Ticket {
-        let (name, start) = (SmallVec::from_slice(name.as_bytes()), Instant::now());
+    pub fn begin(
+        self: &Arc<Self>,
+        op: Op,
+        node: u64,
+        name: &OsStr,
+        pid: u32,
+        start: Instant,
+    ) -> Ticket {
+        let name = SmallVec::from_slice(name.as_bytes());
         Ticket(self.clone(), self.requests.lock().insert(Request { op, node, name, pid, start }))
     }
 
@@ -141,7 +148,8 @@ fn a_request_that_takes_very_long_is_logged_once_even_if_its_node_is_locked() {
         crate::overlay::Overlay::start(&options, None, &saved.unwrap()).unwrap().tree.clone();
     let dir = tree.child(&tree.root, "dir".as_ref()).unwrap().unwrap();
     let (in_flight, _stuck) = (Arc::new(InFlight::default()), dir.state());
-    let tickets = ["name", ""].map(|name| in_flight.begin(Op::Lookup, dir.id, name.as_ref(), 0));
+    let tickets = ["name", ""]
+        .map(|name| in_flight.begin(Op::Lookup, dir.id, name.as_ref(), 0, Instant::now()));
     let start = Instant::now();
     let after =
         |seconds| in_flight.newly_overdue(&tree.table, start + Duration::from_secs(seconds));

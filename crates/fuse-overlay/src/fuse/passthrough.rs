@@ -145,9 +145,9 @@ impl Passthrough {
     ) -> Result<Option<(Arc<Handle>, BackingFile)>> {
         let tree = &self.overlay.tree;
         let upper = if opens_for_writing(flags) {
-            self.overlay.open_for_writing(node)?
+            self.overlay.open_for_writing(node)?.share()
         } else if ops::data_is_in_upper(node) && !tree.is_read_only() {
-            tree.upper_file(node, Access::Read)?
+            tree.open_and_keep(node, Access::Read)?
         } else if self.files.contains_key(&node.id) {
             return Ok(None);
         } else {

@@ -1,5 +1,6 @@
 //! The files that somebody refers to. A node knows its parents and names, never a path.
 
+mod knowledge;
 mod links;
 mod saved;
 mod state;
@@ -11,6 +12,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicU8, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
+pub use knowledge::{Attributes, Facts, Knowledge, Moment};
 pub use links::Link;
 pub use saved::StateGuard;
 use smallvec::SmallVec;
@@ -30,6 +32,7 @@ pub struct Node {
     /// How the kernel addresses it: the inode number, unless another node had that first.
     pub id: u64,
     pub kind: FileType,
+    pub knowledge: Knowledge,
     copy_up_lock: Mutex<()>,
     state: Mutex<State>,
     directory: Option<Box<Directory>>,
@@ -46,6 +49,8 @@ pub struct Directory {
     relist_after: AtomicU32,
     /// How often read-ahead may still go through its children, which a listing has paid for.
     scans_left: AtomicU8,
+    /// The lookups that the upper directory was asked in vain, since its names were last known.
+    pub wasted_probes: AtomicU32,
     children: parking_lot::Mutex<HashMap<Name, Weak<Node>>>,
 }
 
@@ -95,6 +100,11 @@ impl Directory {
 
     pub fn child(&self, name: &OsStr) -> Option<Arc<Node>> {
         self.children.lock().get(name)?.upgrade()
+    }
+
+    /// Unlike [`Self::child`], this counts a node that is being dropped.
+    pub fn has_child(&self, name: &OsStr) -> bool {
+        self.children.lock().contains_key(name)
     }
 
     pub fn child_count(&self) -> usize {
@@ -244,7 +254,17 @@ impl Node {
         self.add_link(state, parent, name)
     }
 
+    /// Gives up a name that the upper may still have.
+    pub fn leave_link(&self, state: &mut State, parent: &Self, name: &OsStr) {
+        parent.knowledge.forget(Facts::NAMES);
+        self.knowledge.forget(Facts::all());
+        self.remove_link(state, parent, name);
+    }
+
+    /// For a name that has just been removed or renamed, which may have left a whiteout.
     pub fn remove_link(&self, state: &mut State, parent: &Self, name: &OsStr) {
+        parent.knowledge.forget(Facts::NO_WHITEOUTS);
+        self.knowledge.forget(Facts::TIMES);
         if let Some(directory) = &parent.directory {
             directory.forget_child(name, self);
         }
@@ -253,8 +273,13 @@ impl Node {
 
     /// Leaves the directories that know this node, and returns them.
     fn orphan(&self) -> impl Iterator<Item = Arc<Self>> + use<> {
-        let links = std::mem::take(&mut self.state.lock().links);
+        let mut state = self.state.lock();
+        let (links, is_upper) = (std::mem::take(&mut state.links), state.upper.is_some());
+        drop(state);
         for link in links.iter() {
+            if is_upper {
+                link.parent.knowledge.forget(Facts::NAMES);
+            }
             if let Some(directory) = &link.parent.directory {
                 directory.forget_child(&link.name, self);
             }

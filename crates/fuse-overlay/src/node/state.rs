@@ -6,7 +6,7 @@ use std::sync::Arc;
 use writeback::FileId;
 
 use super::links::{Link, Links};
-use super::{Node, Pages, Passthrough};
+use super::{Attributes, Node, Pages, Passthrough};
 use crate::fds::Pin;
 use crate::ino;
 use crate::lower::{Lower, LowerFile, Stack};
@@ -23,8 +23,7 @@ pub struct State {
     /// Never changes, for the kernel would take the node for another file and fail its opens.
     generation: u32,
     pub(super) links: Links,
-    /// A copy-up drops it, except for a directory and for a metadata-only copy.
-    lower: Option<Lower>,
+    beside: Beside,
     pub(super) upper: Option<UpperFile>,
     /// One node serves all names of this lower file, as `index=on` asks.
     indexed: bool,
@@ -34,6 +33,25 @@ pub struct State {
     passthrough: Passthrough,
     /// Last, so that it is dropped after the file is closed.
     pub(super) deleted: Option<Counted>,
+}
+
+/// What a node has beside its upper file. No node needs both, so they share their room.
+#[derive(Default)]
+enum Beside {
+    #[default]
+    Nothing,
+    /// A copy-up drops it, except for a directory and for a metadata-only copy.
+    Lower(Lower),
+    /// The node's knowledge says which of them still hold.
+    Attributes(Attributes),
+}
+
+const _: () = assert!(size_of::<Beside>() == size_of::<Lower>());
+
+impl From<Option<Lower>> for Beside {
+    fn from(lower: Option<Lower>) -> Self {
+        lower.map_or(Self::Nothing, Self::Lower)
+    }
 }
 
 /// How much of its lower file a copy holds.
@@ -98,13 +116,13 @@ impl UpperFile {
 
 impl State {
     pub fn lower_only(number: u64, lower: Lower, indexed: bool) -> Self {
-        Self { number, lower: Some(lower), indexed, ..Self::default() }
+        Self { number, beside: Beside::Lower(lower), indexed, ..Self::default() }
     }
 
     /// `lower` is what a directory merges with, or the data of a metadata-only copy.
     pub fn in_upper(number: u64, upper: UpperFile, lower: Option<Lower>) -> Self {
         let indexed = matches!(upper.locator.as_deref(), Some(Locator::IndexEntry(_)));
-        Self { number, lower, upper: Some(upper), indexed, ..Self::default() }
+        Self { number, beside: lower.into(), upper: Some(upper), indexed, ..Self::default() }
     }
 
     pub fn created(upper: UpperFile, is_setid: bool) -> Self {
@@ -130,7 +148,8 @@ impl State {
     ) -> Self {
         let upper =
             upper.map(|(file, locator)| UpperFile { locator, unlinked: saved.unlinked, ..file });
-        let mut state = Self { lower, upper, indexed: saved.indexed, ..Self::default() };
+        let mut state =
+            Self { beside: lower.into(), upper, indexed: saved.indexed, ..Self::default() };
         state.restored(saved);
         state
     }
@@ -140,7 +159,7 @@ impl State {
         (self.generation, self.pages) = (saved.generation, saved.pages);
         if self.upper_id() == saved.upper {
             (self.number, self.passthrough) = (saved.number, saved.passthrough);
-            if let Some(Lower::File(file)) = &mut self.lower {
+            if let Beside::Lower(Lower::File(file)) = &mut self.beside {
                 file.last_seen_with(saved.stamp);
             }
         }
@@ -160,7 +179,16 @@ impl State {
     }
 
     pub fn lower(&self) -> Option<&Lower> {
-        self.lower.as_ref()
+        if let Beside::Lower(lower) = &self.beside { Some(lower) } else { None }
+    }
+
+    pub fn attributes(&self) -> Option<&Attributes> {
+        if let Beside::Attributes(attributes) = &self.beside { Some(attributes) } else { None }
+    }
+
+    /// Only for a node without a lower file.
+    pub fn keep_attributes(&mut self, attributes: Attributes) {
+        self.beside = Beside::Attributes(attributes);
     }
 
     pub fn lower_file(&self) -> Option<&LowerFile> {
@@ -227,19 +255,25 @@ impl State {
     /// Returns the lower file that is no longer needed, to be dropped outside the lock.
     pub fn copied_up(&mut self, file: UpperFile, content: Content, number: u64) -> Option<Lower> {
         (self.upper, self.number) = (Some(file), number);
-        self.lower.take_if(|lower| lower.file().is_some() && content == Content::Whole)
+        match std::mem::take(&mut self.beside) {
+            Beside::Lower(lower @ Lower::File(_)) if content == Content::Whole => {
+                return Some(lower);
+            }
+            kept => self.beside = kept,
+        }
+        None
     }
 
     /// A directory has become opaque, or a metadata-only copy has been given its data.
     pub fn detach_from_lower(&mut self) {
-        self.lower = None;
+        self.beside = Beside::Nothing;
     }
 
     /// The lower file's name leads to another version, or to nothing.
     pub fn lower_lost_name(&mut self) {
-        match &mut self.lower {
-            Some(Lower::File(file)) => file.lose_name(),
-            _ => self.lower = None,
+        match &mut self.beside {
+            Beside::Lower(Lower::File(file)) => file.lose_name(),
+            _ => self.beside = Beside::Nothing,
         }
     }
 
@@ -317,7 +351,7 @@ impl State {
 
     /// The lower layers have been read again.
     pub fn lower_reloaded(&mut self, lower: Option<Lower>) {
-        self.lower = lower;
+        self.beside = lower.into();
     }
 
     /// The name has been looked up again, and leads to `found`, which is still the same file.
@@ -330,6 +364,6 @@ impl State {
             (self.upper, self.indexed) = (found.upper, found.indexed);
             self.passthrough = Passthrough::Never;
         }
-        self.lower = found.lower;
+        self.beside = found.beside;
     }
 }

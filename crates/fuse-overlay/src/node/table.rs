@@ -7,7 +7,7 @@ use dashmap::mapref::one::RefMut;
 use dashmap::{DashMap, Entry};
 use writeback::Writeback;
 
-use super::{Locator, Node, State};
+use super::{Facts, Knowledge, Locator, Node, State};
 use crate::lower::Caches;
 use crate::saved::schema::ExpectedForgets;
 use crate::saved::{Saved, SavedNodes};
@@ -107,6 +107,7 @@ impl Table {
         Arc::new(Node {
             id,
             kind,
+            knowledge: Knowledge::default(),
             copy_up_lock: Mutex::new(()),
             state: Mutex::new(state),
             directory: (kind == FileType::Directory).then(Box::default),
@@ -270,8 +271,12 @@ impl Table {
             self.caches.live_listings.remove(node.upper_key());
         }
         let handles = [node.upper_key(), node.lower_key()].map(|key| self.caches.fds.remove(key));
+        // A size from an epoch that is over is good enough for this.
+        let size = state.attributes().filter(|_| node.knowledge.forget(Facts::ATTRIBUTES));
+        let size = size.map(|attributes| attributes.size);
         if let Some(locator) = state.upper.and_then(|upper| upper.locator)
-            && is_slow_to_free(&locator)
+            && node.is_file()
+            && size.or_else(|| size_at(&locator)).is_some_and(|size| size >= SLOW_TO_FREE)
         {
             self.writeback.reap(Box::new((locator, handles)));
         }
@@ -296,11 +301,11 @@ impl Table {
     }
 }
 
-fn is_slow_to_free(locator: &Locator) -> bool {
+fn size_at(locator: &Locator) -> Option<u64> {
     let stat = match locator {
         Locator::Descriptor { handle, .. } => handle.stat(),
         Locator::WorkdirLink(staged) => staged.slot().place().stat(),
-        Locator::IndexEntry(_) => return false,
+        Locator::IndexEntry(_) => return None,
     };
-    stat.is_ok_and(|stat| stat.is_file() && stat.size >= SLOW_TO_FREE)
+    stat.ok().map(|stat| stat.size)
 }

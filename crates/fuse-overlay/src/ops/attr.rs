@@ -16,7 +16,7 @@ use crate::sys::{
     Access, Errno, FileType, Handle, Result, ResultExt, SETGID, SETUID, Stat, StatVfs, TIME_NOW,
     TIME_UNCHANGED, Timespec, timespec,
 };
-use crate::tree::Tree;
+use crate::tree::{Changing, Tree};
 use crate::upper::SETID;
 
 const GROUP_EXECUTE: u32 = 0o010;
@@ -90,7 +90,7 @@ impl Overlay {
             (_, FileType::Symlink) if change.perm.is_some() => return Err(Errno::OPNOTSUPP),
             _ => {}
         }
-        let before = self.tree.getattr(node)?;
+        let before = self.tree.rough_attributes(node)?;
         if change.is_empty()
             && before.perm & SETID != 0
             && !may_change(&self.tree, node, &before, caller)?
@@ -125,11 +125,11 @@ impl Overlay {
         is_chown: bool,
         cleared: u32,
     ) -> Result<()> {
-        let file = || self.tree.upper_handle(node);
+        let file = || self.tree.upper_handle(node).map(Changing::attributes_only);
         let filling = delay_filling(node);
         let resizing = change.size.map(|size| (size, self.quota.begin_change(node)));
         if cleared != 0 && (!is_chown || change.size.is_some()) {
-            set_perm(&self.tree, node, &*file()?, |perm| perm & !cleared)?;
+            set_perm(&self.tree, node, &*file()?, Perm::Without(cleared))?;
         }
         if let Some((size, mut room)) = resizing {
             let file = self.tree.upper_file(node, Access::Write)?;
@@ -143,7 +143,7 @@ impl Overlay {
             set_owner(&self.tree, &*file()?, uid, gid, cleared)?;
         }
         if let Some(perm) = change.perm {
-            set_perm(&self.tree, node, &*file()?, |_| perm & 0o7777)?;
+            set_perm(&self.tree, node, &*file()?, Perm::To(perm & 0o7777))?;
             self.tree.close_if_program(node, perm);
         }
         drop(filling);
@@ -154,7 +154,7 @@ impl Overlay {
     }
 
     fn set_times(&self, node: &Arc<Node>, atime: Timespec, mtime: Option<Timespec>) -> Result<()> {
-        let file = self.tree.upper_handle(node)?;
+        let file = self.tree.upper_handle(node)?.attributes_only();
         let (mtime, _copy_up) = match mtime {
             Some(mtime) => self.durability.begin_set_mtime(node, &file, mtime)?,
             None => (TIME_UNCHANGED, delay_filling(node)),
@@ -175,7 +175,7 @@ impl Overlay {
         }
         let cleared = setid_to_clear(&stat, caller);
         if cleared != 0 {
-            set_perm(&self.tree, node, &*self.tree.upper_handle(node)?, |perm| perm & !cleared)?;
+            set_perm(&self.tree, node, &*self.tree.upper_handle(node)?, Perm::Without(cleared))?;
             self.durability.track_metadata(node);
         }
         Ok(cleared)
@@ -251,11 +251,23 @@ fn set_owner(
     }
 }
 
-/// `perm` makes the new mode from the old one.
-pub fn set_perm(tree: &Tree, node: &Node, file: &Handle, perm: impl Fn(u32) -> u32) -> Result<()> {
+#[derive(Clone, Copy)]
+pub enum Perm {
+    To(u32),
+    /// The present mode, less these bits.
+    Without(u32),
+}
+
+pub fn set_perm(tree: &Tree, node: &Node, file: &Handle, perm: Perm) -> Result<()> {
     let modes = tree.upper_layer()?.lock_modes();
-    if edit_override(tree, file, |shown| shown.perm = perm(shown.perm))? == OwnerKept::InInode {
-        file.chmod(perm(file.stat()?.perm))?;
+    let edit = |shown: &mut Override| match perm {
+        Perm::To(perm) => shown.perm = perm,
+        Perm::Without(cleared) => shown.perm &= !cleared,
+    };
+    match (edit_override(tree, file, edit)?, perm) {
+        (OwnerKept::InXattr, _) => {}
+        (OwnerKept::InInode, Perm::To(perm)) => file.chmod(perm)?,
+        (OwnerKept::InInode, Perm::Without(cleared)) => file.chmod(file.stat()?.perm & !cleared)?,
     }
     drop(modes);
     node.state().mode_changed();

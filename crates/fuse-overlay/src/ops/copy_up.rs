@@ -220,12 +220,15 @@ impl Overlay {
         if moved.unless(&[Errno::EXIST])?.is_none() {
             if !is_copy_of(&self.tree, node, number, slot)? {
                 // On ESTALE the kernel looks the name up again, and finds what has it now.
-                node.remove_link(&mut node.state(), parent, name);
+                node.leave_link(&mut node.state(), parent, name);
                 return Err(Errno::STALE);
             }
             return self.use_foreign_copy(node, slot, None);
         }
         staged.moved_away();
+        if node.is_dir() {
+            self.tree.learn_copied_dir(node, &stat);
+        }
         if node.is_dir() || node.is_file() {
             self.tree.keep_open(node, handle, stat.perm);
         }

@@ -8,7 +8,7 @@ use layer::format::names::{self, ACCESS_ACL, DEFAULT_ACL};
 
 use super::{Need, lock_entries};
 use crate::durability::Placement;
-use crate::node::{Locator, Node, State, UpperFile};
+use crate::node::{Facts, Locator, Node, State, UpperFile};
 use crate::overlay::Overlay;
 use crate::sys::process::{self, Owner};
 use crate::sys::{
@@ -46,6 +46,10 @@ impl Overlay {
     }
 
     pub fn create(&self, parent: &Arc<Node>, name: &OsStr, new: &NewEntry<'_>) -> Result<Entry> {
+        self.tree.adding_name(parent, || self.create_once(parent, name, new))
+    }
+
+    fn create_once(&self, parent: &Arc<Node>, name: &OsStr, new: &NewEntry<'_>) -> Result<Entry> {
         let upper = self.tree.writable()?;
         check_name(name)?;
         match new.spec.kind {
@@ -58,12 +62,13 @@ impl Overlay {
         change.reserve_inode(new.spec.kind)?;
         let _entries = lock_entries([parent]);
         let slot = Slot { dir: &dir, name };
-        let vacancy = self.vacancy(parent, slot)?;
-        let inherited = inherit_from(&self.tree, &dir, new)?;
+        let vacancy = self.vacancy(parent, slot, self.tree.facts_without(parent, name))?;
+        let inherited = inherit_from(&self.tree, parent, &dir, new)?;
+        let (epoch, has_default_acl) = (self.tree.epoch(), inherited.default_acl.is_some());
         let needs_marks = names::looks_like_whiteout(name) || upper.layer.owner_override.is_some();
         let in_place = vacancy.occupant == Occupant::Nothing && !needs_marks;
         let (handle, stat) = match in_place {
-            true => create_in_place(&self.tree, slot, &inherited.spec)?,
+            true => create_in_place(&self.tree, parent, slot, &inherited.spec)?,
             false => self.create_staged(slot, inherited, &vacancy)?,
         };
         let placement = if in_place { Placement::UnderItsName } else { Placement::InWorkdir };
@@ -75,6 +80,11 @@ impl Overlay {
             self.tree.keep_open(&node, handle, stat.perm);
         }
         node.add_link(&mut node.state(), parent, &Name::from(name));
+        self.tree.learn_new(&node, epoch, &stat, has_default_acl);
+        if !in_place {
+            // `stat` may be from before the move.
+            node.knowledge.forget(Facts::TIMES);
+        }
         self.tree.name_added(parent, name, node.kind);
         self.durability.track_metadata(parent);
         if node.is_dir() || node.is_file() {
@@ -114,8 +124,12 @@ impl Overlay {
         let dir = self.open_for_new_entry(parent)?;
         let mut room = self.quota.begin_new();
         room.reserve_inode(new.spec.kind)?;
-        let (temp, stat) =
-            create_temporary(&self.tree, &dir, inherit_from(&self.tree, &dir, new)?, |_| Ok(()))?;
+        let (temp, stat) = create_temporary(
+            &self.tree,
+            &dir,
+            inherit_from(&self.tree, parent, &dir, new)?,
+            |_| Ok(()),
+        )?;
         let file =
             self.durability.new_file(self.tree.numbering.number(&stat), Placement::InWorkdir);
         let locator = Box::new(Locator::WorkdirLink(temp.staged));
@@ -128,6 +142,10 @@ impl Overlay {
     }
 
     pub fn link(&self, node: &Arc<Node>, parent: &Arc<Node>, name: &OsStr) -> Result<Entry> {
+        self.tree.adding_name(parent, || self.link_once(node, parent, name))
+    }
+
+    fn link_once(&self, node: &Arc<Node>, parent: &Arc<Node>, name: &OsStr) -> Result<Entry> {
         let upper = self.tree.writable()?;
         check_name(name)?;
         if node.is_dir() {
@@ -142,13 +160,13 @@ impl Overlay {
         let dir = self.open_for_new_entry(parent)?;
         self.prepare_file_for_name(node, name)?;
         let file = self.tree.upper_handle(node)?;
-        let mut before = self.tree.getattr(node)?;
+        let mut before = self.tree.rough_attributes(node)?;
         let mut change = self.quota.begin_change(parent);
         change.reserve_metadata()?;
 
         let entries = lock_entries([parent]);
         let slot = Slot { dir: &dir, name };
-        let occupant = self.vacancy(parent, slot)?.occupant;
+        let occupant = self.vacancy(parent, slot, self.tree.facts_without(parent, name))?.occupant;
         let noted = self.tree.begin_name_change(Step::Link { node, to: (parent, name) }, None);
         match occupant {
             Occupant::Nothing => upper.link(&file, slot)?,
@@ -159,6 +177,7 @@ impl Overlay {
                 upper.arrive(arrival, slot, occupant)?;
             }
         }
+        drop(file);
         let mut state = node.state();
         let had_no_name = state.is_unlinked();
         let needless_locator = node.add_hard_link(&mut state, parent, &Name::from(name));
@@ -186,14 +205,18 @@ impl Overlay {
         prepare_for_marker_name(&self.tree, node, name)
     }
 
-    /// Readies a name for a new entry. The caller holds the entries lock of `parent`.
-    pub(super) fn vacancy(&self, parent: &Node, slot: Slot<'_>) -> Result<Vacancy> {
+    /// Readies a name for a new entry. The caller holds the entries lock of `parent`. It gives `facts`
+    /// about that only if its next step fails on a name that is taken.
+    pub(super) fn vacancy(&self, parent: &Node, slot: Slot<'_>, facts: Facts) -> Result<Vacancy> {
         let (tree, upper) = (&self.tree, self.tree.writable()?);
         if parent.is_removed() {
             return Err(Errno::NOENT);
         }
         let mut lower_has_name = tree.lower_has(parent, slot.name)?;
-        let occupant = upper.occupant(slot, lower_has_name)?;
+        let occupant = match facts.contains(Facts::NAMES) && !lower_has_name {
+            true => Occupant::Nothing,
+            false => upper.occupant(slot, lower_has_name)?,
+        };
         if occupant == Occupant::Entry {
             return Err(Errno::EXIST);
         }
@@ -212,12 +235,17 @@ impl Overlay {
     }
 }
 
-fn inherit_from<'a>(tree: &Tree, dir: &Handle, new: &NewEntry<'a>) -> Result<Inherited<'a>> {
+fn inherit_from<'a>(
+    tree: &Tree,
+    parent: &Node,
+    dir: &Handle,
+    new: &NewEntry<'a>,
+) -> Result<Inherited<'a>> {
     let mut spec = new.spec;
     spec.owner = tree.ids.stored(spec.owner);
     let default_acl = match spec.kind {
         FileType::Symlink => None,
-        _ => tree.upper_layer()?.stored_xattr(dir.place(), OsStr::new(DEFAULT_ACL))?,
+        _ => tree.default_acl(parent, dir)?,
     };
     spec.perm &= match &default_acl {
         _ if spec.kind == FileType::Symlink => 0o777,
@@ -235,9 +263,15 @@ fn new_upper_node(tree: &Tree, stat: &Stat, file: UpperFile) -> Arc<Node> {
 }
 
 /// The upper filesystem passes on the directory's group and ACL by itself.
-fn create_in_place(tree: &Tree, slot: Slot, spec: &FileSpec) -> Result<(Option<Handle>, Stat)> {
+fn create_in_place(
+    tree: &Tree,
+    parent: &Node,
+    slot: Slot,
+    spec: &FileSpec,
+) -> Result<(Option<Handle>, Stat)> {
     let upper = tree.writable()?;
-    let make = || process::act_as(spec.owner, upper.ours, || spec.make(slot));
+    let is_local = tree.knows(parent, Facts::NAMES);
+    let make = || process::act_as(spec.owner, upper.ours, || spec.make(slot, is_local));
     let handle = tree.caches.fds.opening(|| upper.in_dir(slot.dir, make))?;
     let place = handle.as_ref().map_or(slot.place(), Handle::place);
     let finish = || {

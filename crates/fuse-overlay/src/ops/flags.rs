@@ -10,7 +10,7 @@ use crate::node::Node;
 use crate::options::IoMode;
 use crate::overlay::Overlay;
 use crate::sys::{Access, Errno, Handle, InodeFlags, Result, ResultExt};
-use crate::tree::Tree;
+use crate::tree::{Changing, Tree};
 
 const PROTECTING: InodeFlags = InodeFlags::IMMUTABLE.union(InodeFlags::APPEND);
 /// Others need a privilege that the upper filesystem would look for in us and not in the caller, or
@@ -60,7 +60,7 @@ impl Overlay {
         // A protected file can no longer be given its data, or be freed from a record.
         let protects = wanted.intersects(PROTECTING);
         self.copy_up(node, if protects { Need::Data } else { Need::Attributes })?;
-        let file = upper_file(&self.tree, node)?;
+        let file = Changing::new(node, upper_file(&self.tree, node)?);
         file.set_inode_flags((file.inode_flags()? - SETTABLE) | (wanted & SETTABLE))?;
         if protects && node.is_file() {
             // Most filesystems check these flags only when a file is opened.
@@ -83,10 +83,10 @@ impl Overlay {
 }
 
 /// For a write at `offset` to an upper file that may be append-only.
-pub(super) fn open_to_append(tree: &Tree, node: &Node, offset: u64) -> Result<Arc<Handle>> {
+pub(super) fn open_to_append<'a>(tree: &Tree, node: &'a Node, offset: u64) -> Result<Changing<'a>> {
     let file = tree.open_upper(node, Access::Path)?.reopen_to_append()?;
     if file.stat()?.size != offset {
         return Err(Errno::PERM);
     }
-    Ok(file.into())
+    Ok(Changing::new(node, file.into()))
 }

@@ -7,8 +7,8 @@ use super::{Need, Writer};
 use crate::node::Node;
 use crate::options::Feature;
 use crate::overlay::Overlay;
-use crate::sys::{Access, Errno, Handle, Result, SeekFrom};
-use crate::tree::Tree;
+use crate::sys::{Access, Errno, Result, SeekFrom};
+use crate::tree::{Changing, Tree};
 
 /// One copy_file_range does no more, so that `max_dirty` can hold its caller back.
 const COPY_AT_ONCE: u64 = 32 << 20;
@@ -18,7 +18,7 @@ fn span(offset: u64, length: u64) -> Range<u64> {
 }
 
 impl Overlay {
-    pub fn open_for_writing(&self, node: &Arc<Node>) -> Result<Arc<Handle>> {
+    pub fn open_for_writing<'a>(&self, node: &'a Arc<Node>) -> Result<Changing<'a>> {
         if !node.is_file() {
             return Err(if node.is_dir() { Errno::ISDIR } else { Errno::INVAL });
         }
@@ -64,6 +64,7 @@ impl Overlay {
         let mut change = self.quota.begin_change(node);
         let fitting = change.reserve_write(&file, span(offset, data.len() as u64))? as usize;
         let written = writer.acts(&self.tree, || file.write_at(&data[..fitting], offset))?;
+        file.wrote(offset, written as u64);
         self.durability.track_data(node, offset..offset + written as u64);
         Ok(written)
     }

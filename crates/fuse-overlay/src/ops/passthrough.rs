@@ -52,7 +52,7 @@ impl Overlay {
         }
         // The next node then starts in the upper, and is given no lower file.
         self.copy_up(node, Need::Data)?;
-        let file = self.tree.upper_handle(node)?;
+        let file = self.tree.locate_upper(node)?;
         loop {
             let links = node.state().links().to_vec();
             let _entries = lock_entries(links.iter().map(|link| &link.parent));
@@ -62,9 +62,7 @@ impl Overlay {
                 // The writeback tracker may still reach the file through this node.
                 state.handed_over(self.tree.hold(file));
                 state.upper_id().into_iter().for_each(|id| self.tree.table.unshare(id));
-                links
-                    .iter()
-                    .for_each(|link| node.remove_link(&mut state, &link.parent, &link.name));
+                links.iter().for_each(|link| node.leave_link(&mut state, &link.parent, &link.name));
                 drop((state, _entries));
                 return Ok(links);
             }

@@ -7,11 +7,11 @@ use writeback::FileId;
 
 use super::base::Recording;
 use super::{Need, lock_entries, still_leads_to};
-use crate::node::{Locator, Node, State};
+use crate::node::{Facts, Locator, Node, State};
 use crate::overlay::Overlay;
 use crate::sync::MutexGuard;
 use crate::sys::{Access, Errno, Filesystem, NO_ROOM, OrLog, Result};
-use crate::tree::Step;
+use crate::tree::{Changing, Step};
 use crate::upper::{Slot, Staged};
 
 /// What keeps an upper file within reach once a name of it is gone.
@@ -45,12 +45,20 @@ impl Overlay {
             let _count = freeze_link_count(&node);
             let _entries = lock_entries([parent, &node]);
             if still_leads_to(parent, name, Some(&node))? {
-                match self.remove_locked(parent, name, &node) {
+                let is_bare = self.is_bare_dir(parent, name, &node)?;
+                let removed = self.remove_locked(parent, name, &node, is_bare);
+                if removed.is_err() {
+                    parent.knowledge.forget(Facts::NO_WHITEOUTS);
+                }
+                match removed {
+                    Err(Errno::NOTEMPTY | Errno::EXIST) if is_bare => {
+                        node.knowledge.forget(Facts::ENTRIES);
+                    }
                     // Another daemon on this upper has taken the name, so look again.
                     Err(Errno::EXIST)
                         if !node.is_upper() && !std::mem::replace(&mut retried, true) =>
                     {
-                        node.remove_link(&mut node.state(), parent, name);
+                        node.leave_link(&mut node.state(), parent, name);
                     }
                     outcome => return outcome,
                 }
@@ -75,17 +83,31 @@ impl Overlay {
         Ok(())
     }
 
+    /// Whether `node` is a directory that only the upper has, and that is known to be empty.
+    fn is_bare_dir(&self, parent: &Node, name: &OsStr, node: &Node) -> Result<bool> {
+        Ok(node.directory().is_ok_and(|directory| directory.child_count() == 0)
+            && self.tree.knows(node, Facts::NAMES)
+            && node.stack().is_none()
+            && !self.tree.lower_has(parent, name)?)
+    }
+
     /// The caller holds the entries locks of `parent` and `node`.
-    fn remove_locked(&self, parent: &Arc<Node>, name: &OsStr, node: &Arc<Node>) -> Result<()> {
+    fn remove_locked(
+        &self,
+        parent: &Arc<Node>,
+        name: &OsStr,
+        node: &Arc<Node>,
+        is_bare: bool,
+    ) -> Result<()> {
         let upper = self.tree.writable()?;
-        if node.is_dir() && !self.tree.is_empty(node)? {
+        if node.is_dir() && !is_bare && !self.tree.is_empty(node)? {
             return Err(Errno::NOTEMPTY);
         }
         let dir = self.tree.upper_dir(parent)?;
         let slot = Slot { dir: &dir, name };
         let (unlinking, removal) =
             (prepare_unlinking(self, node)?, self.durability.begin_remove(node));
-        let hide = unlinking.is_none() || self.tree.lower_has(parent, name)?;
+        let hide = unlinking.is_none() || !is_bare && self.tree.lower_has(parent, name)?;
         let in_one_step = upper.abilities.whiteout_devices && upper.abilities.exchange;
         if hide && !in_one_step && unlinking.is_some() && node.stack().is_some() {
             self.tree.keep_dir_number(node).or_log("store a directory's number");
@@ -98,6 +120,7 @@ impl Overlay {
         let mut remains = None;
         match &unlinking {
             None => upper.hide(slot)?,
+            Some(_) if is_bare => upper.rmdir(slot)?,
             Some(_) if node.is_dir() => remains = upper.remove_dir(slot, hide)?,
             Some(_) => upper.remove_file(slot, hide)?,
         }
@@ -188,14 +211,21 @@ pub(super) fn prepare_unlinking(
         return Ok(None);
     }
     let upper = tree.writable()?;
-    let handle = tree.upper_handle(node)?;
-    let stat = handle.stat()?;
-    quota.before_removal(node.upper_id()?, handle.place(), &stat);
-    let mut names = i64::from(stat.nlink);
-    if node.state().is_indexed() {
-        names += i64::from(upper.layer.marks(handle.place())?.extra_links);
+    let handle = tree.locate_upper(node)?;
+    let mut last_name = node.is_dir() || tree.knows(node, Facts::ATTRIBUTES);
+    let has_other_names = tree.epoch().is_some() && {
+        let state = node.state();
+        state.links().len() > 1 && !state.is_indexed()
+    };
+    if !(last_name || has_other_names) || quota.is_enforced() {
+        let stat = handle.stat()?;
+        quota.before_removal(node.upper_id()?, handle.place(), &stat);
+        let mut names = i64::from(stat.nlink);
+        if node.state().is_indexed() {
+            names += i64::from(upper.layer.marks(handle.place())?.extra_links);
+        }
+        last_name = node.is_dir() || names <= 1;
     }
-    let last_name = node.is_dir() || names <= 1;
     // NFS gives an open file that loses its name a visible new one.
     let must_close = upper.layer.filesystem == Filesystem::Remote && !node.is_dir();
     let locator = match tree.caches.fds.pin().filter(|_| !must_close) {
@@ -203,6 +233,7 @@ pub(super) fn prepare_unlinking(
         None if node.is_dir() => None,
         None => {
             tree.caches.fds.remove(node.upper_key());
+            let handle = Changing::new(node, handle);
             // A full disk must not keep files from being deleted.
             let link = |staged: Staged| upper.link(&handle, staged.slot()).map(|()| staged);
             Some(match upper.session.reserve().and_then(link) {

@@ -10,7 +10,7 @@ use super::create::prepare_for_marker_name;
 use super::remove::{freeze_link_count, prepare_unlinking, removal_step, remove_name};
 use super::{Need, lock_entries, still_leads_to};
 use crate::durability::{Durability, ReplaceGuard};
-use crate::node::{Node, State, StateGuard};
+use crate::node::{Facts, Node, State, StateGuard};
 use crate::options::RedirectDir;
 use crate::overlay::Overlay;
 use crate::saved::schema::Preserved;
@@ -211,6 +211,26 @@ impl Overlay {
         {
             return Ok(Attempt::Retry);
         }
+        let renamed = self.rename_locked(from, to, source, target, mode, replacing);
+        // Some steps give a file another name for a while, and a failure may leave any of them behind.
+        target.into_iter().chain([source]).for_each(|it| _ = it.knowledge.forget(Facts::STAT));
+        if renamed.is_err() {
+            let dirs = [from.parent, to.parent].into_iter().chain(target);
+            dirs.for_each(|dir| _ = dir.knowledge.forget(Facts::ENTRIES));
+        }
+        renamed.map(|()| Attempt::Done)
+    }
+
+    /// The caller holds the entries locks of both parents, and of the target.
+    fn rename_locked(
+        &self,
+        from: Location<'_>,
+        to: Location<'_>,
+        source: &Arc<Node>,
+        target: Option<&Arc<Node>>,
+        mode: RenameMode,
+        replacing: Option<&ReplaceGuard<'_>>,
+    ) -> Result<()> {
         let dirs = (self.tree.upper_dir(from.parent)?, self.tree.upper_dir(to.parent)?);
         let slots = (Slot { dir: &dirs.0, name: from.name }, Slot { dir: &dirs.1, name: to.name });
         match target {
@@ -232,7 +252,7 @@ impl Overlay {
         self.durability.track_moved(source);
         self.durability.track_metadata(from.parent);
         self.durability.track_metadata(to.parent);
-        Ok(Attempt::Done)
+        Ok(())
     }
 
     /// The caller holds the entries locks of both parents, and of the target.
@@ -247,7 +267,7 @@ impl Overlay {
     ) -> Result<()> {
         let upper = self.tree.writable()?;
         let occupant = match target {
-            None => self.vacancy(to.parent, to_slot)?.occupant,
+            None => self.vacancy(to.parent, to_slot, Facts::empty())?.occupant,
             Some(target) if target.is_dir() && !self.tree.is_empty(target)? => {
                 return Err(Errno::NOTEMPTY);
             }

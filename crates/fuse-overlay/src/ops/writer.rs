@@ -20,7 +20,7 @@ impl Writer {
     pub fn owner_of(tree: &Tree, node: &Arc<Node>) -> Self {
         let matters = tree.writable().is_ok_and(|upper| upper.has_reserved_blocks);
         // If the file cannot be looked at, the write will report why.
-        let stat = matters.then(|| tree.getattr(node).ok()).flatten();
+        let stat = matters.then(|| tree.rough_attributes(node).ok()).flatten();
         stat.map_or(Self::ROOT, |stat| Self(stat.uid))
     }
 
@@ -43,7 +43,7 @@ impl Caller {
         }
         let matters = tree.writable().is_ok_and(|upper| upper.has_reserved_blocks);
         let is_roots_alone = |stat: Stat| stat.uid == 0 && stat.perm & 0o022 == 0;
-        if !matters || tree.getattr(node).is_ok_and(is_roots_alone) {
+        if !matters || tree.rough_attributes(node).is_ok_and(is_roots_alone) {
             return Writer::ROOT;
         }
         self.ids().map_or(Writer::UNPRIVILEGED, |ids| Writer(ids.uid))

@@ -5,12 +5,12 @@ use std::ffi::{OsStr, OsString};
 use std::sync::Arc;
 
 use layer::format::acl;
-use layer::format::names::{self, ACCESS_ACL};
+use layer::format::names::{self, ACCESS_ACL, CAPABILITY};
 
-use super::attr::set_perm;
+use super::attr::{Perm, set_perm};
 use super::metacopy::delay_filling;
 use super::{Caller, Need};
-use crate::node::Node;
+use crate::node::{Facts, Node};
 use crate::options::Options;
 use crate::overlay::Overlay;
 use crate::sys::{Errno, Result, SETGID, XattrFlags};
@@ -19,6 +19,9 @@ use crate::tree::Tree;
 impl Overlay {
     pub fn get_xattr(&self, node: &Arc<Node>, name: &OsStr) -> Result<Vec<u8>> {
         check_supported(&self.options, name)?;
+        if name == CAPABILITY && self.tree.knows(node, Facts::NO_CAPABILITY) {
+            return Err(Errno::NODATA);
+        }
         let stored = self.tree.with_place(node, |layer, place| {
             let mut value = layer.xattr(place, name)?;
             // Under an override, the stored ACL keeps the daemon's own access.
@@ -88,7 +91,7 @@ impl Overlay {
         let loses_setgid = before.perm & SETGID != 0 && !caller.keeps_setgid(&before);
         if loses_setgid || upper.layer.owner_override.is_some() {
             let special = before.perm & 0o7000 & if loses_setgid { !SETGID } else { !0 };
-            set_perm(&self.tree, node, &file, |_| special | acl::mode_bits(value))?;
+            set_perm(&self.tree, node, &file, Perm::To(special | acl::mode_bits(value)))?;
         }
         Ok(())
     }

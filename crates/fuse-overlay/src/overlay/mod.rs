@@ -24,7 +24,6 @@ use crate::options::Options;
 use crate::quota::Quota;
 use crate::saved::SINGLE;
 use crate::saved::schema::UpperLock;
-use crate::sync::Mutex;
 use crate::sys::{Errno, Handle, OrLog, Result};
 use crate::tree::{Reloaded, Stale, Tree};
 use crate::upper::Baseline;
@@ -37,8 +36,6 @@ pub struct Overlay {
     pub work: Option<Arc<Handle>>,
     pub quota: Quota,
     pub copy_ups: AtomicU64,
-    /// Has a shared flock while we serve the upper, so that other daemons and the tools can tell.
-    upper_lock: Mutex<Option<Arc<Handle>>>,
     warnings: Vec<String>,
     /// The topmost lower layer, for `apply` to write to.
     pub top_lower: DirLayer,
@@ -53,11 +50,11 @@ impl Overlay {
 
     pub fn stop_serving(&self) {
         self.tree.table.saved.remove::<UpperLock>(SINGLE);
-        drop(self.upper_lock.lock().take());
+        self.tree.writable().into_iter().for_each(|upper| upper.lease.give_up());
     }
 
     pub fn shares_upper(&self) -> bool {
-        self.upper_lock.lock().as_ref().is_some_and(|lock| lock.share_lock() == Ok(false))
+        self.tree.writable().is_ok_and(|upper| upper.lease.is_shared())
     }
 
     /// Tells the layers which device is our own mount, so that they never enter it.

@@ -25,10 +25,10 @@ use crate::quota::{Quota, SavedCount};
 use crate::saved::schema::{self, Fd};
 use crate::saved::{SINGLE, Saved};
 use crate::sys::process::{self, Owner};
-use crate::sys::{Access, Errno, Handle, NO_ROOM, OrLog, ResultExt, XattrFlags};
+use crate::sys::{Errno, Handle, NO_ROOM, OrLog, ResultExt, XattrFlags};
 use crate::tree::{LayerSet, Top, Tree};
 use crate::upper::{
-    Abilities, Baseline, Index, OwnSession, Predecessors, STATE_DIR, Session, Upper,
+    Abilities, Baseline, Claim, Index, OwnSession, Predecessors, STATE_DIR, Session, Sharing, Upper,
 };
 
 /// What a writable overlay has made and found in its workdir.
@@ -227,7 +227,8 @@ impl Overlay {
             }
         };
         known.save(saved, workdir);
-        let Known { abilities, covered, mut upper_lock, hidden } = known;
+        let Known { abilities, covered, upper_lock, hidden } = known;
+        let mut claim = upper_lock.map(|lock| Claim { lock, sharing: Sharing::Nobody });
         let index =
             open_index(work.as_ref().filter(|_| options.index && upper.is_some()), abilities)?;
         let trusted = || !options.userxattr && process::is_real_admin();
@@ -263,10 +264,11 @@ impl Overlay {
         };
         let (mut upper_layer, mut warnings) = (upper.map(open_upper).transpose()?, Vec::new());
         if let Some((layer, workdir)) = upper_layer.as_mut().zip(workdir) {
-            upper_lock = upper_lock.or_else(|| claim_upper(layer, &mut warnings).map(Arc::new));
-            upper_lock.iter().for_each(|lock| saved.put(SINGLE, &schema::UpperLock(Fd::of(lock))));
+            claim = claim.or_else(|| claim_upper(layer, &mut warnings));
+            let lock = claim.as_ref().map(|claim| &*claim.lock);
+            lock.iter().for_each(|lock| saved.put(SINGLE, &schema::UpperLock(Fd::of(lock))));
             if let Some(session) = workdir.session.existing() {
-                restore_modes(layer, &session.state_dir, upper_lock.as_deref())?;
+                restore_modes(layer, &session.state_dir, lock)?;
             }
             choose_override(layer, options)?;
         }
@@ -284,7 +286,7 @@ impl Overlay {
             (None, _) => Top::None,
             (Some(layer), None) => Top::ReadOnly(layer),
             (Some(layer), Some((workdir, can))) => {
-                Top::Writable(Upper::new(layer, workdir.session.clone(), can))
+                Top::Writable(Upper::new(layer, workdir.session.clone(), can, claim))
             }
         };
         #[cfg(test)]
@@ -313,7 +315,7 @@ impl Overlay {
         let predecessors = workdir.map(|work| &work.predecessors);
         let durability = Durability::new(tree.clone(), options.clone(), writeback, predecessors);
         let quota = Quota::new(tree.clone(), options.cap);
-        let (copy_ups, upper_lock) = (0.into(), upper_lock.into());
+
         Ok(Arc::new(Self {
             options,
             tree,
@@ -321,8 +323,7 @@ impl Overlay {
             baseline,
             work,
             quota,
-            copy_ups,
-            upper_lock,
+            copy_ups: 0.into(),
             warnings,
             top_lower,
             lower_roots,
@@ -341,13 +342,13 @@ fn restore_modes(layer: &DirLayer, state_dir: &Arc<Handle>, lock: Option<&Handle
 }
 
 /// Refusing a second daemon would break restarts after a lazy unmount, so this only warns.
-fn claim_upper(layer: &DirLayer, warnings: &mut Vec<String>) -> Option<Handle> {
-    let lock = layer.root.place().open(Access::Read).ok()?;
-    if lock.share_lock() == Ok(false) {
+fn claim_upper(layer: &DirLayer, warnings: &mut Vec<String>) -> Option<Claim> {
+    let claim = Claim::make(layer)?;
+    if claim.sharing != Sharing::Nobody {
         warnings.push(format!(
             "another mount is using the upper directory {:?}; neither sees all changes of the other",
             layer.path
         ));
     }
-    Some(lock)
+    Some(claim)
 }

@@ -42,7 +42,7 @@ impl Quota {
         if is_unlinked && !node.is_file() {
             return change;
         }
-        let file = self.tree.upper_handle(node);
+        let file = self.tree.locate_upper(node);
         self.with_ledger(|ledger| match &file {
             Err(_) => ledger.doubt(),
             Ok(_) if ledger.knows(id) => {}

@@ -115,7 +115,7 @@ impl Ledger {
         let mut ledger = Self::new(meter, used);
         for node in tree.table.nodes() {
             if node.is_file() && node.state().is_unlinked() {
-                ledger.adopt(node.upper_id()?, &node, tree.upper_handle(&node)?.place());
+                ledger.adopt(node.upper_id()?, &node, tree.locate_upper(&node)?.place());
             }
         }
         Ok(ledger)

@@ -43,6 +43,8 @@ fn misses_make_a_directory_list_itself() {
     let costs = lookups(&mut world, missing(20));
     assert!(costs[0] >= 40 && costs[10..] == [0; 10], "{costs:?}");
     world.take(&[Op::FILE.at("a/b")]).unwrap();
+    assert_eq!(lookups(&mut world, missing(1)), [0], "the copy knows its names");
+    world.core.tree.writable().unwrap().lease.revoke();
     assert_eq!(lookups(&mut world, missing(1)), [1], "only the upper is asked");
 }
 

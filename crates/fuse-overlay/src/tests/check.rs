@@ -16,11 +16,11 @@ const RECENT: i64 = 1_500_000_000;
 
 pub type Verdict<T = ()> = Result<T, String>;
 
-fn same<T: PartialEq + std::fmt::Debug>(what: &str, seen: T, expected: T) -> Verdict {
+pub fn same<T: PartialEq + std::fmt::Debug>(what: &str, seen: T, expected: T) -> Verdict {
     if seen == expected { Ok(()) } else { Err(format!("{what} is {seen:?}, not {expected:?}")) }
 }
 
-fn worked<T>(what: &str, outcome: sys::Result<T>) -> Verdict<T> {
+pub fn worked<T>(what: &str, outcome: sys::Result<T>) -> Verdict<T> {
     outcome.map_err(|errno| format!("{what} failed: {errno}"))
 }
 

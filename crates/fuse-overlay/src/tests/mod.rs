@@ -5,6 +5,7 @@ mod check;
 mod execute;
 mod faults;
 mod home;
+mod knowledge;
 mod layers;
 mod memory;
 mod model;

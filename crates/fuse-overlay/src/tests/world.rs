@@ -7,10 +7,12 @@ use std::fs;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
+use std::time::Instant;
 
 use super::check::{Comparison, Verdict};
 use super::execute::{Operand, execute, traced};
 use super::home::{Home, fingerprint};
+use super::knowledge::compare_with_disk;
 use super::layers::{self, Layer, Merged, Placement};
 use super::model::{Id, Inode, Model, Mtime, ROOT, Target};
 use super::setup::{self, Capabilities, Setup};
@@ -116,7 +118,9 @@ impl World {
 
     pub fn take(&mut self, steps: &[Step]) -> Verdict {
         steps.iter().enumerate().try_for_each(|(number, step)| {
-            self.step(step).map_err(|why| format!("step {number}, {step:?}: {why}"))
+            self.step(step)
+                .and_then(|()| compare_with_disk(&self.core.tree))
+                .map_err(|why| format!("step {number}, {step:?}: {why}"))
         })
     }
 
@@ -131,6 +135,7 @@ impl World {
     }
 
     fn step(&mut self, step: &Step) -> Verdict {
+        self.core.tree.renew_lease(Instant::now());
         let (at, to) = (self.locate(step.at), self.locate(step.to));
         match step.op {
             Op::Check(keep) => self.check(keep)?,
@@ -515,5 +520,6 @@ impl Drop for World {
 fn mounted(options: &Options, saved: &Saved) -> Arc<Overlay> {
     let core = Overlay::start(options, None, saved).unwrap();
     core.begin_baseline();
+    core.tree.renew_lease(Instant::now());
     core
 }

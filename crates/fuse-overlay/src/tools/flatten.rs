@@ -63,7 +63,7 @@ fn empty_index(tree: &Tree, upper: &Upper) -> sys::Result<()> {
     let Some(index) = tree.index() else { return Ok(()) };
     for node in tree.table.nodes() {
         if matches!(node.state().locator(), Some(Locator::IndexEntry(_))) {
-            let nameless = node.is_removed().then(|| tree.upper_handle(&node)).transpose()?;
+            let nameless = node.is_removed().then(|| tree.locate_upper(&node)).transpose()?;
             node.state().left_index(nameless.map(|handle| tree.hold(handle)));
         }
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use layer::{AsPlace, Inode, Layer, LayerPlace};
 
-use super::Tree;
+use super::{Changing, Tree};
 use crate::fds::is_waypoint;
 use crate::lower::Lower;
 use crate::node::{Locator, Node};
@@ -117,7 +117,7 @@ impl Tree {
         Box::new(Locator::Descriptor { handle, _pin: self.caches.fds.pin_anyway() })
     }
 
-    /// Opens a non-directory's upper file, unless the cache has it open for as much.
+    /// Opens a non-directory's upper file to look at it, unless the cache has it open for as much.
     pub fn open_upper(&self, node: &Node, access: Access) -> Result<Arc<Handle>> {
         Ok(self.open_upper_anew(node, access)?.0)
     }
@@ -156,8 +156,13 @@ impl Tree {
         }
     }
 
-    /// A regular file's upper file, kept open for the requests to come.
-    pub fn upper_file(&self, node: &Node, access: Access) -> Result<Arc<Handle>> {
+    /// A regular file's upper file, for a change.
+    pub fn upper_file<'a>(&self, node: &'a Node, access: Access) -> Result<Changing<'a>> {
+        Ok(Changing::new(node, self.open_and_keep(node, access)?))
+    }
+
+    /// Like [`Self::open_upper`], and keeps a regular file open for the requests to come.
+    pub fn open_and_keep(&self, node: &Node, access: Access) -> Result<Arc<Handle>> {
         let (handle, perm) = self.open_upper_anew(node, access)?;
         if let Some(perm) = perm {
             self.keep_open(node, handle.clone(), perm);
@@ -166,7 +171,12 @@ impl Tree {
     }
 
     /// Any type of upper file, open well enough to change its attributes.
-    pub fn upper_handle(&self, node: &Node) -> Result<Arc<Handle>> {
+    pub fn upper_handle<'a>(&self, node: &'a Node) -> Result<Changing<'a>> {
+        Ok(Changing::new(node, self.locate_upper(node)?))
+    }
+
+    /// Any type of upper file, open well enough to look at its attributes.
+    pub fn locate_upper(&self, node: &Node) -> Result<Arc<Handle>> {
         if node.is_dir() { self.upper_dir(node) } else { self.open_upper(node, Access::Path) }
     }
 
@@ -200,12 +210,12 @@ impl Tree {
             Some(Lower::File(file)) => Some(file.clone()),
             _ => None,
         };
-        let Some(lower) = lower else { return Ok(self.upper_file(node, Access::Read)?) };
+        let Some(lower) = lower else { return Ok(self.open_and_keep(node, Access::Read)?) };
         match self.caches.fds.get_lower(node.lower_key()) {
             Some(handle) => Ok(handle),
             // A crash during a truncation leaves an empty copy that still has its marker.
-            None if node.is_upper() && self.upper_handle(node)?.stat()?.size == 0 => {
-                Ok(self.upper_file(node, Access::Read)?)
+            None if node.is_upper() && self.locate_upper(node)?.stat()?.size == 0 => {
+                Ok(self.open_and_keep(node, Access::Read)?)
             }
             None => {
                 let data = lower.open_data().found()?.ok_or(Errno::STALE)?;

@@ -4,6 +4,7 @@
 
 mod dormant;
 mod handles;
+mod knowledge;
 mod name_change;
 mod numbers;
 mod preserve;
@@ -16,6 +17,7 @@ mod walk;
 use std::ffi::OsStr;
 use std::sync::Arc;
 
+pub use knowledge::Changing;
 use layer::{DirLayer, Reading};
 pub use name_change::Step;
 pub use preserve::times_of;

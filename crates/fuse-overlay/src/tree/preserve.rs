@@ -71,8 +71,8 @@ impl Tree {
     /// Finishes the steps during which the last server died. No request may be running.
     pub fn put_back_preserved(&self) -> Result<()> {
         for (id, what) in self.table.saved.all::<Preserved>() {
-            let file = self.node(id).and_then(|node| self.upper_handle(&node));
-            file.and_then(|file| self.put_back(&file, &what))
+            self.node(id)
+                .and_then(|node| self.put_back(&*self.upper_handle(&node)?, &what))
                 .or_log_unless_short("put back a file's attributes")?;
             self.table.saved.remove::<Preserved>(id);
         }

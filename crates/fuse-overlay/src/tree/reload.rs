@@ -126,6 +126,7 @@ impl Tree {
         let mut patience = FIRST_ATTEMPT;
         loop {
             if let Some(exclusive) = self.pause.try_write_for(patience) {
+                self.writable().into_iter().for_each(|upper| upper.lease.revoke());
                 return Paused { tree: self, _exclusive: exclusive };
             }
             std::thread::sleep(2 * patience);
@@ -222,7 +223,7 @@ impl Tree {
             // Names of one upper file are now lower hard links, which part on write unless indexed.
             for Link { parent, name: other } in state.links().to_vec() {
                 if !(indexed || Arc::ptr_eq(&parent, dir) && other == *name) {
-                    node.remove_link(&mut state, &parent, &other);
+                    node.leave_link(&mut state, &parent, &other);
                     stale.push(Stale::Entry { parent: parent.id, name: other });
                 }
             }
@@ -259,7 +260,7 @@ impl Tree {
             let parent = parent.as_deref().unwrap_or(dir);
             let held = self.caches.fds.get(node.upper_key());
             let mut state = node.state();
-            node.remove_link(&mut state, parent, &name);
+            node.leave_link(&mut state, parent, &name);
             if state.links().is_empty() {
                 // A metadata-only copy would read as zeros without it.
                 if !state.is_metacopy() {

@@ -9,7 +9,7 @@ use layer::{Marks, Probe};
 use super::Tree;
 use super::versions::lower_only;
 use crate::lower::{Lower, LowerEntry, LowerFile, Stack};
-use crate::node::{DurabilityTag, Locator, Node, State, UpperFile};
+use crate::node::{DurabilityTag, Facts, Locator, Node, State, UpperFile};
 use crate::sys::{Access, Errno, Handle, NAME_MAX, Name, Result, ResultExt, Stat};
 use crate::upper::Index;
 
@@ -81,7 +81,7 @@ impl Tree {
         if let Some(node) = directory.child(name) {
             return Ok(Some((node, None)));
         }
-        let name = Name::from(name);
+        let (name, epoch) = (Name::from(name), self.epoch());
         let Some(Found { mut state, stat }) = self.resolve(parent, &name)? else { return Ok(None) };
 
         let new_child = directory.lock_new_child();
@@ -101,14 +101,19 @@ impl Tree {
             self.wake_other_names(&ids);
             return self.find_after(parent, &name, &ids);
         }
+        let is_upper_file = state.upper_id().is_some() && stat.is_file();
         let new = self.new_node(&stat, state);
         let node = match shared {
             Some(inode) => self.table.share(inode, &new),
             None => self.table.shared(inode).unwrap_or_else(|| new.clone()),
         };
+        let moment = epoch.map(|epoch| node.knowledge.moment(epoch));
         let needless_locator = node.add_link(&mut node.state(), parent, &name);
         drop(needless_locator);
         let stat = Arc::ptr_eq(&node, &new).then_some(stat);
+        if let Some(stat) = stat.as_ref().filter(|_| is_upper_file) {
+            self.learn(&node, moment, stat, Facts::empty());
+        }
         Ok(Some((node, stat)))
     }
 
@@ -122,11 +127,16 @@ impl Tree {
             return Ok(None);
         }
         let stack = parent.stack();
-        let dir = parent.is_upper().then(|| self.upper_dir(parent)).transpose()?;
+        let is_upper = parent.is_upper();
+        let facts = if is_upper { self.facts_without(parent, name) } else { Facts::ENTRIES };
+        let below = facts.contains(Facts::NAMES).then(|| look_below(stack.as_ref(), name));
+        // A whiteout matters only if it hides something.
+        let is_settled = facts.contains(Facts::ENTRIES) || matches!(below, Some(Ok(None)));
+        let dir = (!is_settled).then(|| self.upper_dir(parent)).transpose()?;
         if let Some(dir) = &dir {
             match self.upper_layer()?.probe(&**dir, name, false)? {
                 Probe::Whiteout | Probe::Covered => return Ok(None),
-                Probe::Missing => {}
+                Probe::Missing => self.count_wasted_probe(parent, dir),
                 Probe::Found(stat) => {
                     let state = match stat.is_dir() {
                         true => self.upper_dir_state(dir, stack.as_ref(), name, &stat)?,
@@ -136,7 +146,7 @@ impl Tree {
                 }
             }
         }
-        let below = look_below(stack.as_ref(), name);
+        let below = below.unwrap_or_else(|| look_below(stack.as_ref(), name));
         if let Some(dir) = dir.filter(|_| !matches!(below, Ok(None)))
             && self.upper_layer()?.has_whiteout_file(&*dir, name)?
         {
@@ -274,13 +284,18 @@ impl Tree {
 
     /// ESTALE for a lower file whose data or permissions have changed. The kernel then looks it up again.
     pub fn getattr(&self, node: &Arc<Node>) -> Result<Stat> {
-        let stored = match lower_only(node) {
-            Some(file) => file.stat()?,
-            None => self.with_place(node, |layer, place| {
-                let _times = node.directory().ok().map(|directory| directory.lock_times());
-                layer.stat(place)
-            })?,
-        };
+        if let Some(file) = lower_only(node) {
+            return self.shown(node, file.stat()?);
+        }
+        if let Some(known) = self.recall(node, Facts::STAT) {
+            return self.shown(node, known);
+        }
+        let moment = self.moment(node).filter(|_| node.is_file());
+        let stored = self.with_place(node, |layer, place| {
+            let _times = node.directory().ok().map(|directory| directory.lock_times());
+            layer.stat(place)
+        })?;
+        self.learn(node, moment, &stored, Facts::empty());
         self.shown(node, stored)
     }
 

@@ -77,6 +77,10 @@ impl Upper {
         self.in_dir(slot.dir, || slot.dir.unlink(slot.name))
     }
 
+    pub fn rmdir(&self, slot: Slot<'_>) -> Result<()> {
+        self.in_dir(slot.dir, || slot.dir.rmdir(slot.name))
+    }
+
     fn make_whiteout_device(&self, Slot { dir, name }: Slot<'_>) -> Result<()> {
         let mknod = |dir: &Handle, name| dir.mknod(name, FileType::CharacterDevice, 0, 0);
         let Some(session) = self.session.existing() else {
@@ -178,7 +182,7 @@ impl Upper {
             return Ok(Some(staged));
         }
         let mut remains = None;
-        let mut vacate = || match self.in_dir(slot.dir, || slot.dir.rmdir(slot.name)) {
+        let mut vacate = || match self.rmdir(slot) {
             Err(Errno::NOTEMPTY | Errno::EXIST) => {
                 let staged = remains.insert(self.session.reserve()?);
                 self.rename(slot, staged.slot(), RenameFlags::empty())

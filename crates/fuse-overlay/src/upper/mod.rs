@@ -9,6 +9,7 @@ mod copy;
 mod entries;
 mod index;
 mod journal;
+mod lease;
 mod overhead;
 mod own_session;
 mod temp_file;
@@ -26,6 +27,7 @@ pub use journal::{Entry as JournalEntry, Journal};
 use layer::DirLayer;
 use layer::format::Note;
 use layer::format::names::Marker;
+pub use lease::{Claim, Epoch, Lease, Sharing};
 pub use overhead::Overhead;
 pub use own_session::OwnSession;
 pub use temp_file::{FileSpec, SETID, TempFile};
@@ -53,6 +55,7 @@ pub struct Upper {
     pub layer: DirLayer,
     pub session: Arc<OwnSession>,
     pub abilities: Abilities,
+    pub lease: Lease,
     pub ours: Owner,
     /// The filesystem keeps blocks for root, which we are.
     pub has_reserved_blocks: bool,
@@ -61,11 +64,17 @@ pub struct Upper {
 }
 
 impl Upper {
-    pub fn new(layer: DirLayer, session: Arc<OwnSession>, abilities: Abilities) -> Self {
+    pub fn new(
+        layer: DirLayer,
+        session: Arc<OwnSession>,
+        abilities: Abilities,
+        claim: Option<Claim>,
+    ) -> Self {
         let ours = Owner::current();
         let has_reserved_blocks =
             layer.filesystem == Filesystem::Ext4 && ours.uid == 0 && !in_user_namespace();
-        Self { layer, session, abilities, ours, has_reserved_blocks, deleted: Counter::default() }
+        let (lease, deleted) = (Lease::new(claim, &layer), Counter::default());
+        Self { layer, session, abilities, lease, ours, has_reserved_blocks, deleted }
     }
 
     pub fn set_xattr(

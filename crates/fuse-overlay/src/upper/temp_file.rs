@@ -29,9 +29,13 @@ pub struct TempFile {
 }
 
 impl FileSpec<'_> {
-    /// Makes the entry, and returns a regular file open for writing.
-    pub fn make(&self, Slot { dir, name }: Slot<'_>) -> Result<Option<Handle>> {
+    /// Makes the entry, and returns a regular file open for writing. `is_local` says that the
+    /// directory is known to be on a local filesystem.
+    pub fn make(&self, Slot { dir, name }: Slot<'_>, is_local: bool) -> Result<Option<Handle>> {
         match self.kind {
+            FileType::RegularFile if is_local => {
+                return dir.create_local_file(name, self.perm).map(Some);
+            }
             FileType::RegularFile => return dir.create_file(name, self.perm).map(Some),
             FileType::Directory => dir.mkdir(name, self.perm)?,
             FileType::Symlink => dir.symlink(name, self.target)?,
@@ -52,7 +56,9 @@ impl Upper {
         };
         let staged = self.session.reserve()?;
         let slot = staged.slot();
-        let handle = match (FileSpec { kind, perm, ..*spec }).make(slot)? {
+        let handle = match (FileSpec { kind, perm, ..*spec })
+            .make(slot, self.layer.filesystem.is_local())?
+        {
             Some(file) => file,
             None if kind == FileType::Directory => slot.dir.open_dir(slot.name)?,
             None => slot.place().open(Access::Path)?,

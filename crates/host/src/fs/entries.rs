@@ -54,10 +54,20 @@ impl Handle {
     }
 
     pub fn create_file(&self, name: &OsStr, perm: u32) -> Result<Self> {
-        let flags = OFlags::CREATE | OFlags::EXCL | OFlags::RDWR | OFlags::CLOEXEC;
-        let fd = call("openat", || fs::openat(self, name, flags, Mode::from_raw_mode(perm)))?;
+        let file = self.create_with(name, perm, OFlags::empty())?;
         // Asked for at the open, a refusal would come after the file was made.
-        fs::fcntl_setfl(&fd, OFlags::NOATIME).ok();
+        fs::fcntl_setfl(&file, OFlags::NOATIME).ok();
+        Ok(file)
+    }
+
+    /// Saves a call on a [local](super::Filesystem::is_local) filesystem, which gives a file to its maker.
+    pub fn create_local_file(&self, name: &OsStr, perm: u32) -> Result<Self> {
+        self.create_with(name, perm, OFlags::NOATIME)
+    }
+
+    fn create_with(&self, name: &OsStr, perm: u32, flags: OFlags) -> Result<Self> {
+        let flags = flags | OFlags::CREATE | OFlags::EXCL | OFlags::RDWR | OFlags::CLOEXEC;
+        let fd = call("openat", || fs::openat(self, name, flags, Mode::from_raw_mode(perm)))?;
         Ok(Self::new(fd, Access::Write).reached_from(self))
     }
 

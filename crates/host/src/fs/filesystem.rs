@@ -41,6 +41,11 @@ impl Filesystem {
         }
     }
 
+    /// Whether this kernel alone keeps the files, and does so in the ways that we have tested.
+    pub fn is_local(self) -> bool {
+        matches!(self, Self::Ext4 | Self::Xfs | Self::Btrfs | Self::Memory)
+    }
+
     /// Whether a call may go to a daemon or another machine. An overlay passes calls on to its layers.
     pub fn may_be_served(self) -> bool {
         matches!(self, Self::Remote | Self::Overlay)

@@ -6,10 +6,10 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use rustix::fs::{self, AtFlags, CWD, FlockOperation, Gid, Mode, OFlags, Timestamps, Uid};
+use rustix::fs::{self, AtFlags, CWD, Gid, Mode, OFlags, Timestamps, Uid};
 
 use super::filesystem::{Filesystem, KnownMount};
-use super::{Errno, Result, ResultExt, StatVfs, Timespec, call};
+use super::{Errno, Result, StatVfs, Timespec, call};
 
 /// What a descriptor was opened for. Each level allows all that the one before does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -213,38 +213,6 @@ impl Handle {
 
     pub fn filesystem(&self) -> Result<Filesystem> {
         call("fstatfs", || fs::fstatfs(self)).map(|found| Filesystem::of_magic(found.f_type as u32))
-    }
-
-    /// Takes a lock that ends with this descriptor, if nobody holds it.
-    pub fn try_lock(&self) -> Result<bool> {
-        self.flock(FlockOperation::NonBlockingLockExclusive)
-    }
-
-    /// Like [`Self::try_lock`], but waits a moment for a holder that is about to let go.
-    pub fn lock_soon(&self) -> Result<bool> {
-        self.flock_soon(FlockOperation::NonBlockingLockExclusive)
-    }
-
-    /// Takes a shared lock, and tells whether nobody else holds one.
-    pub fn share_lock(&self) -> Result<bool> {
-        let alone = self.lock_soon()?;
-        // Others hold it exclusively for a moment, as we just did. One that keeps it is left to it.
-        self.flock_soon(FlockOperation::NonBlockingLockShared).map(|_| alone)
-    }
-
-    fn flock_soon(&self, operation: FlockOperation) -> Result<bool> {
-        for milliseconds in [1, 2, 4, 8, 16, 32, 64] {
-            if self.flock(operation)? {
-                return Ok(true);
-            }
-            std::thread::sleep(std::time::Duration::from_millis(milliseconds));
-        }
-        self.flock(operation)
-    }
-
-    fn flock(&self, operation: FlockOperation) -> Result<bool> {
-        let locked = call("flock", || fs::flock(self, operation)).unless(&[Errno::WOULDBLOCK]);
-        locked.map(|locked| locked.is_some())
     }
 }
 

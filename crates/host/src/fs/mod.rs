@@ -10,6 +10,7 @@ mod filesystem;
 mod flags;
 mod handle;
 mod holes;
+mod locks;
 pub mod mount_options;
 mod read_only;
 mod stat;

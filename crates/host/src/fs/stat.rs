@@ -13,20 +13,19 @@ use super::{
 pub const TIME_NOW: Timespec = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
 pub const TIME_UNCHANGED: Timespec = Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT };
 
+const SECOND: i64 = 1_000_000_000;
+
 pub fn timespec(time: SystemTime) -> Timespec {
     let nanos = match time.duration_since(UNIX_EPOCH) {
         Ok(after) => after.as_nanos() as i128,
         Err(before) => -(before.duration().as_nanos() as i128),
     };
-    from_nanoseconds(nanos)
+    let second = i128::from(SECOND);
+    Timespec { tv_sec: nanos.div_euclid(second) as _, tv_nsec: nanos.rem_euclid(second) as _ }
 }
 
-pub fn from_nanoseconds(nanos: impl Into<i128>) -> Timespec {
-    let nanos = nanos.into();
-    Timespec {
-        tv_sec: nanos.div_euclid(1_000_000_000) as _,
-        tv_nsec: nanos.rem_euclid(1_000_000_000) as _,
-    }
+pub fn from_nanoseconds(nanos: i64) -> Timespec {
+    Timespec { tv_sec: nanos.div_euclid(SECOND), tv_nsec: nanos.rem_euclid(SECOND) as _ }
 }
 
 pub const SETUID: u32 = 0o4000;
@@ -46,7 +45,7 @@ pub fn has_changed_since(time: Timespec, since: i64) -> bool {
 
 /// Since 1970. A time after the year 2262 counts as that year.
 pub fn nanoseconds(time: Timespec) -> i64 {
-    time.tv_sec.saturating_mul(1_000_000_000).saturating_add(time.tv_nsec as _)
+    time.tv_sec.saturating_mul(SECOND).saturating_add(time.tv_nsec as _)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

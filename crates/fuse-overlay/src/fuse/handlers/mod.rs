@@ -23,6 +23,7 @@ mod syncfs;
 
 use std::ffi::OsStr;
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use call::{Call, Fail};
 use fuser::{INodeNo, Request};
@@ -129,13 +130,15 @@ impl Handlers {
         reply: R,
         handler: impl FnOnce(Serving<'_>, Call<R>),
     ) {
-        let _ticket = self.in_flight.begin(op, Root::node_id(id), name, request.pid());
+        let now = Instant::now();
+        let _ticket = self.in_flight.begin(op, Root::node_id(id), name, request.pid(), now);
         self.serve_without_node(op, || {
             // These requests dirty one more inode without a write, so nothing else would bound the tracker.
             if matches!(op, Op::Create | Op::Mknod | Op::Mkdir | Op::Setattr | Op::Setxattr) {
                 self.transport.held.hold_here(self.overlay.durability.writeback().throttle(0));
             }
             let serving = Serving { handlers: self, entered: self.tree.enter() };
+            self.tree.renew_lease(now);
             let attempt = self.attempts.begin(request.request_id().0).inspect_err(|_| {
                 log::error!("failing a {} request, because its servers die of it", op.name());
             });

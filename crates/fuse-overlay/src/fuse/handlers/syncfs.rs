@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::time::Duration;
+use std::time::Instant;
 
 use fuser::ReplyEmpty;
 
@@ -19,8 +20,10 @@ impl Handlers {
         if !self.overlay.durability.owes_syncfs() || self.page_cache.is_own_syncfs(caller) {
             return reply.ok();
         }
-        let (this, ticket) =
-            (self.clone(), self.in_flight.begin(Op::Syncfs, ROOT, "".as_ref(), caller));
+        let (this, ticket) = (
+            self.clone(),
+            self.in_flight.begin(Op::Syncfs, ROOT, "".as_ref(), caller, Instant::now()),
+        );
         self.transport.pool.run(move || {
             match this.await_barrier(caller) {
                 Ok(()) => reply.ok(),

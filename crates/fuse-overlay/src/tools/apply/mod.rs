@@ -278,7 +278,7 @@ fn hold_exposed(tree: &Tree, upper: &Upper, backed: &[u64]) -> sys::Result<HashS
             (state.was_passed_through(), state.locator().is_some())
         };
         if passed_through && !has_locator {
-            let handle = tree.upper_handle(node)?;
+            let handle = tree.locate_upper(node)?;
             let locator = match tree.caches.fds.pin() {
                 Some(pin) => Locator::Descriptor { handle, _pin: pin },
                 None => {

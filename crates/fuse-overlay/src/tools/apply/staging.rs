@@ -83,7 +83,7 @@ impl Attempt<'_> {
             Guarantee::OrderedMetadata | Guarantee::Unordered => true,
         };
         let layer = DirLayer { layer: Arc::new(layer), root: Arc::new(root) };
-        let lower = Upper::new(layer, Arc::new(session.clone().into()), abilities);
+        let lower = Upper::new(layer, Arc::new(session.clone().into()), abilities, None);
         let is_beside_upper = key == (upper_root.mount, upper_root.dev);
         let dir = Arc::new(session.dir.open_dir(OsStr::new("."))?);
         Ok(Staging { key, host, lower, session, dir, is_beside_upper, needs_fsync })
