@@ -61,7 +61,7 @@ impl Durability {
 
 impl CopyGuard<'_> {
     /// Makes a record if the copy may be published unwritten, and returns what its note must say.
-    pub fn record(&mut self, temp: &TempFile) -> Result<Option<Pending>> {
+    pub fn record(&mut self, temp: &TempFile, is_dense: bool) -> Result<Option<Pending>> {
         let Durability { tree, .. } = self.durability;
         let possible = self.purpose == Purpose::SameData
             && tree.writable()?.abilities.markers.is_some()
@@ -70,7 +70,10 @@ impl CopyGuard<'_> {
         if !possible {
             return Ok(None);
         }
-        self.data = temp.handle.data_ranges(self.stat.size)?;
+        self.data = match is_dense {
+            true => std::iter::once(0..self.stat.size).collect(),
+            false => temp.handle.data_ranges(self.stat.size)?,
+        };
         let risk = Risk::Copy { data_bytes: Some(bytes_in(&self.data)) };
         let record = self.durability.records()?.for_copy(tree.numbering.number(&temp.stat))?;
         let (size, mtimes) = (self.stat.size, [time_key(self.stat.mtime); 2]);

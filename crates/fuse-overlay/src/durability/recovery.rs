@@ -246,7 +246,7 @@ impl Durability {
         let place = damaged.place();
         let original =
             Original { layer: &upper.layer, place: place.as_place(), stat, data: Some(data) };
-        let Copied { temp, .. } = upper.copy(&self.tree.caches.fds, &original, |temp| {
+        let Copied { temp, .. } = upper.copy(&self.tree.caches.fds, &original, |temp, _| {
             let number = note.origin.and_then(|origin| numbering.unseal(origin, &old));
             note.origin = number.map(|number| numbering.origin(number, &temp.stat));
             note.pending = None;

@@ -34,6 +34,22 @@ pub struct LowerFile {
     permissions: Permissions,
 }
 
+/// What a reader has found in a file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Seen {
+    Nothing,
+    /// All of it, and no sector of zeros. So it has no hole, as a metadata-only copy would.
+    Data,
+    MaybeHoles,
+}
+
+impl Seen {
+    pub fn whole(data: &[u8]) -> Self {
+        let is_zero = |sector: &[u8]| sector.iter().all(|&byte| byte == 0);
+        if data.chunks(512).any(is_zero) { Self::MaybeHoles } else { Self::Data }
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Names {
     One,
@@ -182,7 +198,8 @@ impl LowerFile {
     pub fn open_data(&self) -> Result<Arc<dyn Inode>> {
         let (mut file, mut effort) = (self.clone(), Effort::default());
         loop {
-            let (inode, _) = file.open_confirmed()?;
+            let inode = file.open(Access::Read)?;
+            file.confirm_opened(&*inode)?;
             let marks = file.dir().layer().marks(inode.place())?;
             if !marks.metacopy {
                 return Ok(inode);
@@ -193,28 +210,30 @@ impl LowerFile {
         }
     }
 
-    /// Has `read` read the file, whose size it gets. `None` if the data is in another layer. That is
-    /// asked last, since it may wait for the disk, and `read` may give up sooner.
-    pub fn read_own_data<T>(
+    /// Has `read` read the file, whose size it gets. False if that gave up, or the data is in another
+    /// layer. One look at the file, afterwards, shows that it was this version all along.
+    pub fn read_own_data(
         &self,
-        read: impl FnOnce(&dyn Inode, u64) -> Result<Option<T>>,
-    ) -> Result<Option<T>> {
-        let (inode, size) = self.open_confirmed()?;
-        let Some(outcome) = read(&*inode, size)? else { return Ok(None) };
-        let is_own = self.has_data_of(&inode.stat_cached()?)
-            && !self.dir().layer().marks(inode.place())?.metacopy;
-        Ok(is_own.then_some(outcome))
+        read: impl FnOnce(&dyn Inode, u64) -> Result<Seen>,
+    ) -> Result<bool> {
+        let inode = self.open(Access::Read)?;
+        let seen = read(&*inode, self.size)?;
+        if seen == Seen::Nothing {
+            return Ok(false);
+        }
+        self.confirm_opened(&*inode)?;
+        Ok(seen == Seen::Data || !self.dir().layer().marks(inode.place())?.metacopy)
     }
 
-    fn open_confirmed(&self) -> Result<(Arc<dyn Inode>, u64)> {
-        let (inode, layer) = (self.open(Access::Read)?, self.dir().layer());
-        let (place, now) = (inode.place(), layer.stat(inode.place())?);
-        if let Err(stale) = self.confirm(place, &now)
-            && !(now.is_file() && self.has_data_of(&now) && is_public(layer, place, &now)?)
-        {
-            return Err(stale);
+    fn confirm_opened(&self, inode: &dyn Inode) -> Result<()> {
+        let (place, layer) = (inode.place(), self.dir().layer());
+        let now = layer.stat(place)?;
+        match self.confirm(place, &now) {
+            Err(_) if now.is_file() && self.has_data_of(&now) && is_public(layer, place, &now)? => {
+                Ok(())
+            }
+            confirmed => confirmed,
         }
-        Ok((inode, now.size))
     }
 
     fn data_below(&self, redirect: Option<Redirect>, effort: &mut Effort) -> Result<Option<Self>> {

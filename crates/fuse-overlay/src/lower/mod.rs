@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use dir::LowerDir;
-pub use file::LowerFile;
+pub use file::{LowerFile, Seen};
 use layer::{Inode, Layer, LayerPlace};
 pub use open::OpenLower;
 use parking_lot::Mutex;

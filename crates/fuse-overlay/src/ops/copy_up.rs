@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use layer::Probe;
 use layer::format::names::{self, Marker};
-use layer::format::{Note, index};
+use layer::format::{Note, Pending, index};
 
 use super::index::publish_in_index;
 use super::metacopy::leaves_data;
@@ -151,13 +151,14 @@ impl Overlay {
         // A hard link that parts from the others becomes another file.
         let keeps_number = indexed || stat.is_dir() || stat.nlink == 1;
         let mut unstored_number = Some(number).filter(|_| keeps_number && !stat.is_dir());
-        let copied = upper.copy(&tree.caches.fds, original, |temp| {
+        let copied = upper.copy(&tree.caches.fds, original, |temp, is_dense| {
             if content == Content::MetadataOnly {
                 temp.handle.truncate(stat.size)?;
                 upper.set_marker(&temp.handle, Marker::Metacopy, b"")?;
             }
             original.data.map_or(Ok(()), |data| tree.confirm_data(node, data))?;
-            write_note(tree, node, temp, &mut unstored_number, &mut guard)?;
+            let pending = guard.record(temp, is_dense)?;
+            write_note(tree, node, temp, &mut unstored_number, pending, &mut guard)?;
             origin.as_ref().map_or(Ok(()), |origin| {
                 let others = i32::try_from(stat.nlink).unwrap_or(i32::MAX) - 1;
                 upper.set_marker(&temp.handle, Marker::Origin, origin)?;
@@ -268,11 +269,12 @@ fn write_note(
     node: &Node,
     temp: &TempFile,
     number: &mut Option<u64>,
+    pending: Option<Pending>,
     guard: &mut CopyGuard<'_>,
 ) -> Result<()> {
     let ordinary = node.state().links().iter().any(|link| names::looks_like_whiteout(&link.name));
     let origin = number.map(|number| tree.numbering.origin(number, &temp.stat));
-    let note = Note { ordinary, origin, pending: guard.record(temp)? };
+    let note = Note { ordinary, origin, pending };
     if note == Note::default() {
         return Ok(());
     }

@@ -133,7 +133,10 @@ impl Overlay {
 
 pub fn read(tree: &Tree, node: &Node, offset: u64, buffer: &mut [u8]) -> Result<usize> {
     let data = tree.data(node)?;
-    let count = data.read_at(buffer, offset)?;
+    // Otherwise it takes another call to tell the end of the file from an error.
+    let left = tree.known_size(node).map_or(u64::MAX, |size| size.saturating_sub(offset));
+    let length = left.min(buffer.len() as u64) as usize;
+    let count = data.read_at(&mut buffer[..length], offset)?;
     tree.confirm_data(node, &*data).map(|()| count)
 }
 

@@ -117,10 +117,12 @@ pub fn return_free_memory() {
     }
 }
 
-/// Memory that only the kernel touches, and that can be taken away from a call in progress.
+/// Memory that can be taken away from a call that is sending it.
 pub struct RevocableBuffer {
     address: usize,
     capacity: usize,
+    /// Held to change the protection, and while the memory is written or borrowed.
+    is_revoked: parking_lot::Mutex<bool>,
 }
 
 impl RevocableBuffer {
@@ -131,16 +133,25 @@ impl RevocableBuffer {
         // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
         let start =
             unsafe { mm::mmap_anonymous(anywhere, capacity, Self::USABLE, MapFlags::PRIVATE) }?;
-        Ok(Self { address: start.expose_provenance(), capacity })
+        Ok(Self { address: start.expose_provenance(), capacity, is_revoked: false.into() })
     }
 
     fn start(&self) -> *mut libc::c_void {
         std::ptr::with_exposed_provenance_mut(self.address)
     }
 
-    /// Reads up to `length` bytes from the start of `file`, and returns how many. Data that is not
+    /// Reads up to `length` bytes from the start of `file`, and shows them to `look`. Data that is not
     /// in memory is only sent for: the result is short, or EAGAIN. tmpfs knows no such reads.
-    pub fn fill(&self, file: BorrowedFd<'_>, length: usize) -> Result<usize> {
+    pub fn fill<T>(
+        &self,
+        file: BorrowedFd<'_>,
+        length: usize,
+        look: impl FnOnce(&[u8]) -> T,
+    ) -> Result<T> {
+        let is_revoked = self.is_revoked.lock();
+        if *is_revoked {
+            return Err(Errno::FAULT);
+        }
         let into = libc::iovec { iov_base: self.start(), iov_len: length.min(self.capacity) };
         let read = |flags: c_long| {
             let (file, start) = (c_long::from(file.as_raw_fd()), c_long::default());
@@ -149,10 +160,12 @@ impl RevocableBuffer {
                 libc::syscall(libc::SYS_preadv2, file, &into, 1_usize, start, start, flags)
             })
         };
-        match read(libc::RWF_NOWAIT.into()) {
+        let length = match read(libc::RWF_NOWAIT.into()) {
             Err(Errno::OPNOTSUPP) => read(0),
             other => other,
-        }
+        }?;
+        // SAFETY: the bytes are within the mapping. Under the lock they stay readable and unchanged.
+        Ok(look(unsafe { std::slice::from_raw_parts(self.start().cast(), length) }))
     }
 
     /// Writes `header` and the first `length` bytes with one call. The bytes start on a page of
@@ -176,8 +189,11 @@ impl RevocableBuffer {
     }
 
     fn protect(&self, access: MprotectFlags) -> Result<()> {
-        // SAFETY: this is our own mapping, and no Rust code reads or writes it.
-        unsafe { mm::mprotect(self.start(), self.capacity, access) }
+        let mut is_revoked = self.is_revoked.lock();
+        // SAFETY: this is our own mapping, and Rust code reads it only under the lock.
+        unsafe { mm::mprotect(self.start(), self.capacity, access) }?;
+        *is_revoked = access.is_empty();
+        Ok(())
     }
 }
 

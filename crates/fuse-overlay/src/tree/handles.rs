@@ -1,13 +1,14 @@
 //! From a node to its file in a layer. Descriptors come and go, so any may have to be reopened.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use layer::{AsPlace, Inode, Layer, LayerPlace};
 
 use super::{Changing, Tree};
 use crate::fds::is_waypoint;
-use crate::lower::Lower;
-use crate::node::{Locator, Node};
+use crate::lower::{Lower, LowerFile, Seen};
+use crate::node::{Facts, Locator, Node};
 use crate::sys::{Access, Errno, Handle, Place, Result, ResultExt};
 
 const EXECUTABLE: u32 = 0o111;
@@ -188,19 +189,34 @@ impl Tree {
         }
     }
 
-    /// Has `read` read a file's data, whose size it gets, if that is on [its device](Self::device_of).
-    /// This takes no place in the cache of descriptors.
-    pub fn read_once<T>(
+    /// Has `read` read a file's data, whose size it gets, if that is on [its device](Self::device_of)
+    /// and within `sizes`. Returns the size. This takes no place in the cache of descriptors.
+    pub fn read_once(
         &self,
         node: &Node,
-        read: impl FnOnce(&dyn Inode, u64) -> Result<Option<T>>,
-    ) -> Result<Option<T>> {
+        sizes: RangeInclusive<u64>,
+        read: impl FnOnce(&dyn Inode, u64) -> Result<Seen>,
+    ) -> Result<Option<u64>> {
         let lower = node.state().lower_file().cloned();
         if let Some(lower) = lower {
-            return lower.read_own_data(read);
+            return Ok(
+                (sizes.contains(&lower.size()) && lower.read_own_data(read)?).then(|| lower.size())
+            );
         }
         let handle = self.open_upper(node, Access::Read)?;
-        read(&*handle, handle.stat()?.size)
+        let size = self.known_size(node).map_or_else(|| handle.stat().map(|it| it.size), Ok)?;
+        Ok((sizes.contains(&size) && read(&*handle, size)? != Seen::Nothing).then_some(size))
+    }
+
+    /// The file's size, where that is known without a call.
+    pub fn known_size(&self, node: &Node) -> Option<u64> {
+        let state = node.state();
+        match state.upper_id() {
+            None => state.lower_file().map(LowerFile::size),
+            Some(_) => {
+                state.attributes().filter(|_| self.knows(node, Facts::ATTRIBUTES)).map(|it| it.size)
+            }
+        }
     }
 
     /// A regular file's data, wherever it is now.

@@ -2,6 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use layer::format::acl;
 use layer::format::names::{self, ACCESS_ACL};
@@ -19,6 +20,23 @@ const BUFFER: u64 = 256 << 10;
 
 fn is_small(size: u64, source: &Stat) -> bool {
     size <= DENSE_UP_TO && !source.may_have_holes()
+}
+
+/// The last mount from which the upper could not take data in some way, which is then not tried again.
+#[derive(Default)]
+pub struct Refusal(AtomicU64);
+
+impl Refusal {
+    fn covers(&self, source: &Stat) -> bool {
+        self.0.load(Relaxed) == !source.mount
+    }
+
+    /// Other errors may be about the one file.
+    fn note(&self, errno: Errno, from: &dyn Data) {
+        if matches!(errno, Errno::XDEV | Errno::OPNOTSUPP | Errno::NOTTY | Errno::NOSYS) {
+            from.stat().into_iter().for_each(|source| self.0.store(!source.mount, Relaxed));
+        }
+    }
 }
 
 /// A file to copy.
@@ -40,12 +58,12 @@ pub struct Copied {
 }
 
 impl Upper {
-    /// `mark` runs while the copy is still ours to write to.
+    /// `mark` runs while the copy is still ours to write to, and is told if that is known to have no holes.
     pub fn copy(
         &self,
         fds: &Descriptors,
         original: &Original<'_>,
-        mark: impl FnOnce(&TempFile) -> Result<()>,
+        mark: impl FnOnce(&TempFile, bool) -> Result<()>,
     ) -> Result<Copied> {
         let stat = original.stat;
         let target = match stat.kind {
@@ -59,12 +77,12 @@ impl Upper {
         let mut content = None;
         match original.data {
             Some(data) if is_small(stat.size, &stat) => {
-                content = self.copy_small(data, &temp.handle, stat.size)?;
+                content = self.copy_small(data, &temp.handle, &stat)?;
             }
             Some(data) => self.copy_data(data, &temp.handle, stat.size)?,
             None => {}
         }
-        mark(&temp)?;
+        mark(&temp, content.is_some())?;
         self.give_owner(&temp, &mut spec)?;
         let (has_acl, xattrs) = self.copy_xattrs(original, &temp.handle, &mut spec.perm)?;
         self.give_mode(&temp, &spec, has_acl)?;
@@ -75,10 +93,13 @@ impl Upper {
     }
 
     /// Returns whether `to` shares the blocks of `from` now.
-    fn reflink(&self, from: &dyn Data, to: &Handle, size: u64) -> Result<bool> {
+    fn reflink(&self, (from, source): (&dyn Data, &Stat), to: &Handle, size: u64) -> Result<bool> {
         // Whatever keeps a reflink from working either shows again in the copy, or does not matter.
+        let share =
+            |whole| to.reflink_from(whole).inspect_err(|&it| self.no_reflinks.note(it, from));
         let is_shared = self.abilities.reflink
-            && from.whole_file().is_some_and(|it| to.reflink_from(it).is_ok());
+            && !self.no_reflinks.covers(source)
+            && from.whole_file().is_some_and(|whole| share(whole).is_ok());
         if is_shared && to.stat()?.size != size {
             to.truncate(size)?;
         }
@@ -86,44 +107,52 @@ impl Upper {
     }
 
     /// Returns a hash of the data if it was read, which spares the baseline a second reading.
-    fn copy_small(&self, from: &dyn Data, to: &Handle, size: u64) -> Result<Option<u64>> {
-        if self.reflink(from, to, size)? {
+    fn copy_small(&self, from: &dyn Data, to: &Handle, stat: &Stat) -> Result<Option<u64>> {
+        let size = stat.size;
+        if self.reflink((from, stat), to, size)? {
             return Ok(None);
         }
         let mut data = vec![0; size as usize];
         let length = from.read_at(&mut data, 0)?;
         to.write_all_at(&data[..length], 0)?;
         if length < data.len() {
-            to.truncate(size)?;
+            return to.truncate(size).map(|()| None);
         }
         Ok(Some(layer::hash(&data)))
     }
 
     /// Gives `to` the first `size` bytes of `from`, and that size. Holes stay holes.
     pub fn copy_data(&self, from: &dyn Data, to: &Handle, size: u64) -> Result<()> {
-        if self.reflink(from, to, size)? {
+        let source = from.stat()?;
+        if self.reflink((from, &source), to, size)? {
             return Ok(());
         }
-        let source = from.stat()?;
         let wanted = size.min(source.size);
         let mut end = 0;
         if is_small(wanted, &source) {
-            end = self.copy_range(from, to, 0..wanted)?;
+            end = self.copy_range((from, &source), to, 0..wanted)?;
         } else {
             for range in from.data_ranges(wanted)? {
-                end = self.copy_range(from, to, range)?;
+                end = self.copy_range((from, &source), to, range)?;
             }
         }
         if end == size { Ok(()) } else { to.truncate(size) }
     }
 
     /// Returns where the copy ends, which is early if `from` has shrunk.
-    fn copy_range(&self, from: &dyn Data, to: &Handle, range: Range<u64>) -> Result<u64> {
+    fn copy_range(
+        &self,
+        (from, source): (&dyn Data, &Stat),
+        to: &Handle,
+        range: Range<u64>,
+    ) -> Result<u64> {
         let unable = [Errno::XDEV, Errno::INVAL, Errno::NOSYS, Errno::OPNOTSUPP, Errno::PERM];
         let mut offset = range.start;
-        let whole = from.whole_file().filter(|_| self.abilities.copy_file_range);
+        let may_work = self.abilities.copy_file_range && !self.no_copied_ranges.covers(source);
+        let whole = from.whole_file().filter(|_| may_work);
         while let Some(whole) = whole.filter(|_| offset < range.end) {
-            match to.copy_range_from(whole, offset, offset, range.end - offset).unless(&unable)? {
+            let copied = to.copy_range_from(whole, offset, offset, range.end - offset);
+            match copied.inspect_err(|&it| self.no_copied_ranges.note(it, from)).unless(&unable)? {
                 None | Some(0) => break,
                 Some(copied) => offset += copied,
             }

@@ -61,6 +61,8 @@ pub struct Upper {
     pub has_reserved_blocks: bool,
     /// The files without a name, whose space is kept until the kernel forgets them.
     pub deleted: Counter,
+    no_reflinks: copy::Refusal,
+    no_copied_ranges: copy::Refusal,
 }
 
 impl Upper {
@@ -73,8 +75,19 @@ impl Upper {
         let ours = Owner::current();
         let has_reserved_blocks =
             layer.filesystem == Filesystem::Ext4 && ours.uid == 0 && !in_user_namespace();
-        let (lease, deleted) = (Lease::new(claim, &layer), Counter::default());
-        Self { layer, session, abilities, lease, ours, has_reserved_blocks, deleted }
+        let (lease, (deleted, no_reflinks, no_copied_ranges)) =
+            (Lease::new(claim, &layer), Default::default());
+        Self {
+            layer,
+            session,
+            abilities,
+            lease,
+            ours,
+            has_reserved_blocks,
+            deleted,
+            no_reflinks,
+            no_copied_ranges,
+        }
     }
 
     pub fn set_xattr(

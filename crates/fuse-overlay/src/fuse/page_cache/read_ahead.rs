@@ -25,6 +25,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::guesses::Scans;
 use crate::fuse::workarounds;
+use crate::lower::Seen;
 use crate::node::{Node, Pages};
 use crate::sync::{Counted, Counter};
 use crate::sys::{Filesystem, OrLog, Result, RevocableBuffer};
@@ -36,6 +37,8 @@ const LARGEST_FILE: usize = 128 << 10;
 const LARGEST_BATCH: usize = 1 << 20;
 /// Several programs are reading the same files, and a store would only be in their way.
 const PAUSE_AFTER_COLLISION: Duration = Duration::from_secs(2);
+/// Another request waits for no more stores than this.
+const STORES_PER_LOOK: usize = 8;
 const NO_NODE: u64 = 0;
 
 pub struct ReadAhead {
@@ -56,11 +59,10 @@ pub struct ReadAhead {
 /// The device that has the data of a file that is being read. Other filesystems than these ask a
 /// server, or cannot read without waiting.
 fn local_device(tree: &Tree, node: &Node) -> Option<u64> {
-    use Filesystem::{Btrfs, Ext4, Memory, Xfs};
     let _entered = tree.enter();
     let data = tree.data(node).ok()?;
     let (place, stat) = (data.whole_file()?.place(), data.stat_cached().ok()?);
-    matches!(place.filesystem(&stat), Ok(Ext4 | Xfs | Btrfs | Memory)).then_some(stat.dev)
+    place.filesystem(&stat).is_ok_and(Filesystem::is_local).then_some(stat.dev)
 }
 
 impl ReadAhead {
@@ -128,8 +130,9 @@ impl ReadAhead {
         let Some(mut scans) = self.scans.try_lock() else { return };
         let Some(guesses) = scans.first_read(&tree.table, node) else { return };
         let (device, mut stored) = (LazyCell::new(|| local_device(tree, node)), 0);
-        for next in guesses.filter(|next| device.is_some() && tree.device_of(next) == *device) {
-            match self.store(tree, &next) {
+        let guesses = guesses.filter(|next| device.is_some() && tree.device_of(next) == *device);
+        for (count, next) in guesses.enumerate() {
+            match self.store(tree, &next, count.is_multiple_of(STORES_PER_LOOK)) {
                 Some(length) if stored + length < LARGEST_BATCH => stored += length,
                 _ => break,
             }
@@ -137,7 +140,7 @@ impl ReadAhead {
     }
 
     /// Returns how many bytes it has stored, or `None` if the mount has other things to do.
-    fn store(&self, tree: &Tree, node: &Node) -> Option<usize> {
+    fn store(&self, tree: &Tree, node: &Node, looks_for_requests: bool) -> Option<usize> {
         let _under_way = self.under_way.lock();
         let cancelled_before = *self.cancelled_at.lock();
         if cancelled_before.is_some_and(|at| at.elapsed() < PAUSE_AFTER_COLLISION) {
@@ -146,7 +149,8 @@ impl ReadAhead {
         self.storing.store(node.id, SeqCst);
         // A direct write is either counted by now, or going to wait.
         fence(SeqCst);
-        let stored = (self.direct_writes.get() == 0).then(|| self.fill_and_send(tree, node));
+        let stored = (self.direct_writes.get() == 0)
+            .then(|| self.fill_and_send(tree, node, looks_for_requests));
         let cancelled_at = self.cancelled_at.lock();
         self.storing.store(NO_NODE, SeqCst);
         if *cancelled_at != cancelled_before {
@@ -156,23 +160,32 @@ impl ReadAhead {
         stored?.unwrap_or(Some(0))
     }
 
-    fn fill_and_send(&self, tree: &Tree, node: &Node) -> Result<Option<usize>> {
+    fn fill_and_send(
+        &self,
+        tree: &Tree,
+        node: &Node,
+        looks_for_requests: bool,
+    ) -> Result<Option<usize>> {
         if node.state().pages() != Pages::None {
             return Ok(Some(0));
         }
         let fill = |file: &dyn Inode, size: u64| {
-            let is_small = (1..=LARGEST_FILE as u64).contains(&size);
-            let Some(whole) = file.whole_file().filter(|_| is_small) else { return Ok(None) };
+            let Some(whole) = file.whole_file() else { return Ok(Seen::Nothing) };
             // A short store would leave its last page unusable.
-            Ok(Some(self.buffer.fill(whole.as_fd(), size as usize)?)
-                .filter(|&it| it as u64 == size))
+            let look = |data: &[u8]| {
+                if data.len() as u64 == size { Seen::whole(data) } else { Seen::Nothing }
+            };
+            self.buffer.fill(whole.as_fd(), size as usize, look)
         };
         let entered = tree.enter();
-        let Some(length) = tree.read_once(node, fill)? else { return Ok(Some(0)) };
+        let Some(size) = tree.read_once(node, 1..=LARGEST_FILE as u64, fill)? else {
+            return Ok(Some(0));
+        };
         drop(entered);
-        if self.has_requests_waiting() {
+        if looks_for_requests && self.has_requests_waiting() {
             return Ok(None);
         }
+        let length = size as usize;
         node.state().pages_cached(Pages::Read);
         workarounds::store(self.device.as_fd(), node.id, &self.buffer, length)
             .map(|()| Some(length))

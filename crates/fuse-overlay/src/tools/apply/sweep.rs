@@ -246,7 +246,7 @@ impl Sweep<'_> {
         let place = file.place();
         let data = stat.is_file().then_some(&file as _);
         let original = Original { layer: self.top, place: place.as_place(), stat, data };
-        let temp = self.upper.copy(&self.overlay.tree.caches.fds, &original, |_| Ok(()))?.temp;
+        let temp = self.upper.copy(&self.overlay.tree.caches.fds, &original, |_, _| Ok(()))?.temp;
         if temp.stat.is_file() {
             temp.handle.fsync()?;
         }
