@@ -21,6 +21,7 @@ use fastrand::Rng;
 use filesystems::Filesystem;
 use machine::{Machine, Setup};
 use parking_lot::Mutex;
+use recording::Commits;
 use report::Tally;
 use scenarios::{Depth, Exploration, Scenario};
 use workloads::{Step, WORKLOADS, Workload};
@@ -94,6 +95,8 @@ impl Plan {
         }
         jobs.retain(|job| self.only.split_whitespace().all(|word| job.name.contains(word)));
         jobs.retain(|job| !self.plain || job.scenario != Scenario::ChangedLower);
+        let logs_names = Scenario::PowerCut(Commits::OnlyNames);
+        jobs.retain(|job| job.scenario != logs_names || job.setup.filesystem == Filesystem::Btrfs);
         assert!(!jobs.is_empty(), "no job's name has all of {:?}", self.only);
         Rng::with_seed(self.seed).shuffle(&mut jobs);
         jobs

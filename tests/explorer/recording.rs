@@ -1,5 +1,6 @@
 //! Taking steps while noting what is promised at each moment of the disk's log.
 
+use std::fs::File;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::contract::Contract;
@@ -16,6 +17,9 @@ pub enum Commits {
     AfterEachStep,
     /// Also between the system calls of one request.
     Constantly,
+    /// Like `Constantly`, but only the upper's directories are fsynced. btrfs then logs their names, and
+    /// commits nothing.
+    OnlyNames,
 }
 
 /// Each contract holds from its position until the next one's.
@@ -77,7 +81,7 @@ pub fn record(
                 promises.change(machine, |contract| contract.succeed(step));
             }
             if commits != Commits::Never {
-                machine.commit(setup)?;
+                commit(machine, setup, commits)?;
             }
         }
         std::io::Result::Ok(())
@@ -88,6 +92,22 @@ pub fn record(
     promises
 }
 
+fn commit(machine: &Machine, setup: Setup, commits: Commits) -> std::io::Result<()> {
+    if commits != Commits::OnlyNames {
+        return machine.commit(setup);
+    }
+    let mut waiting = vec![machine.upper()];
+    // A directory may be moved or removed at any moment.
+    while let Some(dir) = waiting.pop() {
+        File::open(&dir).into_iter().try_for_each(|dir| dir.sync_all())?;
+        let entries = std::fs::read_dir(dir).into_iter().flatten().flatten();
+        waiting.extend(
+            entries.filter(|it| it.file_type().is_ok_and(|it| it.is_dir())).map(|it| it.path()),
+        );
+    }
+    Ok(())
+}
+
 fn call(
     machine: &Machine,
     setup: Setup,
@@ -96,14 +116,16 @@ fn call(
     commits: Commits,
 ) -> Option<std::io::Result<()>> {
     // Filling a new file takes long, and all its states are alike.
-    if commits != Commits::Constantly || matches!(step, Step::Create(..)) {
+    if !matches!(commits, Commits::Constantly | Commits::OnlyNames)
+        || matches!(step, Step::Create(..))
+    {
         return machine.call(setup, step, data);
     }
     let done = AtomicBool::new(false);
     std::thread::scope(|scope| {
         scope.spawn(|| {
             while !done.load(Relaxed) {
-                machine.commit(setup).unwrap();
+                commit(machine, setup, commits).unwrap();
             }
         });
         let outcome = machine.call(setup, step, data);

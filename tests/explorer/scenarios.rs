@@ -24,10 +24,11 @@ pub enum Scenario {
 }
 
 impl Scenario {
-    pub const ALL: [Self; 5] = [
+    pub const ALL: [Self; 6] = [
         Self::PowerCut(Commits::Never),
         Self::PowerCut(Commits::AfterEachStep),
         Self::PowerCut(Commits::Constantly),
+        Self::PowerCut(Commits::OnlyNames),
         Self::FailedWrite,
         Self::ChangedLower,
     ];

@@ -152,6 +152,37 @@ pub const WORKLOADS: &[Workload] = &[
         ],
         ..EMPTY
     },
+    Workload {
+        name: "save_then_change",
+        lower: &[
+            File("a/saved", SMALL),
+            File("cut", SMALL),
+            File("moved", SMALL),
+            File("synced", SMALL),
+        ],
+        steps: &[
+            Create("a/new", 2 * SMALL),
+            Rename("a/new", "a/saved"),
+            Write("a/saved", 2 * SMALL, 99),
+            Write("cut", SMALL, 99),
+            Write("moved", SMALL, 99),
+            Write("synced", SMALL, 99),
+            Fsync("synced"),
+            Shorten("synced", 99),
+            Shorten("cut", 99),
+            Rename("moved", "a/arrived"),
+            Fsync(""),
+        ],
+        ..EMPTY
+    },
+    // The flusher begins on the source, which makes XFS reserve all of its blocks.
+    Workload {
+        name: "replace_while_flushing",
+        upper: &[File("file", SMALL)],
+        options: "max_dirty=5M,flush_rate=8M,flush_inflight=64K",
+        steps: &[Create("new", LARGE + (1 << 20)), Rename("new", "file")],
+        ..EMPTY
+    },
     // Each new file may get the blocks, and the inode, that the last rename has freed.
     Workload {
         name: "replace_several",

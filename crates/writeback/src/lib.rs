@@ -251,6 +251,12 @@ impl Writeback {
         engine.lock_after_calls(id).errors.unreported(id).map_or(Ok(()), Err)
     }
 
+    /// Waits for the writes in `range` that are on their way, whoever began them. It begins none.
+    pub fn finish_writes(&self, id: FileId, file: BorrowedFd, range: Range<u64>) -> io::Result<()> {
+        let (engine, range) = (&self.engine, whole_pages(range));
+        engine.observe(id, || engine.device.transfer(file, &range, Transfer::Finish))
+    }
+
     /// Makes a barrier for all that was entered so far, which then rests no longer.
     pub fn barrier(&self) -> Barrier {
         Barrier::new(&self.engine)

@@ -1,7 +1,7 @@
 //! A copy-up must not hide a whole lower file behind a copy that a power cut can leave incomplete.
 //!
 //! A copy that stays equal to the lower file of its name is published unwritten, under a record.
-//! Any other copy is written first.
+//! Any other copy is written first. On btrfs that is not enough: see `uncommitted.rs`.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -10,8 +10,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use layer::Data;
 use layer::format::{Pending, Risk, time_key};
 
-use super::records::{AwaitingData, RecordRef};
-use super::{Durability, Guarantee};
+use super::records::RecordRef;
+use super::{Durability, Guarantee, uncommitted};
 use crate::node::{Node, UpperFile};
 use crate::sys::{Result, Stat, bytes_in};
 use crate::upper::TempFile;
@@ -23,7 +23,11 @@ pub enum Purpose {
     NoData,
     /// The data stays that of the lower file of the same name, from which recovery can get it again.
     SameData,
-    /// The data or the name is about to change.
+    /// The data stays in the lower file.
+    Metadata,
+    /// The data is about to be written to, under the same name.
+    Write,
+    /// The data is about to change in some other way, or the name is.
     Change,
 }
 
@@ -34,7 +38,7 @@ pub struct CopyGuard<'a> {
     /// The attributes that the copy is to have.
     stat: Stat,
     purpose: Purpose,
-    record: Option<RecordRef>,
+    record: Option<(RecordRef, Risk)>,
     /// The parts of a recorded copy that are not holes.
     data: Vec<Range<u64>>,
 }
@@ -44,7 +48,8 @@ impl Durability {
     pub fn copy_may_wait(&self, purpose: Purpose) -> bool {
         match (self.guarantee(), purpose) {
             (Guarantee::Volatile, _) | (_, Purpose::NoData) => false,
-            (guarantee, purpose) => guarantee != Guarantee::Journal || purpose == Purpose::Change,
+            (_, Purpose::Metadata) => self.metacopy_may_wait(),
+            (guarantee, purpose) => !guarantee.allows_records() || purpose != Purpose::SameData,
         }
     }
 
@@ -62,52 +67,66 @@ impl Durability {
 impl CopyGuard<'_> {
     /// Makes a record if the copy may be published unwritten, and returns what its note must say.
     pub fn record(&mut self, temp: &TempFile, is_dense: bool) -> Result<Option<Pending>> {
-        let Durability { tree, .. } = self.durability;
-        let possible = self.purpose == Purpose::SameData
-            && tree.writable()?.abilities.markers.is_some()
-            && self.durability.guarantee() == Guarantee::Journal
-            && !self.node.is_removed();
-        if !possible {
+        let Self { durability, node, purpose, stat: Stat { size, mtime, .. }, .. } = *self;
+        let is_of_use = match (purpose, durability.guarantee()) {
+            (Purpose::SameData, guarantee) => guarantee.allows_records(),
+            (Purpose::Write | Purpose::Metadata, guarantee) => guarantee == Guarantee::Transactions,
+            (Purpose::NoData | Purpose::Change, _) => false,
+        };
+        // Recovery looks for the lower file by name, and an index entry has none.
+        let has_name = !node.is_removed() && !node.state().is_indexed();
+        if !(is_of_use && has_name && durability.tree.writable()?.abilities.markers.is_some()) {
             return Ok(None);
         }
-        self.data = match is_dense {
-            true => std::iter::once(0..self.stat.size).collect(),
-            false => temp.handle.data_ranges(self.stat.size)?,
+        let data = match is_dense {
+            true => std::iter::once(0..size).collect(),
+            false => temp.handle.data_ranges(size)?,
         };
-        let risk = Risk::Copy { data_bytes: Some(bytes_in(&self.data)) };
-        let record = self.durability.records()?.for_copy(tree.numbering.number(&temp.stat))?;
-        let (size, mtimes) = (self.stat.size, [time_key(self.stat.mtime); 2]);
-        Ok(Some(Pending { record: self.record.insert(record).id, size, mtimes, risk }))
+        let record = durability.shared_record(durability.tree.numbering.number(&temp.stat))?;
+        let mut pending = uncommitted::pending(&record, size, bytes_in(&data));
+        if purpose == Purpose::SameData {
+            let risk = Risk::Copy { data_bytes: Some(bytes_in(&data)) };
+            (pending.mtimes, pending.risk, self.data) = ([time_key(mtime); 2], risk, data);
+        }
+        self.record = Some((record, pending.risk));
+        Ok(Some(pending))
     }
 
     /// The copy cannot have a note, so a record is no use to it.
     pub fn withdraw_record(&mut self) {
-        if let Some(record) = self.record.take() {
+        if let Some((record, _)) = self.record.take() {
             record.close();
         }
     }
 
     /// Makes the finished copy safe to publish, and returns the upper file for its node.
     pub fn prepare(&self, temp: &TempFile) -> Result<UpperFile> {
-        let id = self.durability.tree.numbering.number(&temp.stat);
-        self.durability.write_before_publishing(temp, self.stat.kind)?;
-        if self.purpose != Purpose::NoData && self.record.is_none() && !self.node.is_removed() {
-            // The copy is about to be deleted, and its error must not pass to the inode's next file.
-            let written = self.durability.write_first(id, &temp.handle, 0..self.stat.size);
-            written.inspect_err(|_| self.durability.discard(id))?;
-        }
-        Ok(self.durability.states.copied_up(id, self.record.is_some()))
+        let (durability, file, size) = (self.durability, &temp.handle, self.stat.size);
+        let (id, risk) =
+            (durability.tree.numbering.number(&temp.stat), self.record.as_ref().map(|it| it.1));
+        durability.write_before_publishing(temp, self.stat.kind)?;
+        let written = match (self.purpose, risk) {
+            (Purpose::Write, Some(_)) => durability.write_into_transaction(id, file, size),
+            (Purpose::NoData, _) | (_, Some(_)) => Ok(()),
+            (Purpose::Metadata, None) if durability.guarantee() == Guarantee::Transactions => {
+                file.fsync()
+            }
+            (Purpose::Metadata, None) => durability.write_metacopy(file),
+            _ if self.node.is_removed() => Ok(()),
+            _ => durability.write_first(id, file, 0..size),
+        };
+        // The copy is about to be deleted, and its error must not pass to the inode's next file.
+        written.inspect_err(|_| durability.discard(id))?;
+        Ok(durability.states.copied_up(id, risk))
     }
 
-    /// The node has the copy now. Its record goes once the data is durable.
+    /// The node has the copy now, and is tracked. Its record goes once the data is durable.
     pub fn commit(mut self) -> Result<()> {
-        let Some(record) = self.record.take() else { return Ok(()) };
+        let Some((record, _)) = self.record.take() else { return Ok(()) };
         let Self { durability, node, .. } = self;
         self.data.iter().for_each(|range| durability.track_data(node, range.clone()));
         durability.unthrottled_bytes.fetch_add(bytes_in(&self.data), Relaxed);
-        let (id, awaiting) = (node.upper_id()?, AwaitingData::new(record));
-        let retire = || awaiting.durable().into_iter().for_each(RecordRef::close);
-        durability.writeback.when_durable(id, Box::new(retire));
+        durability.keep_until_durable(node.upper_id()?, record);
         Ok(())
     }
 }

@@ -8,7 +8,6 @@ use std::time::SystemTime;
 use layer::format::time_key;
 use writeback::FileId;
 
-use super::state::State;
 use super::{Durability, Guarantee};
 use crate::node::Node;
 use crate::sync::MutexGuard;
@@ -22,7 +21,7 @@ impl Durability {
             _ if range.is_empty() => Ok(()),
             Guarantee::Volatile => Ok(()),
             Guarantee::Journal => self.writeback.write_out(id, file.as_fd(), range),
-            Guarantee::OrderedMetadata | Guarantee::Unordered => {
+            Guarantee::Transactions | Guarantee::OrderedMetadata | Guarantee::Unordered => {
                 self.writeback.fsync(id, file.as_fd(), false)
             }
         }
@@ -57,7 +56,7 @@ impl Durability {
 
     /// Whether the file must be [released](Self::release) before its data or name changes.
     pub fn has_record(&self, node: &Node) -> bool {
-        self.states.of(node) == State::Recorded
+        self.states.of(node).has_record()
     }
 
     /// Frees a file from its record, by writing its first `kept` bytes. The rest is about to be cut
@@ -77,7 +76,12 @@ impl Durability {
         if kept > 0 && self.writeback.has_failed(id) {
             return Err(Errno::IO);
         }
-        self.tree.writable()?.edit_note(&file, |note| note.pending = None)?;
+        self.drop_pending(node, &file)
+    }
+
+    /// The caller holds the node's copy-up lock.
+    fn drop_pending(&self, node: &Arc<Node>, file: &Handle) -> Result<()> {
+        self.tree.writable()?.edit_note(file, |note| note.pending = None)?;
         self.states.released(&mut node.state());
         self.track_metadata(node);
         Ok(())
@@ -158,11 +162,17 @@ impl Durability {
             return Ok(());
         }
         self.states.fsync_begun(node);
-        self.release(node, u64::MAX)?;
+        if !self.is_uncommitted(node) {
+            self.release(node, u64::MAX)?;
+        }
         let needs_parent = |node: &Node| self.states.of(node).needs_directory_fsync();
         // The lock keeps a change of the note from slipping in before the file counts as synced.
-        let _copy_up = needs_parent(node).then(|| node.lock_copy_up());
+        let copy_up = needs_parent(node).then(|| node.lock_copy_up());
         self.fsync_alone(node, data_only && !needs_parent(node))?;
+        // The file is whole now, so its note does no harm while it is still on the disk.
+        if copy_up.is_some() && self.is_uncommitted(node) {
+            self.drop_pending(node, &*self.tree.upper_handle(node)?)?;
+        }
         let mut synced = vec![node.clone()];
         let mut entry_unsynced = needs_parent(node);
         let is_indexed = || node.state().is_indexed();

@@ -14,6 +14,10 @@ pub enum Guarantee {
     /// Metadata reaches the disk in order, and after the data that was written before it. A block
     /// that was never written reads as a hole. So data need only be written, and records work.
     Journal,
+    /// btrfs. A transaction is like the journal, but an fsync takes a short cut: that of a directory
+    /// brings new names to the disk with their xattrs, and without their data. So records work once
+    /// they are on the disk themselves, and data that no record covers needs an fsync.
+    Transactions,
     /// Metadata reaches the disk in order, but data is safe only after an fsync.
     OrderedMetadata,
     /// Nothing is in order. Each step that another depends on is fsynced first.
@@ -37,7 +41,7 @@ impl Guarantee {
             Filesystem::Memory => Self::Volatile,
             Filesystem::Ext4 => Self::of_ext4(mount_options::of_journalled_ext4(device)),
             Filesystem::Xfs => Self::of_xfs(mount_options::in_mount_table(device)),
-            Filesystem::Btrfs => Self::OrderedMetadata,
+            Filesystem::Btrfs => Self::Transactions,
             Filesystem::Overlay | Filesystem::Remote | Filesystem::Other => Self::Unordered,
         }
     }
@@ -62,11 +66,17 @@ impl Guarantee {
         }
     }
 
+    /// Whether recovery can tell that a file lacks some of its data.
+    pub(super) fn allows_records(self) -> bool {
+        matches!(self, Self::Journal | Self::Transactions)
+    }
+
     /// The word for it in `status`.
     pub fn name(self) -> &'static str {
         match self {
             Self::Volatile => "none",
             Self::Journal => "journal",
+            Self::Transactions => "transactions",
             Self::OrderedMetadata | Self::Unordered => "fsync",
         }
     }

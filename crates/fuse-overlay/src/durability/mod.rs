@@ -3,8 +3,8 @@
 //! | The contract says | Kept by |
 //! |---|---|
 //! | fsync covers the file, and the copy-ups and renames that gave it its name | `fsync` |
-//! | After a power cut, a file from a lower layer has at least its old content | `copy`, `recovery` |
-//! | After a power cut, a replace-by-rename shows the old or the new file | `replace`, `recovery` |
+//! | After a power cut, a file from a lower layer has at least its old content | `copy`, `uncommitted`, `recovery` |
+//! | After a power cut, a replace-by-rename shows the old or the new file | `replace`, `uncommitted`, `recovery` |
 //! | Every other change becomes durable in the background | `tracking` |
 //! | A barrier covers all changes before it, those of earlier daemons too | `barrier`, `adoption`, `watermark` |
 //!
@@ -25,6 +25,7 @@ mod replace;
 mod space;
 mod state;
 mod tracking;
+mod uncommitted;
 mod watermark;
 mod write_errors;
 

@@ -15,7 +15,7 @@ use crate::upper::{OwnSession, random};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum RecordKind {
-    /// An empty file: copies were published whose data may not be on the disk.
+    /// An empty file: copies or uncommitted files were published whose data may not be on the disk.
     Copies,
     /// The replaced file, or a directory if only a lower layer had one.
     Replaced,
@@ -100,11 +100,16 @@ impl Records {
         RecordRef { records: self.clone(), kind, id, file }
     }
 
-    pub fn for_copy(self: &Arc<Self>, file: FileId) -> Result<RecordRef> {
+    /// `must_sync` where a later name may reach the disk before the record.
+    pub fn for_copy(self: &Arc<Self>, file: FileId, must_sync: bool) -> Result<RecordRef> {
         let mut open = self.open.lock();
         let id = open.copies.unwrap_or_else(|| random() as u32);
         if open.copies.is_none() {
-            self.session.get()?.dir.create_file(&RecordKind::Copies.name(id), 0o600)?;
+            let record =
+                self.session.get()?.dir.create_file(&RecordKind::Copies.name(id), 0o600)?;
+            if must_sync {
+                record.fsync().inspect_err(|_| self.remove(RecordKind::Copies, id))?;
+            }
             open.copies = Some(id);
         }
         Ok(self.add_user(&mut open, RecordKind::Copies, id, file))

@@ -100,7 +100,7 @@ impl Durability {
                     continue;
                 };
                 let kind = match pending.risk {
-                    Risk::Copy { .. } => RecordKind::Copies,
+                    Risk::Copy { .. } | Risk::Uncommitted { .. } => RecordKind::Copies,
                     Risk::Replacement { .. } => RecordKind::Replaced,
                 };
                 if records.contains(&(kind, pending.record)) {
@@ -120,6 +120,9 @@ impl Durability {
             Some(Risk::Copy { data_bytes }) => self.recover_copy(session, &names[0], data_bytes),
             Some(Risk::Replacement { data_bytes }) => {
                 self.recover_replacement(session, names, data_bytes).map(|()| Outcome::Done)
+            }
+            Some(Risk::Uncommitted { data_bytes }) => {
+                self.recover_uncommitted(session, &names[0], data_bytes).map(|()| Outcome::Done)
             }
             None => Ok(Outcome::Done),
         }
@@ -272,19 +275,46 @@ impl Durability {
         {
             return Ok(());
         }
-        let displaced = session.state_dir.ensure_dir(OsStr::new(DISPLACED_DIR))?;
-        let kept_as = OsString::from(format!("{:08x}-{}", file.pending.record, file.stat.ino));
-        log::warn!(
-            "the replacement of {:?} did not reach the disk; the old file is back, and the incomplete one is {:?}",
-            slot.place().describe(),
-            displaced.entry(&kept_as).describe(),
-        );
-        upper.link(&new, Slot { dir: &displaced, name: &kept_as }).unless(&[Errno::EXIST])?;
+        self.displace(session, file, &new)?;
         let old = RecordKind::Replaced.name(file.pending.record);
         match session.slot(&old).place().stat()?.is_dir() {
             true => upper.remove_file(slot, false)?,
             false => upper.rename(session.slot(&old), slot, RenameFlags::empty())?,
         }
         dir.fsync().unless(&[Errno::BADF]).map(drop)
+    }
+
+    fn recover_uncommitted(
+        &self,
+        session: &Session,
+        file: &RecordedFile,
+        expected: u64,
+    ) -> Result<()> {
+        let (upper, size) = (self.tree.writable()?, file.pending.size);
+        let dir = self.tree.upper_dir(&file.parent)?;
+        let slot = Slot { dir: &dir, name: &file.name };
+        let new = upper.layer.open(slot.place(), Access::Read)?;
+        // The data in question was written before the file got its name, so a failure is of a later write.
+        self.expose_disk(session, file, &new)?;
+        let is_whole = file.stat.size >= size && new.data_bytes(size)? >= expected;
+        if is_whole || !self.tree.lower_has(&file.parent, &file.name)? {
+            return Ok(());
+        }
+        self.displace(session, file, &new)?;
+        upper.remove_file(slot, false)?;
+        dir.fsync().unless(&[Errno::BADF]).map(drop)
+    }
+
+    /// Keeps an incomplete file that is about to give way to the old one.
+    fn displace(&self, session: &Session, file: &RecordedFile, new: &Handle) -> Result<()> {
+        let displaced = session.state_dir.ensure_dir(OsStr::new(DISPLACED_DIR))?;
+        let kept_as = OsString::from(format!("{:08x}-{}", file.pending.record, file.stat.ino));
+        log::warn!(
+            "the replacement of {:?} did not reach the disk; the old file is back, and the incomplete one is {:?}",
+            new.place().describe(),
+            displaced.entry(&kept_as).describe(),
+        );
+        let slot = Slot { dir: &displaced, name: &kept_as };
+        self.tree.writable()?.link(new, slot).unless(&[Errno::EXIST]).map(drop)
     }
 }

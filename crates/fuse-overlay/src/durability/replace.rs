@@ -5,18 +5,20 @@
 
 use std::cell::OnceCell;
 use std::ops::Range;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use layer::Data;
 use layer::format::{Pending, Risk, time_key};
-use writeback::{DirtySince, FileId};
+use writeback::DirtySince;
 
 use super::records::{AwaitingData, RecordKind, RecordRef, old_name_record};
 use super::tracking::RemoveGuard;
 use super::{Durability, Guarantee};
-use crate::node::{Node, Passthrough};
+use crate::node::{Facts, Node, Passthrough};
 use crate::sys::{
-    Access, Errno, Extent, Filesystem, Handle, NO_ROOM, OrLog, RenameFlags, Result, ResultExt, Stat,
+    self, Access, Errno, Extent, Filesystem, Handle, NO_ROOM, OrLog, RenameFlags, Result,
+    ResultExt, Stat,
 };
 use crate::upper::{Arrival, Occupant, Slot, Staged};
 
@@ -32,13 +34,21 @@ struct Rollback {
     old_bytes: u64,
 }
 
+/// Why a rename over another file is safe.
+enum Safety {
+    /// The source is written, so that an ordinary rename will do.
+    Written,
+    /// The same, for as long as only a lower layer has the target. This is the source.
+    Uncommitted(Arc<Handle>),
+    Recorded(Rollback),
+}
+
 /// One rename over another file. Dropping it says that the rename was not done.
 pub struct ReplaceGuard<'a> {
     durability: &'a Durability,
     source: &'a Arc<Node>,
     removal: RemoveGuard<'a>,
-    /// `None` if the source is written, so that an ordinary rename is safe.
-    rollback: Option<Rollback>,
+    safety: Safety,
     /// Where nothing is in order, the old file keeps a name until the directory is on the disk.
     /// Otherwise the entry there could lead to an inode that has been freed, or used again.
     old_file: OnceCell<Staged>,
@@ -77,8 +87,8 @@ impl Durability {
         target: &Arc<Node>,
     ) -> Result<ReplaceGuard<'a>> {
         let removal = self.begin_remove(target);
-        let rollback = self.record_or_write(source, target, removal.dirty_since.as_ref())?;
-        Ok(ReplaceGuard { durability: self, source, removal, rollback, old_file: OnceCell::new() })
+        let safety = self.record_or_write(source, target, removal.dirty_since.as_ref())?;
+        Ok(ReplaceGuard { durability: self, source, removal, safety, old_file: OnceCell::new() })
     }
 
     fn record_or_write(
@@ -86,10 +96,10 @@ impl Durability {
         source: &Arc<Node>,
         target: &Arc<Node>,
         dirty_since: Option<&DirtySince>,
-    ) -> Result<Option<Rollback>> {
+    ) -> Result<Safety> {
         let upper = self.tree.writable()?;
         if !source.is_file() {
-            return Ok(None);
+            return Ok(Safety::Written);
         }
         let file = self.tree.upper_file(source, Access::Read)?;
         let (stat, old) = (file.stat()?, self.tree.getattr(target)?);
@@ -101,21 +111,30 @@ impl Durability {
         let recordable = alone
             && plain
             && possible
-            && matches!(self.guarantee(), Guarantee::Journal | Guarantee::Volatile);
+            && (self.guarantee().allows_records() || self.guarantee() == Guarantee::Volatile);
         // A passthrough write would not release the file from its record first.
         let watched = source.state().passthrough() == Passthrough::Open
             && self.guarantee() != Guarantee::Volatile;
-        if stat.size > SMALL
-            && recordable
+        let may_record = recordable
             && !watched
             // The record of a file that has had a write error would never be retired.
             && !self.writeback.has_failed(source.upper_id()?)
-            && !dirty_since.is_some_and(DirtySince::is_overdue)
+            && !dirty_since.is_some_and(DirtySince::is_overdue);
+        if may_record
+            && stat.size > SMALL
             && let Some(rollback) = self.record(source, &file, &stat, target, &old)?
         {
-            return Ok(Some(rollback));
+            return Ok(Safety::Recorded(rollback));
         }
-        self.write_before_rename(source).map(|()| None)
+        if may_record
+            && self.guarantee() == Guarantee::Transactions
+            && !target.is_upper()
+            && self.states.of(source).is_new()
+            && self.note_uncommitted(source, &file, stat.size)?
+        {
+            return Ok(Safety::Uncommitted(file.share()));
+        }
+        self.write_before_rename(source).map(|()| Safety::Written)
     }
 
     /// Notes in the source what it must look like after a crash. `None` if that cannot be done.
@@ -128,8 +147,8 @@ impl Durability {
         old: &Stat,
     ) -> Result<Option<Rollback>> {
         let (upper, id) = (self.tree.writable()?, source.upper_id()?);
-        let (records, is_new) = (self.records()?, self.states.of(source).is_new());
-        let Some(data_bytes) = self.data_to_expect(id, file, stat.size, is_new)? else {
+        let records = self.records()?;
+        let Some(data_bytes) = self.data_to_expect(source, file, stat.size)? else {
             return Ok(None);
         };
         let risk = Risk::Replacement { data_bytes };
@@ -141,7 +160,14 @@ impl Durability {
                 return Ok(None);
             }
             self.release(target, u64::MAX)?;
-            self.write_before_rename(target)?;
+            match self.guarantee() {
+                // The transaction is committed before the rename.
+                Guarantee::Transactions if target.is_file() => {
+                    let old_file = self.tree.open_and_keep(target, Access::Read)?;
+                    self.write_into_transaction(target.upper_id()?, &old_file, old.size)?;
+                }
+                _ => self.write_before_rename(target)?,
+            }
         }
         let rollback = Rollback {
             inherited: inherited.is_some(),
@@ -170,26 +196,42 @@ impl Durability {
 
     /// How many bytes of data the file has on the disk once it is whole there. `None` if no record
     /// is needed, or none is possible.
-    fn data_to_expect(
-        &self,
-        id: FileId,
-        file: &Handle,
-        size: u64,
-        is_new: bool,
-    ) -> Result<Option<u64>> {
-        if self.guarantee() == Guarantee::Volatile {
+    fn data_to_expect(&self, node: &Node, file: &Handle, size: u64) -> Result<Option<u64>> {
+        let (id, guarantee) = (node.upper_id()?, self.guarantee());
+        if guarantee == Guarantee::Volatile {
             return file.data_bytes(size).map(Some);
         }
-        let Ok(extents) = file.extents() else { return Ok(None) };
+        // XFS reserves all of a file's blocks once any is written. Without gaps, each is due to get data.
+        let has_no_gaps = guarantee == Guarantee::Journal && self.tree.knows(node, Facts::NO_GAPS);
+        if has_no_gaps {
+            // A write that is on its way may have data that is outdated by now.
+            let finished = self.writeback.finish_writes(id, file.as_fd(), 0..size);
+            finished.map_err(|error| sys::errno_of(&error))?;
+        }
+        let Ok(mut extents) = file.extents() else { return Ok(None) };
+        for (_, state) in extents.iter_mut().filter(|it| has_no_gaps && it.1 == Extent::Reserved) {
+            *state = Extent::Delayed;
+        }
         let (delayed, placed): (Vec<_>, Vec<_>) =
             extents.into_iter().partition(|(_, state)| *state == Extent::Delayed);
         // A rollback takes the whole file away, as it must not do with a log that is being rotated.
-        if delayed_bytes(&delayed) <= SMALL || !placed.is_empty() && !is_new {
+        if delayed_bytes(&delayed) <= SMALL || !placed.is_empty() && !self.states.of(node).is_new()
+        {
             return Ok(None);
         }
         // Recovery can tell data that is missing, but not data that is outdated.
+        let is_clean =
+            |range| host::unwritten(file, range).is_ok_and(|it| it.dirty + it.in_flight == 0);
         for (range, _) in &placed {
-            self.write_first(id, file, range.clone())?;
+            match guarantee {
+                // btrfs cannot be made to wait for a part of a file.
+                Guarantee::Transactions if is_clean(range) => {}
+                Guarantee::Transactions => return Ok(None),
+                _ => self.write_first(id, file, range.clone())?,
+            }
+        }
+        if has_no_gaps {
+            return Ok(Some(size));
         }
         // Reserved blocks pass for data while their zeros are cached, so they are not counted.
         let data = file.data_ranges(size)?;
@@ -208,7 +250,11 @@ impl ReplaceGuard<'_> {
     /// nodes' states.
     pub fn rename(&self, arrival: Arrival<'_>, to: Slot<'_>, occupant: Occupant) -> Result<()> {
         let upper = self.durability.tree.writable()?;
-        let Some(rollback) = &self.rollback else {
+        let Safety::Recorded(rollback) = &self.safety else {
+            // A page of a mapping may have had the target copied up meanwhile.
+            if let (Safety::Uncommitted(source), Occupant::Entry) = (&self.safety, occupant) {
+                source.fsync()?;
+            }
             if self.keeps_old_file(arrival, occupant)
                 && let Some(staged) = upper.session.reserve().unless(NO_ROOM)?
             {
@@ -238,6 +284,9 @@ impl ReplaceGuard<'_> {
                 }
                 _ => home.mkdir(&RecordKind::Replaced.name(id), 0o700)?,
             }
+            if self.durability.guarantee() == Guarantee::Transactions {
+                home.commit_btrfs_transaction()?;
+            }
             if occupant != Occupant::Entry {
                 return upper.arrive(arrival, to, occupant);
             }
@@ -264,9 +313,16 @@ impl ReplaceGuard<'_> {
             Guarantee::OrderedMetadata => {
                 tree.upper_layer().is_ok_and(|upper| upper.filesystem == Filesystem::Ext4)
             }
-            Guarantee::Journal | Guarantee::Volatile => false,
+            Guarantee::Journal | Guarantee::Transactions | Guarantee::Volatile => false,
         };
         occupant == Occupant::Entry && !arrival.is_dir && reuses_early
+    }
+
+    fn take_record(&mut self) -> Option<RecordRef> {
+        match std::mem::replace(&mut self.safety, Safety::Written) {
+            Safety::Recorded(rollback) => Some(rollback.record),
+            _ => None,
+        }
     }
 
     /// The rename is done, and its change to `directory` is tracked.
@@ -275,9 +331,9 @@ impl ReplaceGuard<'_> {
         if self.old_file.get().is_some() {
             durability.fsync_alone(directory, false).or_log("make a replacement durable");
         }
-        if let Some(Rollback { record, .. }) = self.rollback.take() {
+        if let Some(record) = self.take_record() {
             match source.upper_id() {
-                Ok(id) if durability.guarantee() == Guarantee::Journal => {
+                Ok(id) if durability.guarantee().allows_records() => {
                     durability.track_unseen_data(source);
                     let writeback = durability.writeback.clone();
                     let awaiting = AwaitingData::new(record);
@@ -298,7 +354,7 @@ impl ReplaceGuard<'_> {
 
 impl Drop for ReplaceGuard<'_> {
     fn drop(&mut self) {
-        let Some(Rollback { record, .. }) = self.rollback.take() else { return };
+        let Some(record) = self.take_record() else { return };
         let (tree, moving) = (&self.durability.tree, RecordKind::Moving.name(record.id));
         let _copy_up = self.source.lock_copy_up();
         let unmark = || {

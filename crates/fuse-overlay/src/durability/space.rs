@@ -26,9 +26,8 @@ impl Durability {
         let mut inherited = inherited.filter(|_| self.adopt_inherited().is_ok());
         let may_be_inherited = inherited.is_some();
         let is_inherited = |node: &Arc<Node>| {
-            let is_copy = |it: Pending| matches!(it.risk, Risk::Copy { .. });
-            may_be_inherited
-                && self.pending(node).map_or(true, |it| it.is_some_and(|it| !is_copy(it)))
+            let keeps_old_file = |it: Pending| matches!(it.risk, Risk::Replacement { .. });
+            may_be_inherited && self.pending(node).map_or(true, |it| it.is_some_and(keeps_old_file))
         };
         let id_of = |node: &Arc<Node>| {
             node.upper_id().ok().filter(|id| ids.contains(id) || is_inherited(node))

@@ -10,9 +10,12 @@
 //!           |             a barrier, or fsynced                v    |           |
 //!           +------------------------------------------------> Synced       any state
 //! ```
+//!
+//! `Uncommitted` comes and goes as `Recorded` does.
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
+use layer::format::Risk;
 use writeback::FileId;
 
 use crate::node::{self, DurabilityTag, Node, UpperFile};
@@ -31,6 +34,8 @@ pub enum State {
     New,
     /// Like `New`, but for its name, which is as in `Unsynced`.
     NewElsewhere,
+    /// Like `Recorded`, but it may be written to as it is.
+    Uncommitted,
 }
 
 /// Where a new file was made.
@@ -42,8 +47,14 @@ pub enum Placement {
 
 impl State {
     /// A tag holds the position in this list. The first two are those of files found on the disk.
-    const ALL: [Self; 5] =
-        [Self::Unsynced, Self::Recorded, Self::Synced, Self::New, Self::NewElsewhere];
+    const ALL: [Self; 6] = [
+        Self::Unsynced,
+        Self::Recorded,
+        Self::Synced,
+        Self::New,
+        Self::NewElsewhere,
+        Self::Uncommitted,
+    ];
     const BITS: u32 = 3;
 
     fn in_tag(tag: DurabilityTag) -> Self {
@@ -51,7 +62,11 @@ impl State {
     }
 
     pub fn is_recorded(tag: DurabilityTag) -> bool {
-        Self::in_tag(tag) == Self::Recorded
+        Self::in_tag(tag).has_record()
+    }
+
+    pub fn has_record(self) -> bool {
+        matches!(self, Self::Recorded | Self::Uncommitted)
     }
 
     pub fn is_new(self) -> bool {
@@ -110,8 +125,13 @@ impl States {
         UpperFile::new(id, self.tag(state))
     }
 
-    pub fn copied_up(&self, id: FileId, has_record: bool) -> UpperFile {
-        UpperFile::new(id, self.tag(if has_record { State::Recorded } else { State::Unsynced }))
+    pub fn copied_up(&self, id: FileId, risk: Option<Risk>) -> UpperFile {
+        let state = match risk {
+            None => State::Unsynced,
+            Some(Risk::Uncommitted { .. }) => State::Uncommitted,
+            Some(_) => State::Recorded,
+        };
+        UpperFile::new(id, self.tag(state))
     }
 
     /// The file has been renamed or linked.
@@ -128,6 +148,11 @@ impl States {
         self.change(&mut node.state(), |_| State::Recorded);
     }
 
+    /// Like [`Self::recorded`].
+    pub fn uncommitted(&self, node: &Node) {
+        self.change(&mut node.state(), |_| State::Uncommitted);
+    }
+
     /// The file's data is written, and it has lost the marker that pointed to a record or to lower data.
     /// An fdatasync would not make that loss durable. The caller holds the node's copy-up lock.
     pub fn released(&self, node: &mut node::State) {
@@ -142,7 +167,7 @@ impl States {
     /// The file has been fsynced, and so have the directories that its name depends on.
     pub fn fsynced(&self, node: &Node) {
         self.change(&mut node.state(), |state| match state {
-            State::Recorded => state,
+            State::Recorded | State::Uncommitted => state,
             _ => State::Synced,
         });
     }

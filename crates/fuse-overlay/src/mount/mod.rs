@@ -116,7 +116,7 @@ impl Mount {
         let dir = Handle::locate(dir.as_ref())?;
         let filesystem = dir.filesystem()?;
         let cost = match Guarantee::of(filesystem, dir.stat()?.dev) {
-            Guarantee::Volatile | Guarantee::Journal => return Ok(()),
+            Guarantee::Volatile | Guarantee::Journal | Guarantee::Transactions => return Ok(()),
             Guarantee::OrderedMetadata => "its journal does not cover data",
             Guarantee::Unordered if filesystem == Filesystem::Ext4 => {
                 "it has no journal of its own"
@@ -125,7 +125,7 @@ impl Mount {
         };
         Err(failure!(Unsupported,
             "{cost}, so each copy-up and each rename over a file waits until all of that file is on the disk";
-            "put upper layers on ext4 with a journal and default options, or on XFS"))
+            "put upper layers on ext4 with a journal and default options, on XFS or on btrfs"))
     }
 
     /// Serves a `/dev/fuse` descriptor that someone else has mounted, and will unmount.

@@ -45,8 +45,10 @@ impl Overlay {
         drop(state);
         match slow {
             _ if is_metacopy => !need.keeps_data(),
-            _ if self.durability.has_record(node) => true,
-            Some(_) if leaves_data(&self.tree, need) => self.durability.metacopy_may_wait(),
+            _ if self.durability.has_record(node) => self.must_release(node, need),
+            Some(_) if leaves_data(&self.tree, need) => {
+                self.durability.copy_may_wait(Purpose::Metadata)
+            }
             Some(slow) if need != Need::Truncate(0) => {
                 slow || self.durability.copy_may_wait(need.purpose())
             }
@@ -82,13 +84,19 @@ impl Overlay {
         let kept = match need {
             Need::Attributes | Need::Removal => return Ok(copied),
             Need::Truncate(size) => size,
-            Need::Name | Need::Data => u64::MAX,
+            Need::Name | Need::Data | Need::Write => u64::MAX,
         };
+        if self.must_release(node, need) {
+            self.durability.release(node, kept)?;
+        }
         if self.copy_data_up(node, kept)? == CopyUp::Copied {
             return Ok(CopyUp::Copied);
         }
-        self.durability.release(node, kept)?;
         Ok(copied)
+    }
+
+    fn must_release(&self, node: &Node, need: Need) -> bool {
+        need != Need::Write || !self.durability.is_uncommitted(node)
     }
 
     fn copy_up_alone(&self, node: &Arc<Node>, need: Need) -> Result<CopyUp> {
@@ -138,9 +146,8 @@ impl Overlay {
         };
         let origin = indexed.then(|| source.file.origin(number)).transpose()?;
         let purpose = match original.data {
+            None if content == Content::MetadataOnly => Purpose::Metadata,
             None => Purpose::NoData,
-            // Recovery looks for the lower file by name, and an index entry has none.
-            Some(_) if indexed => Purpose::Change,
             Some(_) => need.purpose(),
         };
         let mut room = self.quota.begin_new();
@@ -167,9 +174,6 @@ impl Overlay {
         })?;
         let recording = self.record_copy(source.lower, &source.stat, original, &copied);
         let temp = copied.temp;
-        if content == Content::MetadataOnly {
-            self.durability.write_metacopy(&temp.handle)?;
-        }
         let file = guard.prepare(&temp)?;
         let id = file.id();
         let usage = self.quota.register(id, temp.handle.place(), None);

@@ -19,12 +19,16 @@ fn span(offset: u64, length: u64) -> Range<u64> {
 
 impl Overlay {
     pub fn open_for_writing<'a>(&self, node: &'a Arc<Node>) -> Result<Changing<'a>> {
+        self.open_for(node, Need::Data)
+    }
+
+    fn open_for<'a>(&self, node: &'a Arc<Node>, need: Need) -> Result<Changing<'a>> {
         if !node.is_file() {
             return Err(if node.is_dir() { Errno::ISDIR } else { Errno::INVAL });
         }
         // Without a session, the next mount would not learn of a backlog that a kill leaves.
         self.tree.writable()?.session.get()?;
-        self.copy_up(node, Need::Data)?;
+        self.copy_up(node, need)?;
         self.tree.upper_file(node, Access::Write)
     }
 
@@ -55,7 +59,7 @@ impl Overlay {
         data: &[u8],
         writer: Writer,
     ) -> Result<usize> {
-        let file = match self.open_for_writing(node) {
+        let file = match self.open_for(node, Need::Write) {
             Err(Errno::PERM) if node.is_upper() => {
                 super::flags::open_to_append(&self.tree, node, offset)?
             }

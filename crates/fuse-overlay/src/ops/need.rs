@@ -13,6 +13,8 @@ pub enum Need {
     Removal,
     Name,
     Data,
+    /// Like `Data`, for a change that makes no hole.
+    Write,
     /// Data past this size need not be copied.
     Truncate(u64),
 }
@@ -46,6 +48,7 @@ impl Need {
     pub(super) fn purpose(self) -> Purpose {
         match self {
             Self::Attributes | Self::Removal => Purpose::SameData,
+            Self::Write => Purpose::Write,
             Self::Truncate(0) => Purpose::NoData,
             _ => Purpose::Change,
         }

@@ -56,7 +56,7 @@ impl<'a> Changing<'a> {
         drop(self);
     }
 
-    /// The descriptor, for a holder who changes nothing through it, or whose files know nothing.
+    /// The descriptor, for a holder who changes nothing through it, or whose file knows nothing.
     pub fn share(&self) -> Arc<Handle> {
         self.handle.clone()
     }

@@ -84,7 +84,14 @@ impl Handle {
 
     /// The extents that touch `range`.
     pub fn extents_in(&self, range: Range<u64>) -> Result<Vec<(Range<u64>, Extent)>> {
-        call("fiemap", || sys::extents(self.as_fd(), range.clone()))
+        call("fiemap", || sys::extents(self.as_fd(), range.clone(), false))
+    }
+
+    /// Writes the data, and tells whether the filesystem has entered all of it in its metadata. It
+    /// flushes no cache. On btrfs that step comes a moment after the pages count as written.
+    pub fn settle_extents(&self) -> Result<bool> {
+        let extents = call("fiemap", || sys::extents(self.as_fd(), 0..u64::MAX, true))?;
+        Ok(extents.iter().all(|(_, state)| *state != Extent::Delayed))
     }
 
     pub fn was_preallocated(&self) -> Result<bool> {

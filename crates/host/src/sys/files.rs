@@ -236,8 +236,14 @@ pub fn was_preallocated(file: BorrowedFd<'_>) -> Result<bool> {
     Ok(flags & PREALLOC != 0)
 }
 
-pub fn extents(file: BorrowedFd<'_>, within: Range<u64>) -> Result<Vec<(Range<u64>, Extent)>> {
+/// With `syncs`, all of the file's data is first written and waited for.
+pub fn extents(
+    file: BorrowedFd<'_>,
+    within: Range<u64>,
+    syncs: bool,
+) -> Result<Vec<(Range<u64>, Extent)>> {
     const FIEMAP: ioctl::Opcode = opcode::read_write::<FiemapHead>(b'f', 11);
+    const SYNC: u32 = 0x1;
     const LAST: u32 = 0x1;
     const DELAYED: u32 = 0x4;
     const UNWRITTEN: u32 = 0x800;
@@ -246,6 +252,7 @@ pub fn extents(file: BorrowedFd<'_>, within: Range<u64>) -> Result<Vec<(Range<u6
     loop {
         let mut map = Fiemap::default();
         map.head.start = start;
+        map.head.flags = if syncs && start == within.start { SYNC } else { 0 };
         map.head.length = within.end - start;
         map.head.capacity = map.extents.len() as u32;
         // SAFETY: `map` is a `struct fiemap` followed by as many extents as its head states.

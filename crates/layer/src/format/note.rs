@@ -11,6 +11,7 @@ const ORDINARY: u8 = 1;
 const ORIGIN: u8 = 2;
 const COPY: u8 = 4;
 const REPLACEMENT: u8 = 8;
+const UNCOMMITTED: u8 = 16;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Note {
@@ -46,6 +47,9 @@ pub enum Risk {
     Copy { data_bytes: Option<u64> },
     /// The file replaced another, and must have this many bytes outside holes.
     Replacement { data_bytes: u64 },
+    /// The file hides a lower one. Its data was written, but btrfs may replay its name without that. It
+    /// must have this many bytes outside holes, and may have been written to since.
+    Uncommitted { data_bytes: u64 },
 }
 
 pub fn time_key(time: Timespec) -> u32 {
@@ -69,6 +73,10 @@ impl Note {
                     bytes[1] |= COPY;
                     bytes.extend(data_bytes.into_iter().flat_map(u64::to_le_bytes));
                 }
+                Risk::Uncommitted { data_bytes } => {
+                    bytes[1] |= UNCOMMITTED;
+                    bytes.extend(data_bytes.to_le_bytes());
+                }
                 Risk::Replacement { data_bytes } => {
                     bytes[1] |= REPLACEMENT;
                     bytes.extend(data_bytes.to_le_bytes());
@@ -88,13 +96,14 @@ impl Note {
         if flags & ORIGIN != 0 {
             note.origin = Some(Origin { number: input.u64()?, seal: input.u32()? });
         }
-        if flags & (COPY | REPLACEMENT) != 0 {
+        if flags & (COPY | REPLACEMENT | UNCOMMITTED) != 0 {
             note.pending = Some(Pending {
                 record: input.u32()?,
                 size: input.u64()?,
                 mtimes: [input.u32()?, input.u32()?],
-                risk: match flags & COPY {
+                risk: match flags & (COPY | UNCOMMITTED) {
                     0 => Risk::Replacement { data_bytes: input.u64()? },
+                    UNCOMMITTED => Risk::Uncommitted { data_bytes: input.u64()? },
                     _ => Risk::Copy { data_bytes: input.u64().ok() },
                 },
             });

@@ -66,7 +66,7 @@ impl Handlers {
 
     /// Before an unprivileged caller changes the file's data.
     fn clear_setid(&self, node: &Arc<Node>, caller: &Caller) -> Result<()> {
-        self.change(|it| it.copy_up(node, Need::Data))?;
+        self.change(|it| it.copy_up(node, Need::Write))?;
         if self.change(|it| it.clear_setid(node, caller))? != 0 {
             self.page_cache.expire_attributes(node.id);
         }
@@ -107,7 +107,7 @@ impl Serving<'_> {
         is_sync: bool,
     ) {
         call.pages = self.begin(&call.node, Intent::Write(write));
-        let may_stall = is_sync || self.overlay.copy_up_may_stall(&call.node, Need::Data);
+        let may_stall = is_sync || self.overlay.copy_up_may_stall(&call.node, Need::Write);
         // Only a write that leaves this thread needs its data copied.
         if !may_stall && call.pages.flush_first.is_none() {
             return self.write_now(call, (write, data), clears_setid, is_sync);

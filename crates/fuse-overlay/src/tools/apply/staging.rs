@@ -80,7 +80,7 @@ impl Attempt<'_> {
         let needs_fsync = match Guarantee::of(layer.filesystem, layer.root_stat.dev) {
             Guarantee::Volatile => false,
             Guarantee::Journal => key.1 != upper_root.dev,
-            Guarantee::OrderedMetadata | Guarantee::Unordered => true,
+            Guarantee::Transactions | Guarantee::OrderedMetadata | Guarantee::Unordered => true,
         };
         let layer = DirLayer { layer: Arc::new(layer), root: Arc::new(root) };
         let lower = Upper::new(layer, Arc::new(session.clone().into()), abilities, None);
