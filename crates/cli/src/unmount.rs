@@ -44,8 +44,11 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let deadline = Deadline::after(args.timeout);
     let patience = if args.wait { deadline.patience() } else { SILENCE };
-    let unmount_here = |mountpoint: &Mountpoint| {
-        if args.lazy { mountpoint.detach() } else { mountpoint.unmount() }
+    // Only after an unmount that has run its course can the daemon say whether the mount is over.
+    let unmount_here = |mountpoint: &Mountpoint| match (args.wait, args.lazy) {
+        (false, lazy) => mountpoint.unmount_promptly(lazy),
+        (true, true) => mountpoint.detach(),
+        (true, false) => mountpoint.unmount(),
     };
     let unmount_served = |daemon: Daemon, unmount: &dyn Fn(&Daemon) -> Result<()>| {
         let flushed = flush_cache(&daemon, patience.max(SILENCE), deadline);

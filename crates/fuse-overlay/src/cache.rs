@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use foldhash::fast::RandomState;
 use lru::LruCache;
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 
 /// Names an entry by the address of its owner, who removes it when dropped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -92,9 +93,14 @@ impl<T: Clone> Cache<T> {
 
     /// The newest entry always stays, however heavy.
     pub fn insert(&self, key: Key, value: T, weight: usize) {
-        let mut evicted = Vec::new();
+        drop(self.replace(key, value, weight));
+    }
+
+    /// Like [`Self::insert`], and returns what has had to go, for a caller who holds a lock.
+    pub fn replace(&self, key: Key, value: T, weight: usize) -> impl Sized + use<T> {
+        let mut evicted = SmallVec::<[_; 1]>::new();
         let mut shard = self.shard(key).lock();
-        let _replaced = shard.remove(key);
+        let replaced = shard.remove(key);
         shard.weight += weight;
         shard.entries.put(key, Entry { value, weight, needed_until: self.needed_until(weight) });
         while shard.weight > self.shard_capacity
@@ -106,11 +112,19 @@ impl<T: Clone> Cache<T> {
         }
         let is_idle = |entry: &Entry<T>| entry.needed_until < Some(Instant::now());
         evicted.extend(shard.spared.extract_if(.., |(_, entry)| is_idle(entry)));
-        drop(shard);
+        (replaced, evicted)
     }
 
     pub fn remove(&self, key: Key) -> Option<T> {
         self.shard(key).lock().remove(key).map(|entry| entry.value)
+    }
+
+    /// Nobody else can look for `key` until `then` has its value. What that returns is dropped afterwards.
+    pub fn remove_then<U>(&self, key: Key, then: impl FnOnce(T) -> U) {
+        let mut shard = self.shard(key).lock();
+        let outcome = shard.remove(key).map(|entry| then(entry.value));
+        drop(shard);
+        drop(outcome);
     }
 
     pub fn retain(&self, keep: impl Fn(&T) -> bool) {

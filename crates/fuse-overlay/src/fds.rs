@@ -11,7 +11,11 @@ use crate::sys::{Errno, Handle, Result};
 /// Kept free for requests in progress, the flusher and the control socket.
 pub const RESERVE: u64 = 96;
 /// More would buy little, and each costs kernel memory in every mount.
-pub const MOST: u64 = 900;
+const MOST_FOR_LONG: usize = 900;
+/// A dirty file is likely to be changed again or deleted, and the flusher needs it too. The kernel
+/// keeps its inode anyway.
+const MOST_DIRTY: usize = 3000;
+pub const MOST: u64 = (MOST_FOR_LONG + MOST_DIRTY) as u64;
 
 /// Whether to keep a directory that was opened on the way to one `distance` levels below it. Keeping
 /// all would fill the cache, and with these few the way back up takes a few opens for each level.
@@ -27,6 +31,8 @@ enum Open {
 
 pub struct Descriptors {
     cache: Cache<Open>,
+    dirty: Cache<Arc<Handle>>,
+    has_room_for_dirty: bool,
     pins: Counter,
     most_pins: usize,
     /// How many there may be where nothing else will do. A restart needs descriptors too.
@@ -39,18 +45,23 @@ pub type Pin = Counted;
 impl Descriptors {
     /// `available` is what the process may open besides its layers and the [`RESERVE`].
     pub fn new(available: usize) -> Self {
-        let budget = available.min(MOST as usize);
+        let budget = available.min(MOST_FOR_LONG);
+        let dirty = ((available - budget) / 2).min(MOST_DIRTY);
         let (most_pins, shards) = (budget / 3, (budget / 100).clamp(1, 8));
         Self {
             cache: Cache::new(budget - most_pins, shards),
+            dirty: Cache::new(dirty, 1),
+            has_room_for_dirty: dirty >= budget,
             pins: Counter::default(),
             most_pins,
-            most_pins_in_need: most_pins + (available - budget) + RESERVE as usize / 4,
+            most_pins_in_need: most_pins + (available - budget - dirty) + RESERVE as usize / 4,
         }
     }
 
     pub fn get(&self, key: Key) -> Option<Arc<Handle>> {
-        if let Open::Upper(handle) = self.cache.get(key)? { Some(handle) } else { None }
+        self.dirty.get(key).or_else(|| {
+            if let Open::Upper(handle) = self.cache.get(key)? { Some(handle) } else { None }
+        })
     }
 
     pub fn get_lower(&self, key: Key) -> Option<Arc<dyn Inode>> {
@@ -63,6 +74,19 @@ impl Descriptors {
         handle
     }
 
+    /// For a file that the writeback tracker is about to hear of, and is going to [settle](Self::settle).
+    pub fn keep_dirty(&self, key: Key, handle: Arc<Handle>) {
+        match self.has_room_for_dirty {
+            true => self.dirty.insert(key, handle, 1),
+            false => drop(self.keep(key, handle)),
+        }
+    }
+
+    /// The file is durable, so it has to share the cache with all others.
+    pub fn settle(&self, key: Key) {
+        self.dirty.remove_then(key, |handle| self.cache.replace(key, Open::Upper(handle), 1));
+    }
+
     pub fn keep_lower(&self, key: Key, inode: Arc<dyn Inode>) -> Arc<dyn Inode> {
         self.cache.insert(key, Open::Lower(inode.clone()), 1);
         inode
@@ -70,7 +94,20 @@ impl Descriptors {
 
     /// The file is closed when the result is dropped, unless others have it too.
     pub fn remove(&self, key: Key) -> impl Send + use<> {
-        self.cache.remove(key)
+        // In this order, one that is being settled is found in either.
+        (self.dirty.remove(key), self.cache.remove(key))
+    }
+
+    /// Leaves only directories open.
+    pub fn close_files(&self) {
+        self.dirty.clear();
+        self.cache.retain(|open| {
+            let stat = match open {
+                Open::Upper(handle) => handle.place().stat_cached(),
+                Open::Lower(inode) => inode.stat_cached(),
+            };
+            stat.is_ok_and(|stat| stat.is_dir())
+        });
     }
 
     /// Closes the lower files that are on any other filesystem than `device`.
@@ -82,6 +119,7 @@ impl Descriptors {
     }
 
     pub fn clear(&self) {
+        self.dirty.clear();
         self.cache.clear();
     }
 

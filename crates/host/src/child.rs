@@ -5,7 +5,7 @@ use std::io;
 use nix::unistd::Pid;
 use rustix::process::{WaitOptions, WaitStatus, waitpid};
 
-pub use crate::sys::processes::{exit_with, fork, notice_child_exits, spawn};
+pub use crate::sys::processes::{exit_with, fork, notice_child_exits, spawn, start_unmounting};
 
 /// The exit code of a process, or 128 plus the signal that ended it.
 pub fn shell_status(status: WaitStatus) -> u8 {

@@ -274,6 +274,11 @@ impl Writeback {
         reaper::reap(&self.engine, garbage);
     }
 
+    /// Whether [`Self::reap`] has a thread already, and so costs next to nothing.
+    pub fn is_reaping(&self) -> bool {
+        reaper::is_at_work(&self.engine)
+    }
+
     /// Changes the budget, with immediate effect.
     pub fn tune(&self, budget: Budget) {
         let mut state = self.engine.state.lock();

@@ -9,9 +9,16 @@ use parking_lot::MutexGuard;
 use crate::engine::{Engine, contain_panic};
 
 /// Garbage holds descriptors and disk space, so past this much the caller does the work.
-const MAX_QUEUED: usize = 32;
+const MAX_QUEUED: usize = 128;
 /// How long the thread waits for more before it ends.
 const IDLE_TIMEOUT: Duration = Duration::from_millis(100);
+
+/// How long the thread lets more gather, since waking it for each would cost what it saves.
+const NAP: Duration = Duration::from_micros(500);
+
+pub(crate) fn is_at_work(engine: &Engine) -> bool {
+    engine.state.lock().reaper.thread.is_some()
+}
 
 pub(crate) fn reap(engine: &Arc<Engine>, garbage: Box<dyn Send>) {
     let mut state = engine.state.lock();
@@ -43,6 +50,9 @@ fn run(engine: &Engine, idle_timeout: Duration) {
         MutexGuard::unlocked(&mut state, || contain_panic(|| drop(garbage)));
         state.reaper.pending -= 1;
         engine.progress.notify_all();
+        if state.reaper.queue.is_empty() && !idle_timeout.is_zero() {
+            MutexGuard::unlocked(&mut state, || thread::sleep(NAP));
+        }
     }
     state.reaper.thread = None;
 }

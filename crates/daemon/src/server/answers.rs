@@ -35,10 +35,7 @@ pub fn answer(server: &Server, client: &UnixStream, request: Request) -> io::Res
             reply(client, mount.refresh(&paths))
         }
         Request::FlushCache => reply(client, flush_cache(mount, client)),
-        Request::Unmount { lazy } => {
-            let unmount = if lazy { Mount::detach } else { Mount::unmount };
-            reply(client, unmount(mount))
-        }
+        Request::Unmount { lazy } => reply(client, mount.unmount_promptly(lazy)),
         Request::Upgrade => upgrade::answer(server, client),
         Request::Tool(choice, action) => tools::answer(server, client, &choice, action),
         Request::Export { latest_mtime } => tools::export(server, client, latest_mtime),

@@ -170,7 +170,7 @@ fn leave(mount: &Mount) -> Left {
         mount.tune(budget);
     }
     flush_cache(mount);
-    let Err(error) = mount.detach() else { return Left::Detached };
+    let Err(error) = mount.unmount_promptly(true) else { return Left::Detached };
     let is_ours = |entry: &Entry| Some(entry.device) == mount.device_number();
     let is_listed = || mount_table::read().map_or(true, |table| table.iter().any(is_ours));
     if mount.mountpoint().is_some() && !is_listed() {

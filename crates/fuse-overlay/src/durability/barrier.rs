@@ -63,12 +63,14 @@ impl Durability {
             std::thread::sleep(limit.map_or(DRAIN_DELAY, |limit| DRAIN_DELAY.min(limit / 4)));
         }
         self.suspect_passed_through();
-        table.forget_all();
-        // The upper may be deleted at any moment, and an open file would keep its space.
-        for node in table.nodes().iter().filter(|node| !node.is_dir()) {
-            fds.remove(node.upper_key());
-            fds.remove(node.lower_key());
+        // The upper may be deleted at any moment, and an open file would keep its space. Freeing all nodes
+        // takes long, so that is otherwise left to the end of the tree, or of the process.
+        if self.tree.writable().is_ok_and(|upper| upper.deleted.get() > 0)
+            || table.records.has_dormant()
+        {
+            table.forget_all();
         }
+        fds.close_files();
         let adopted = !self.inherited.is_orphaned()
             || self.options.volatile
             || self.adopt_inherited().or_log("take over a backlog").is_some();

@@ -161,7 +161,7 @@ impl Durability {
             }
             self.release(target, u64::MAX)?;
             match self.guarantee() {
-                // The transaction is committed before the rename.
+                // That transaction is closed before the rename.
                 Guarantee::Transactions if target.is_file() => {
                     let old_file = self.tree.open_and_keep(target, Access::Read)?;
                     self.write_into_transaction(target.upper_id()?, &old_file, old.size)?;
@@ -284,8 +284,9 @@ impl ReplaceGuard<'_> {
                 }
                 _ => home.mkdir(&RecordKind::Replaced.name(id), 0o700)?,
             }
+            // Otherwise an fsync of the directory could bring the rename to the disk without its record.
             if self.durability.guarantee() == Guarantee::Transactions {
-                home.commit_btrfs_transaction()?;
+                home.close_btrfs_transaction()?;
             }
             if occupant != Occupant::Entry {
                 return upper.arrive(arrival, to, occupant);

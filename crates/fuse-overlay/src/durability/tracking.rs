@@ -58,6 +58,15 @@ impl Source for NodeSource {
     }
 }
 
+impl Drop for NodeSource {
+    fn drop(&mut self) {
+        // The descriptor of a deleted file goes with its node in a moment.
+        if self.node.is_file() && self.node.try_state().is_none_or(|state| !state.is_unlinked()) {
+            self.tree.caches.fds.settle(self.node.upper_key());
+        }
+    }
+}
+
 struct BaselineSource(Arc<Handle>);
 
 impl Source for BaselineSource {

@@ -56,6 +56,11 @@ impl LowerDir {
         self.shared.depth
     }
 
+    /// Whether a look at it needs no server, and no other disk than its layer's.
+    pub fn is_on_local_disk(&self) -> bool {
+        self.layer().filesystem.is_local() && self.dev == self.layer().root_stat.dev
+    }
+
     pub fn ino(&self) -> u64 {
         self.ino
     }

@@ -172,6 +172,10 @@ impl LowerFile {
         self.has_data_of(now) && time_key(now.ctime) == self.ctime
     }
 
+    pub fn is_same_version(&self, other: &Self) -> bool {
+        (self.stamp, self.ctime) == (other.stamp, other.ctime) && !self.has_lost_name()
+    }
+
     pub fn stamp(&self) -> u32 {
         self.stamp
     }
@@ -266,13 +270,23 @@ impl Lower {
     /// Where the merged lower layers have it. A path too long for a redirect is taken from the
     /// topmost directory's own layer.
     pub fn path(&self) -> PathBuf {
-        let of_dir = |stack: &Stack| match stack.redirect() {
-            Some(path) => OsStr::from_bytes(path.strip_prefix(b"/").unwrap_or(path)).into(),
+        let of_dir = |stack: &Stack, room: usize| match stack.redirect() {
+            Some(path) => {
+                let mut whole = PathBuf::with_capacity(path.len() + room);
+                whole
+                    .as_mut_os_string()
+                    .push(OsStr::from_bytes(path.strip_prefix(b"/").unwrap_or(path)));
+                whole
+            }
             None => stack.top().path(),
         };
         match self {
-            Self::Dir(stack) => of_dir(stack),
-            Self::File(file) => of_dir(&file.stack).join(&*file.name),
+            Self::Dir(stack) => of_dir(stack, 0),
+            Self::File(file) => {
+                let mut path = of_dir(&file.stack, 1 + file.name.len());
+                path.push(&*file.name);
+                path
+            }
         }
     }
 }

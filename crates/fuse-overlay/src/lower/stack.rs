@@ -41,8 +41,8 @@ pub struct Stack {
     /// What a redirect to this directory says. `None` if that would be too long.
     path: Option<Box<[u8]>>,
     key: PathKey,
-    /// About how many probes cost as much as listing the directory.
-    listing_cost: u64,
+    /// The bytes of the topmost directory.
+    size: u64,
     wasted_probes: AtomicU64,
 }
 
@@ -56,11 +56,10 @@ impl Stack {
         dirs: Vec<Arc<LowerDir>>,
         path: Option<Box<[u8]>>,
         key: PathKey,
-        top_size: u64,
+        size: u64,
     ) -> Arc<Self> {
-        let listing_cost = 4 * dirs.len() as u64 + top_size / 256;
         let (dirs, wasted_probes) = (dirs.into(), 0.into());
-        Arc::new(Self { lowers, dirs, path, key, listing_cost, wasted_probes })
+        Arc::new(Self { lowers, dirs, path, key, size, wasted_probes })
     }
 
     pub fn top(&self) -> &Arc<LowerDir> {
@@ -69,6 +68,10 @@ impl Stack {
 
     pub fn dirs(&self) -> &[Arc<LowerDir>] {
         &self.dirs
+    }
+
+    pub fn size(&self) -> u64 {
+        self.size
     }
 
     pub fn key(&self) -> PathKey {
@@ -105,7 +108,9 @@ impl Stack {
     /// The listing, if it is at hand or would have paid for itself by now.
     fn index(&self) -> Option<Arc<Listing>> {
         self.lowers.caches.listings.get(Key::of(self)).or_else(|| {
-            let is_due = self.wasted_probes.load(Relaxed) > self.listing_cost;
+            // About this many probes cost as much as a listing.
+            let is_due =
+                self.wasted_probes.load(Relaxed) > 4 * self.dirs.len() as u64 + self.size / 256;
             (is_due && !self.top().layer().reading().lowers_change).then_some(())?;
             self.wasted_probes.store(0, Relaxed);
             // A directory that cannot be listed may still be searched.

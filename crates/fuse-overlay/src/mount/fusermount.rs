@@ -5,11 +5,12 @@ use std::io::{self};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 
 use host::{Error, Result, failure};
 use nix::mount::MsFlags;
+use nix::unistd::Pid;
 
 use crate::options::MountFlags;
 
@@ -62,16 +63,30 @@ pub(super) fn mount(
 
 pub(super) fn unmount(path: &Path, lazy: bool) -> Result<()> {
     let problem = format!("cannot unmount {}", path.display());
-    let flags = if lazy { "-uz" } else { "-u" };
     let output = run(&problem, |command| {
-        command.args([flags, "--"]).arg(path).stdin(Stdio::null()).output()
+        command.args([unmount_flags(lazy), "--"]).arg(path).stdin(Stdio::null()).output()
     })?;
     if output.status.success() { Ok(()) } else { Err(failure(&problem, &output)) }
 }
 
+/// Like [`unmount`], without waiting, and with nothing of ours that the process could hold up.
+pub(super) fn start_unmounting(path: &Path, lazy: bool) -> Option<Pid> {
+    let mut command = Command::new(find()?);
+    command.args([unmount_flags(lazy), "--"]).arg(path).current_dir("/");
+    let helper = command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
+    Some(Pid::from_raw(helper.ok()?.id().cast_signed()))
+}
+
+fn unmount_flags(lazy: bool) -> &'static str {
+    if lazy { "-uz" } else { "-u" }
+}
+
+fn find() -> Option<PathBuf> {
+    ["fusermount3", "fusermount"].into_iter().find_map(host::find_program)
+}
+
 fn run(problem: &str, start: impl Fn(&mut Command) -> io::Result<Output>) -> Result<Output> {
-    let program = ["fusermount3", "fusermount"].into_iter().find_map(host::find_program);
-    let program = program
+    let program = find()
         .ok_or_else(|| failure!(NotFound, "{problem}: fusermount3 is missing"; "{INSTALL}"))?;
     let outcome = start(Command::new(program).env("LC_ALL", "C"));
     outcome.map_err(|error| {

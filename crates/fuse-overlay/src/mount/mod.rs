@@ -5,6 +5,7 @@ mod bind;
 mod cap;
 mod fusermount;
 mod mountpoint;
+mod prompt;
 mod selected;
 mod status;
 mod tools;
@@ -281,6 +282,11 @@ impl Mount {
     /// is gone.
     pub fn detach(&self) -> Result<()> {
         self.leave(Mountpoint::detach)
+    }
+
+    /// See [`Mountpoint::unmount_promptly`].
+    pub fn unmount_promptly(&self, lazy: bool) -> Result<()> {
+        self.leave(|at| at.unmount_until(lazy, || self.state() == State::Draining))
     }
 
     fn leave(&self, unmount: impl FnOnce(&Mountpoint) -> Result<()>) -> Result<()> {

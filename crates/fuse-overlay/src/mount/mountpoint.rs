@@ -9,6 +9,7 @@ use nix::mount::{MntFlags, umount2};
 use rustix::fs::{AtFlags, CWD, Statx, StatxAttributes, StatxFlags, makedev, statx};
 
 use super::fusermount::{self, BUSY_REMEDY};
+use super::prompt;
 use crate::fuse::Root;
 use crate::sys::Handle;
 
@@ -56,6 +57,29 @@ impl Mountpoint {
     /// The same as [`unmount`](Self::unmount), but lazily, so that it works on a mount in use.
     pub fn detach(&self) -> Result<()> {
         self.confirm().and_then(|()| detach(&self.path))
+    }
+
+    /// Like [`unmount`](Self::unmount), or with `lazy` like [`detach`](Self::detach), but takes no longer
+    /// for a mount of which the kernel has cached much.
+    ///
+    /// A child process is left to free that. Nobody reaps it, so this is for a program that exits soon.
+    pub fn unmount_promptly(&self, lazy: bool) -> Result<()> {
+        // A look at the path itself could make the mount busy.
+        let is_it =
+            |it: &&mount_table::Entry| it.device == self.device_number && it.path == self.path;
+        let count = || mount_table::read().map(|table| table.iter().filter(is_it).count()).ok();
+        let before = count();
+        self.unmount_until(lazy, || count().is_some_and(|now| Some(now) < before))
+    }
+
+    /// Waits for the child process only until `is_gone`.
+    pub(super) fn unmount_until(&self, lazy: bool, is_gone: impl Fn() -> bool) -> Result<()> {
+        self.confirm()?;
+        match prompt::unmount(&self.path, lazy, is_gone) {
+            true => Ok(()),
+            false if lazy => self.detach(),
+            false => self.unmount(),
+        }
     }
 
     /// Where the filesystem is now, if the mount or a directory above it has been moved.

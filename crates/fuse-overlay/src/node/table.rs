@@ -18,6 +18,8 @@ use crate::sys::{self, Errno, FileType, Result};
 const FIRST_SPARE_ID: u64 = 1 << 63;
 /// Closing the last descriptor of an unlinked file this large takes noticeable time.
 const SLOW_TO_FREE: u64 = 4 << 20;
+/// Each takes some microseconds, which are worth a thread once this many have been deleted.
+const MANY_DELETIONS: u64 = 64;
 const FORGETS_BETWEEN_TRIMS: u64 = 512;
 
 /// No program chooses these keys, so a quick hash will do.
@@ -55,6 +57,7 @@ pub struct Table {
     pub records: SavedNodes,
     next_spare_id: AtomicU64,
     releases: AtomicU64,
+    deletions: AtomicU64,
     caches: Arc<Caches>,
     writeback: Writeback,
 }
@@ -74,6 +77,7 @@ impl Table {
             records,
             next_spare_id: next_spare_id.into(),
             releases: 0.into(),
+            deletions: 0.into(),
             caches,
             writeback,
         })
@@ -276,13 +280,20 @@ impl Table {
         let size = size.map(|attributes| attributes.size);
         if let Some(locator) = state.upper.and_then(|upper| upper.locator)
             && node.is_file()
-            && size.or_else(|| size_at(&locator)).is_some_and(|size| size >= SLOW_TO_FREE)
+            && (self.is_one_of_many(&locator)
+                || size.or_else(|| size_at(&locator)).is_some_and(|size| size >= SLOW_TO_FREE))
         {
             self.writeback.reap(Box::new((locator, handles)));
         }
         if (self.releases.fetch_add(1, Relaxed) + 1).is_multiple_of(FORGETS_BETWEEN_TRIMS) {
             self.give_memory_back();
         }
+    }
+
+    fn is_one_of_many(&self, locator: &Locator) -> bool {
+        matches!(locator, Locator::Descriptor { .. })
+            && ((self.deletions.fetch_add(1, Relaxed) + 1).is_multiple_of(MANY_DELETIONS)
+                || self.writeback.is_reaping())
     }
 
     /// For a node that is about to stop standing for its name.

@@ -32,6 +32,7 @@ pub use rename::{Location, RenameMode};
 #[cfg(test)]
 pub use resent::RESENT;
 pub use resent::{Attempt, Attempts, RestartCause};
+use smallvec::SmallVec;
 pub use writer::Writer;
 
 use crate::node::Node;
@@ -68,8 +69,8 @@ impl Caller {
 /// Locks directories for a change, in the order of their ids.
 fn lock_entries<'a>(
     nodes: impl IntoIterator<Item = &'a Arc<Node>>,
-) -> Vec<RwLockWriteGuard<'a, ()>> {
-    let mut nodes: Vec<_> = nodes.into_iter().collect();
+) -> SmallVec<[RwLockWriteGuard<'a, ()>; 3]> {
+    let mut nodes: SmallVec<[_; 3]> = nodes.into_iter().collect();
     nodes.sort_by_key(|node| node.id);
     nodes.dedup_by_key(|node| node.id);
     nodes.into_iter().filter_map(|node| Some(node.directory().ok()?.lock_entries())).collect()

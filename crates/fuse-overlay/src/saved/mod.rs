@@ -19,7 +19,7 @@ use parking_lot::{Mutex, MutexGuard};
 use schema::{Fd, Record};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use store::{Bytes, Store};
+use store::Store;
 
 use crate::sys::{Errno, Handle, Result};
 
@@ -30,9 +30,17 @@ pub const SINGLE: u64 = 0;
 #[derive(Clone, Default)]
 pub struct Saved(Option<Arc<Mutex<Store>>>);
 
-fn encode(record: &impl Serialize) -> Option<Bytes> {
-    let encoded = postcard::to_extend(record, Bytes::new());
-    encoded.inspect_err(|error| log::error!("cannot save a record: {error}")).ok()
+/// Hands `take` the bytes of `record`.
+fn encode<T>(record: &impl Serialize, take: impl FnOnce(&mut [u8]) -> T) -> Option<T> {
+    // Nearly all fit here, and a slice is filled several times as quickly as a vector.
+    if let Ok(bytes) = postcard::to_slice(record, &mut [0; 256]) {
+        return Some(take(bytes));
+    }
+    let encoded = postcard::to_extend(record, Vec::new());
+    encoded
+        .inspect_err(|error| log::error!("cannot save a record: {error}"))
+        .ok()
+        .map(|mut it| take(&mut it))
 }
 
 fn decode<R: DeserializeOwned>(bytes: &[u8]) -> Option<R> {
@@ -65,10 +73,8 @@ impl Saved {
     }
 
     pub fn put<R: Record>(&self, key: u64, record: &R) {
-        if let Some(store) = &self.0
-            && let Some(bytes) = encode(record)
-        {
-            store.lock().put(R::KIND, key, &bytes);
+        if let Some(store) = &self.0 {
+            encode(record, |bytes| store.lock().put(R::KIND, key, bytes));
         }
     }
 

@@ -86,11 +86,13 @@ impl SavedNodes {
 
     /// Keeps the count of lookups.
     pub fn put(&self, id: u64, node: &SavedNode) {
-        let Some(mut bytes) = encode(&([0_u8; 8], node)) else { return };
-        let Some(mut store) = self.saved.store() else { return };
-        let lookups = store.first_word(SavedNode::KIND, id).map_or(0, |count| count.load(Relaxed));
-        bytes[..8].copy_from_slice(&lookups.to_ne_bytes());
-        store.put(SavedNode::KIND, id, &bytes);
+        encode(&([0_u8; 8], node), |bytes| {
+            let Some(mut store) = self.saved.store() else { return };
+            let lookups =
+                store.first_word(SavedNode::KIND, id).map_or(0, |count| count.load(Relaxed));
+            bytes[..8].copy_from_slice(&lookups.to_ne_bytes());
+            store.put(SavedNode::KIND, id, bytes);
+        });
     }
 
     /// The count of lookups, and the record.

@@ -40,8 +40,9 @@ fn header(length: usize, kind: u8) -> u64 {
 pub struct Store {
     root: SharedMemory,
     records: SharedMemory,
-    /// Where each record starts.
-    index: HashMap<(u8, u64), usize>,
+    /// Where each record starts, by its kind and then its key. Those that last for one request thus stay
+    /// in the processor's cache.
+    index: Vec<HashMap<u64, usize>>,
     /// The free records, by their length.
     free: HashMap<usize, Vec<usize>>,
     free_words: usize,
@@ -81,7 +82,8 @@ impl Store {
             }
             store.end += length;
             // Of a record that was being replaced there may be two, and either will do.
-            match store.index.entry((kind, store.records[at + 1].load(Relaxed))) {
+            let key = store.records[at + 1].load(Relaxed);
+            match store.index_of(kind).entry(key) {
                 Entry::Vacant(place) if kind != FREE => drop(place.insert(at)),
                 _ => store.release(at),
             }
@@ -113,6 +115,15 @@ impl Store {
         8 * self.end as u64
     }
 
+    fn index_of(&mut self, kind: u8) -> &mut HashMap<u64, usize> {
+        self.index.resize_with(self.index.len().max(usize::from(kind) + 1), HashMap::default);
+        &mut self.index[usize::from(kind)]
+    }
+
+    fn find(&self, kind: u8, key: u64) -> Option<usize> {
+        self.index.get(usize::from(kind))?.get(&key).copied()
+    }
+
     fn header_at(&self, at: usize) -> (usize, u8) {
         let header = self.records[at].load(Relaxed);
         ((header >> 8) as usize, header as u8)
@@ -124,7 +135,7 @@ impl Store {
     }
 
     pub fn get(&self, kind: u8, key: u64) -> Option<Bytes> {
-        self.index.get(&(kind, key)).map(|&at| self.read(at))
+        self.find(kind, key).map(|at| self.read(at))
     }
 
     pub fn all(&self, kind: u8) -> impl Iterator<Item = (u64, Bytes)> {
@@ -136,28 +147,31 @@ impl Store {
 
     /// The first word of a record's content, which may be changed in place.
     pub fn first_word(&self, kind: u8, key: u64) -> Option<&std::sync::atomic::AtomicU64> {
-        let at = *self.index.get(&(kind, key))?;
+        let at = self.find(kind, key)?;
         self.records[at..at + self.header_at(at).0].get(HEAD)
     }
 
     pub fn put(&mut self, kind: u8, key: u64, bytes: &[u8]) {
         let length = HEAD + bytes.len().div_ceil(8);
         let Some(at) = self.allocate(length) else { return };
-        let word = |bytes: &[u8]| {
-            u64::from_ne_bytes(std::array::from_fn(|at| *bytes.get(at).unwrap_or(&0)))
-        };
-        let content = std::iter::once(key).chain(bytes.chunks(8).map(word));
-        self.records[at + 1..].iter().zip(content).for_each(|(to, word)| to.store(word, Relaxed));
+        let ((words, rest), mut last) = (bytes.as_chunks(), [0; 8]);
+        last[..rest.len()].copy_from_slice(rest);
+        self.records[at + 1].store(key, Relaxed);
+        for (to, word) in
+            self.records[at + HEAD..at + length].iter().zip(words.iter().chain([&last]))
+        {
+            to.store(u64::from_ne_bytes(*word), Relaxed);
+        }
         self.records[at].store(header(length, kind), Release);
-        if let Some(old) = self.index.insert((kind, key), at) {
+        if let Some(old) = self.index_of(kind).insert(key, at) {
             self.release(old);
         }
     }
 
     pub fn remove(&mut self, kind: u8, key: u64) {
-        let Some(at) = self.index.remove(&(kind, key)) else { return };
+        let Some(at) = self.index_of(kind).remove(&key) else { return };
         self.release(at);
-        if self.free_words > SLACK_WORDS + self.end / 5
+        if self.free_words > SLACK_WORDS + self.end / 2
             && self.is_complete()
             && let Err(errno) = self.move_records(0)
         {
@@ -199,7 +213,7 @@ impl Store {
         let needed = self.end - self.free_words + more;
         let new = SharedMemory::new(FEWEST_WORDS.max(4 * needed))?;
         let mut end = 0;
-        for at in self.index.values_mut() {
+        for at in self.index.iter_mut().flat_map(HashMap::values_mut) {
             let old = &self.records[*at..][..(self.records[*at].load(Relaxed) >> 8) as usize];
             new[end..].iter().zip(old).for_each(|(to, from)| to.store(from.load(Relaxed), Relaxed));
             *at = end;
@@ -208,7 +222,7 @@ impl Store {
         self.root[ROOT_RECORDS].store(new.as_fd().as_raw_fd() as u64, Release);
         (self.records, self.end) = (new, end);
         (self.free, self.free_words) = Default::default();
-        self.index.shrink_to(2 * self.index.len());
+        self.index.iter_mut().for_each(|index| index.shrink_to(2 * index.len()));
         Ok(())
     }
 }

@@ -168,6 +168,17 @@ impl RevocableBuffer {
         Ok(look(unsafe { std::slice::from_raw_parts(self.start().cast(), length) }))
     }
 
+    /// Puts `data` at the start, and returns its length.
+    pub fn copy_from(&self, data: &[u8]) -> Result<usize> {
+        let is_revoked = self.is_revoked.lock();
+        if *is_revoked || data.len() > self.capacity {
+            return Err(Errno::FAULT);
+        }
+        // SAFETY: the bytes fit in the mapping, which under the lock is writable and not borrowed.
+        unsafe { std::ptr::copy_nonoverlapping(data.as_ptr(), self.start().cast(), data.len()) };
+        Ok(data.len())
+    }
+
     /// Writes `header` and the first `length` bytes with one call. The bytes start on a page of
     /// their own, so the kernel takes hold of each page only when it comes to copy it.
     pub fn send(&self, to: BorrowedFd<'_>, header: &[u8], length: usize) -> Result<()> {
@@ -190,7 +201,7 @@ impl RevocableBuffer {
 
     fn protect(&self, access: MprotectFlags) -> Result<()> {
         let mut is_revoked = self.is_revoked.lock();
-        // SAFETY: this is our own mapping, and Rust code reads it only under the lock.
+        // SAFETY: this is our own mapping, and Rust code touches it only under the lock.
         unsafe { mm::mprotect(self.start(), self.capacity, access) }?;
         *is_revoked = access.is_empty();
         Ok(())

@@ -439,6 +439,7 @@ impl World {
         self.take_nodes();
         let drained = drain(&self.core).map_err(|error| format!("drain failed: {error}"))?;
         assert!(drained.complete);
+        self.core.tree.list_ahead.clear();
         let state = self.options.work.as_ref().unwrap().join(STATE_DIR);
         if self.model.setup.capped {
             fs::remove_file(state.join("usage")).unwrap();

@@ -144,9 +144,13 @@ impl Tree {
     /// Caches the descriptor of an upper file with the mode `perm`. We never hear of a close, so a
     /// program would stay open for writing, and nobody could run it from the upper directory.
     pub fn keep_open(&self, node: &Node, handle: impl Into<Arc<Handle>>, perm: u32) {
-        let handle = handle.into();
-        if handle.access() < Access::Write || perm & EXECUTABLE == 0 {
-            self.caches.fds.keep(node.upper_key(), handle);
+        let (handle, fds) = (handle.into(), &self.caches.fds);
+        let is_tracked =
+            !self.options.volatile && self.upper_layer().is_ok_and(|it| it.filesystem.is_local());
+        match handle.access() {
+            Access::Write if perm & EXECUTABLE != 0 => {}
+            Access::Write if is_tracked => fds.keep_dirty(node.upper_key(), handle),
+            _ => drop(fds.keep(node.upper_key(), handle)),
         }
     }
 

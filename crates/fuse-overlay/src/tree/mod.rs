@@ -5,6 +5,7 @@
 mod dormant;
 mod handles;
 mod knowledge;
+mod list_ahead;
 mod name_change;
 mod numbers;
 mod preserve;
@@ -16,6 +17,7 @@ mod walk;
 
 use std::ffi::OsStr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 pub use knowledge::Changing;
 use layer::{DirLayer, Reading};
@@ -63,9 +65,11 @@ pub struct Tree {
     pub caches: Arc<Caches>,
     pub numbering: Numbering,
     pub ids: Ids,
+    pub list_ahead: list_ahead::ListAhead,
     options: Arc<Options>,
     on_renumbering: parking_lot::RwLock<Option<Listener>>,
     pause: RwLock<()>,
+    pauses: AtomicU64,
     /// Held for work that follows a restart. It is taken before the pause lock.
     catching_up: parking_lot::Mutex<()>,
 }
@@ -104,7 +108,7 @@ impl Tree {
             None => State::lower_only(ROOT, below, false),
         };
         let root = table.insert(ROOT, FileType::Directory, root);
-        let (on_renumbering, pause, catching_up) = Default::default();
+        let (list_ahead, on_renumbering, pause, pauses, catching_up) = Default::default();
         Arc::new(Self {
             root,
             table,
@@ -112,9 +116,11 @@ impl Tree {
             caches,
             numbering,
             ids,
+            list_ahead,
             options,
             on_renumbering,
             pause,
+            pauses,
             catching_up,
         })
     }
@@ -122,6 +128,16 @@ impl Tree {
     /// Takes the pause lock, shared. A request holds it so that `refresh` and `apply` wait.
     pub fn enter(&self) -> Entered<'_> {
         Entered { tree: self, guard: Some(self.pause.read()) }
+    }
+
+    /// `None` while `refresh` or `apply` runs or waits.
+    pub fn try_enter(&self) -> Option<Entered<'_>> {
+        Some(Entered { tree: self, guard: Some(self.pause.try_read()?) })
+    }
+
+    /// How often `refresh` and `apply` have run. What was read ahead before one is worthless.
+    pub fn pauses(&self) -> u64 {
+        self.pauses.load(Relaxed)
     }
 
     pub fn options(&self) -> &Options {
@@ -160,5 +176,12 @@ impl Tree {
         node.is_file()
             && !self.is_read_only()
             && (state.pages() >= Pages::Written || self.options.writeback_cache)
+    }
+}
+
+impl Drop for Tree {
+    /// The table and the nodes that the kernel knew hold each other.
+    fn drop(&mut self) {
+        self.table.forget_all();
     }
 }

@@ -5,7 +5,9 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 
+use super::list_ahead::Prepared;
 use super::{Entry, Tree};
 use crate::listing::{FIRST_COOKIE, Listing, LiveListing, Merger, Positions};
 use crate::node::Node;
@@ -48,11 +50,32 @@ impl Tree {
     pub fn read_dir(
         &self,
         dir: &Arc<Node>,
-        mut cookie: u64,
+        cookie: u64,
         mut add: impl FnMut(DirEntry<'_>) -> ControlFlow<()>,
     ) -> Result<()> {
-        let mut offer = |cookie: u32, name: &OsStr, kind| {
-            let entry = match self.lookup(dir, name) {
+        let may_guess = !self.layers.reading.lowers_change;
+        let prepared = (may_guess && cookie == 0).then(|| self.list_ahead.begin(dir)).flatten();
+        let mut subdirs = SmallVec::<[u64; 32]>::new();
+        let listed = self.offer_entries(dir, cookie, prepared, |listed| {
+            let subdir =
+                listed.entry.as_ref().map(|it| &it.node).filter(|it| it.is_dir()).map(|it| it.id);
+            add(listed)?;
+            subdirs.extend(subdir.filter(|_| may_guess));
+            ControlFlow::Continue(())
+        });
+        self.list_ahead.expect(&subdirs);
+        listed
+    }
+
+    fn offer_entries(
+        &self,
+        dir: &Arc<Node>,
+        mut cookie: u64,
+        mut prepared: Option<Prepared>,
+        mut add: impl FnMut(DirEntry<'_>) -> ControlFlow<()>,
+    ) -> Result<()> {
+        let mut offer = |cookie: u32, name: &OsStr, kind, prepared: Option<Entry>| {
+            let entry = match prepared.map_or_else(|| self.lookup(dir, name), |it| Ok(Some(it))) {
                 Ok(None) => return Ok(ControlFlow::Continue(())),
                 Ok(entry) => entry,
                 Err(errno @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM)) => return Err(errno),
@@ -68,7 +91,10 @@ impl Tree {
             ForReader::Live(live) => live,
             ForReader::Fixed(listing) => {
                 for listed in listing.after(cookie) {
-                    if offer(listed.hash, listed.name, listed.kind)?.is_break() {
+                    let ready = prepared
+                        .as_mut()
+                        .and_then(|it| self.take_prepared(it, listed.hash, listed.name));
+                    if offer(listed.hash, listed.name, listed.kind, ready)?.is_break() {
                         break;
                     }
                 }
@@ -81,7 +107,7 @@ impl Tree {
         loop {
             let batch = next_batch(&live, cookie);
             for (at, name, kind) in &batch {
-                if offer(*at, name, *kind)?.is_break() {
+                if offer(*at, name, *kind, None)?.is_break() {
                     return Ok(());
                 }
                 cookie = (*at).into();

@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use writeback::FileId;
@@ -127,6 +128,8 @@ impl Tree {
         loop {
             if let Some(exclusive) = self.pause.try_write_for(patience) {
                 self.writable().into_iter().for_each(|upper| upper.lease.revoke());
+                self.list_ahead.clear();
+                self.pauses.fetch_add(1, Relaxed);
                 return Paused { tree: self, _exclusive: exclusive };
             }
             std::thread::sleep(2 * patience);

@@ -64,7 +64,11 @@ impl Tree {
     }
 
     /// The node, and its stored attributes if they were read on the way.
-    fn find(&self, parent: &Arc<Node>, name: &OsStr) -> Result<Option<(Arc<Node>, Option<Stat>)>> {
+    pub(super) fn find(
+        &self,
+        parent: &Arc<Node>,
+        name: &OsStr,
+    ) -> Result<Option<(Arc<Node>, Option<Stat>)>> {
         self.find_after(parent, name, &[])
     }
 

@@ -3,11 +3,11 @@
 //! The baseline is the base of `apply`'s three-way merge. A record is appended just before the upper hides an
 //! entry, so a new file costs nothing. A record that is lost leaves `apply` to judge by times.
 
-use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use foldhash::HashSet;
 use layer::DirLayer;
 use layer::format::inode_key;
 use parking_lot::Mutex;

@@ -189,12 +189,17 @@ pub fn filesystem_uuid(file: BorrowedFd<'_>) -> Result<[u8; 16]> {
     Ok(uuid)
 }
 
-pub fn commit_btrfs_transaction(file: BorrowedFd<'_>) -> Result<()> {
+/// Returns the transaction's number.
+pub fn close_btrfs_transaction(file: BorrowedFd<'_>) -> Result<u64> {
     const START_SYNC: ioctl::Opcode = opcode::read::<u64>(0x94, 24);
-    const WAIT_SYNC: ioctl::Opcode = opcode::write::<u64>(0x94, 22);
     // SAFETY: BTRFS_IOC_START_SYNC fills in the number of a transaction.
-    let transaction = unsafe { ioctl::ioctl(file, Getter::<START_SYNC, u64>::new()) }?;
-    // SAFETY: BTRFS_IOC_WAIT_SYNC reads such a number.
+    unsafe { ioctl::ioctl(file, Getter::<START_SYNC, u64>::new()) }
+}
+
+pub fn commit_btrfs_transaction(file: BorrowedFd<'_>) -> Result<()> {
+    const WAIT_SYNC: ioctl::Opcode = opcode::write::<u64>(0x94, 22);
+    let transaction = close_btrfs_transaction(file)?;
+    // SAFETY: BTRFS_IOC_WAIT_SYNC reads the number of a transaction.
     unsafe { ioctl::ioctl(file, Setter::<WAIT_SYNC, u64>::new(transaction)) }
 }
 

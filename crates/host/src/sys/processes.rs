@@ -1,5 +1,6 @@
 //! Copies of this process, and the descriptors that they inherit.
 
+use std::ffi::CStr;
 use std::io;
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -32,6 +33,22 @@ pub fn spawn(namespaces: CloneFlags, body: impl FnOnce() -> u8) -> io::Result<Pi
     // SAFETY: No memory is shared, no other thread exists to hold a lock, and the stack is as large
     // as a main thread's.
     Ok(unsafe { nix::sched::clone(start, &mut stack, namespaces, Some(libc::SIGCHLD)) }?)
+}
+
+/// Starts a process that calls umount2(2), and exits with its error number. The process has none of
+/// our descriptors, and may outlive us. It may be started from any thread.
+pub fn start_unmounting(path: &CStr, flags: libc::c_int) -> io::Result<Pid> {
+    // SAFETY: the child makes only system calls, which need no lock and no memory, and never returns.
+    match unsafe { nix::unistd::fork() }? {
+        ForkResult::Parent { child } => Ok(child),
+        // SAFETY: both paths end in NUL, and nothing uses a descriptor afterwards.
+        ForkResult::Child => unsafe {
+            let has_failed = libc::syscall(libc::SYS_close_range, 0, u32::MAX, 0) != 0
+                || libc::chdir(c"/".as_ptr()) != 0
+                || libc::umount2(path.as_ptr(), flags) != 0;
+            libc::_exit(if has_failed { nix::errno::Errno::last_raw() } else { 0 })
+        },
+    }
 }
 
 /// Undoes an inherited "ignore SIGCHLD", under which the kernel discards children's statuses.

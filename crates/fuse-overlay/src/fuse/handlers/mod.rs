@@ -35,7 +35,7 @@ use super::negotiate::Terms;
 use super::page_cache::{Guard, Intent, PageCache};
 use super::passthrough::Passthrough;
 use super::root::Root;
-use super::transport::{Transport, Waiter};
+use super::transport::{Chore, Transport, Waiter};
 use crate::node::Node;
 use crate::ops::Attempts;
 use crate::overlay::Overlay;
@@ -104,6 +104,16 @@ impl Serving<'_> {
     }
 }
 
+impl Chore for Handlers {
+    fn is_due(&self) -> bool {
+        self.tree.list_ahead.is_due() || self.page_cache.wants_to_fetch()
+    }
+
+    fn step(&self) -> bool {
+        self.tree.list_ahead_step() || self.page_cache.fetch_ahead()
+    }
+}
+
 impl Handlers {
     pub fn terms(&self) -> &Terms {
         self.terms.get_or_init(Terms::default)
@@ -158,7 +168,7 @@ impl Handlers {
     /// Serves a request that looks at no layer, and so need not wait for `refresh` or `apply`.
     pub fn serve_without_node(&self, op: Op, handler: impl FnOnce()) {
         self.counters.count(op);
-        self.transport.serve(op.name(), handler);
+        self.transport.serve(op.name(), handler, self);
     }
 
     /// ENOSYS tells the kernel to manage without this kind of request from now on.

@@ -13,7 +13,7 @@ use foldhash::HashMap;
 use crate::listing;
 use crate::node::{Node, Table};
 
-const MOST_GUESSES: usize = 64;
+pub const MOST_GUESSES: usize = 64;
 const MOST_CROSSINGS: usize = 32;
 /// A program sends no READ for an empty file, and may leave out a few others.
 const MOST_SKIPPED: usize = 3;
@@ -109,6 +109,41 @@ impl Scans {
             self.recent.remove(MOST_LARGE);
         }
         self.recent.front_mut()
+    }
+
+    /// Whether so many guesses were right that it is worth looking past the last batch.
+    pub fn is_confident(&self) -> bool {
+        self.guesses == MOST_GUESSES
+    }
+
+    /// The file after the last one that was guessed. One that is not `wanted` is offered again.
+    pub fn go_on(
+        &mut self,
+        table: &Table,
+        wanted: impl FnOnce(&Node) -> bool,
+    ) -> Option<Arc<Node>> {
+        let dir = table.get(self.recent.front()?.dir).ok()?;
+        let crossings_left = self.crossings & !1;
+        let next = Guesses {
+            scans: self,
+            table,
+            dir,
+            files_left: 1,
+            crossings_left,
+            visits_left: MOST_VISITS,
+        }
+        .next()?;
+        if !wanted(&next) {
+            self.recent.front_mut()?.guessed[self.order].end -= 1;
+            return None;
+        }
+        Some(next)
+    }
+
+    /// A READ has come for a file from [`Self::go_on`], so the guesses before it were right.
+    pub fn confirm(&mut self) {
+        self.crossings = (2 * self.crossings + 1).min(MOST_CROSSINGS);
+        (self.unconfirmed, self.expected) = (0, None);
     }
 
     /// Counts the first READ of `file`.

@@ -15,6 +15,7 @@
 mod data;
 mod dirty;
 mod expire;
+mod fetched;
 mod guesses;
 mod read_ahead;
 #[cfg(test)]
@@ -146,6 +147,15 @@ impl PageCache {
                 flush_if(self.may_be_dirty(node) && may_be_unseen() && has_holes())
             }
         }
+    }
+
+    pub fn wants_to_fetch(&self) -> bool {
+        self.read_ahead.wants_to_fetch()
+    }
+
+    /// Reads one more of the files that are expected next. False if there is none.
+    pub fn fetch_ahead(&self) -> bool {
+        self.read_ahead.fetch(&self.tree)
     }
 
     /// A file has been created, and its descriptor uses the cache.

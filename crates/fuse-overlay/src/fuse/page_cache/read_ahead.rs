@@ -16,14 +16,15 @@ use std::cell::LazyCell;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst, fence};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst, fence};
 use std::time::{Duration, Instant};
 
 use layer::Inode;
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::guesses::Scans;
+use super::fetched::{self, Fetched};
+use super::guesses::{MOST_GUESSES, Scans};
 use crate::fuse::workarounds;
 use crate::lower::Seen;
 use crate::node::{Node, Pages};
@@ -41,10 +42,17 @@ const PAUSE_AFTER_COLLISION: Duration = Duration::from_secs(2);
 const STORES_PER_LOOK: usize = 8;
 const NO_NODE: u64 = 0;
 
+#[derive(Default)]
+struct Guessing {
+    scans: Scans,
+    fetched: Option<Fetched>,
+}
+
 pub struct ReadAhead {
     device: Arc<OwnedFd>,
     /// Locked by the one thread that reads ahead.
-    scans: Mutex<Scans>,
+    guessing: Mutex<Guessing>,
+    wants_to_fetch: AtomicBool,
     /// The node of the store that is under way.
     storing: AtomicU64,
     /// Held for each store, so that others can wait for it.
@@ -69,7 +77,8 @@ impl ReadAhead {
     pub fn new(device: Arc<OwnedFd>) -> io::Result<Self> {
         Ok(Self {
             device,
-            scans: Mutex::default(),
+            guessing: Mutex::default(),
+            wants_to_fetch: false.into(),
             storing: NO_NODE.into(),
             under_way: Mutex::default(),
             cancelled_at: Mutex::default(),
@@ -127,20 +136,84 @@ impl ReadAhead {
     /// Stores the files that are likely to be read after `node`, whose first READ is unanswered.
     /// That reader therefore cannot get in the way. The caller must not hold the pause lock.
     pub fn store_files_after(&self, tree: &Tree, node: &Arc<Node>) {
-        let Some(mut scans) = self.scans.try_lock() else { return };
-        let Some(guesses) = scans.first_read(&tree.table, node) else { return };
-        let (device, mut stored) = (LazyCell::new(|| local_device(tree, node)), 0);
-        let guesses = guesses.filter(|next| device.is_some() && tree.device_of(next) == *device);
-        for (count, next) in guesses.enumerate() {
-            match self.store(tree, &next, count.is_multiple_of(STORES_PER_LOOK)) {
-                Some(length) if stored + length < LARGEST_BATCH => stored += length,
-                _ => break,
+        let Some(mut guessing) = self.guessing.try_lock() else { return };
+        let Guessing { scans, fetched } = &mut *guessing;
+        let (device, is_whole) = match fetched.take_if(|fetched| fetched.has(node)) {
+            Some(fetched) => {
+                scans.confirm();
+                let (device, files) = (fetched.device, fetched.after(node, tree.pauses()));
+                (Some(device), self.store_each(files, |it| &it.node, |it| self.fill_from(it)))
+            }
+            None => {
+                let Some(guesses) = scans.first_read(&tree.table, node) else { return };
+                let device = LazyCell::new(|| local_device(tree, node));
+                let nodes =
+                    guesses.filter(|next| device.is_some() && tree.device_of(next) == *device);
+                let is_whole = self.store_each(nodes, |it| it, |it| self.fill(tree, it));
+                (scans.is_confident().then(|| *device).flatten(), is_whole)
+            }
+        };
+        *fetched = device.filter(|_| is_whole).map(|device| Fetched::new(device, tree.pauses()));
+        self.wants_to_fetch.store(fetched.is_some(), SeqCst);
+    }
+
+    pub fn wants_to_fetch(&self) -> bool {
+        self.wants_to_fetch.load(SeqCst)
+    }
+
+    /// Adds one file to the next batch. The caller must not hold the pause lock.
+    pub fn fetch(&self, tree: &Tree) -> bool {
+        let Some(mut guessing) = self.guessing.try_lock().filter(|_| self.wants_to_fetch()) else {
+            return false;
+        };
+        let (Guessing { scans, fetched: Some(fetched) }, Some(_entered)) =
+            (&mut *guessing, tree.try_enter())
+        else {
+            return false;
+        };
+        fetched.guesses += 1;
+        let has_room = fetched.guesses <= MOST_GUESSES && fetched.bytes() < LARGEST_BATCH;
+        // The data of an upper file may change at any time.
+        let is_lower =
+            |node: &Node| !node.is_upper() && tree.device_of(node) == Some(fetched.device);
+        let next = has_room.then(|| scans.go_on(&tree.table, is_lower)).flatten();
+        self.wants_to_fetch.store(next.is_some(), SeqCst);
+        if let Some(node) = next.filter(|node| node.state().pages() == Pages::None) {
+            let (version, mut data) = (node.state().lower_file().cloned(), Vec::new());
+            // The file's own READ will report an error.
+            let read = self.read(tree, &node, |bytes| data = bytes.to_vec());
+            if let (Ok(Some(_)), Some(version)) = (read, version) {
+                fetched.push(fetched::File { node, version, data });
             }
         }
+        true
+    }
+
+    /// `fill` puts a file in the buffer, and returns its length. False if the mount has other things to do.
+    fn store_each<T>(
+        &self,
+        files: impl Iterator<Item = T>,
+        node_of: impl Fn(&T) -> &Arc<Node>,
+        fill: impl Fn(&T) -> Result<Option<usize>>,
+    ) -> bool {
+        let mut stored = 0;
+        for (count, file) in files.enumerate() {
+            let looks_for_requests = count.is_multiple_of(STORES_PER_LOOK);
+            match self.store(node_of(&file), || fill(&file), looks_for_requests) {
+                Some(length) if stored + length < LARGEST_BATCH + LARGEST_FILE => stored += length,
+                outcome => return outcome.is_some(),
+            }
+        }
+        true
     }
 
     /// Returns how many bytes it has stored, or `None` if the mount has other things to do.
-    fn store(&self, tree: &Tree, node: &Node, looks_for_requests: bool) -> Option<usize> {
+    fn store(
+        &self,
+        node: &Node,
+        fill: impl FnOnce() -> Result<Option<usize>>,
+        looks_for_requests: bool,
+    ) -> Option<usize> {
         let _under_way = self.under_way.lock();
         let cancelled_before = *self.cancelled_at.lock();
         if cancelled_before.is_some_and(|at| at.elapsed() < PAUSE_AFTER_COLLISION) {
@@ -150,7 +223,7 @@ impl ReadAhead {
         // A direct write is either counted by now, or going to wait.
         fence(SeqCst);
         let stored = (self.direct_writes.get() == 0)
-            .then(|| self.fill_and_send(tree, node, looks_for_requests));
+            .then(|| self.fill_and_send(node, fill, looks_for_requests));
         let cancelled_at = self.cancelled_at.lock();
         self.storing.store(NO_NODE, SeqCst);
         if *cancelled_at != cancelled_before {
@@ -162,32 +235,48 @@ impl ReadAhead {
 
     fn fill_and_send(
         &self,
-        tree: &Tree,
         node: &Node,
+        fill: impl FnOnce() -> Result<Option<usize>>,
         looks_for_requests: bool,
     ) -> Result<Option<usize>> {
         if node.state().pages() != Pages::None {
             return Ok(Some(0));
         }
-        let fill = |file: &dyn Inode, size: u64| {
-            let Some(whole) = file.whole_file() else { return Ok(Seen::Nothing) };
-            // A short store would leave its last page unusable.
-            let look = |data: &[u8]| {
-                if data.len() as u64 == size { Seen::whole(data) } else { Seen::Nothing }
-            };
-            self.buffer.fill(whole.as_fd(), size as usize, look)
-        };
-        let entered = tree.enter();
-        let Some(size) = tree.read_once(node, 1..=LARGEST_FILE as u64, fill)? else {
-            return Ok(Some(0));
-        };
-        drop(entered);
+        let Some(length) = fill()? else { return Ok(Some(0)) };
         if looks_for_requests && self.has_requests_waiting() {
             return Ok(None);
         }
-        let length = size as usize;
         node.state().pages_cached(Pages::Read);
         workarounds::store(self.device.as_fd(), node.id, &self.buffer, length)
             .map(|()| Some(length))
+    }
+
+    fn fill(&self, tree: &Tree, node: &Node) -> Result<Option<usize>> {
+        let _entered = tree.enter();
+        self.read(tree, node, |_| ())
+    }
+
+    fn fill_from(
+        &self,
+        fetched::File { node, version, data }: &fetched::File,
+    ) -> Result<Option<usize>> {
+        let state = node.state();
+        let is_current = state.upper_id().is_none()
+            && state.lower_file().is_some_and(|it| it.is_same_version(version));
+        drop(state);
+        is_current.then(|| self.buffer.copy_from(data)).transpose()
+    }
+
+    /// Reads a small file into the buffer, and shows it to `look`. The caller holds the pause lock.
+    fn read(&self, tree: &Tree, node: &Node, look: impl FnOnce(&[u8])) -> Result<Option<usize>> {
+        let fill = |file: &dyn Inode, size: u64| {
+            let Some(whole) = file.whole_file() else { return Ok(Seen::Nothing) };
+            self.buffer.fill(whole.as_fd(), size as usize, |data| {
+                look(data);
+                // A short store would leave its last page unusable.
+                if data.len() as u64 == size { Seen::whole(data) } else { Seen::Nothing }
+            })
+        };
+        Ok(tree.read_once(node, 1..=LARGEST_FILE as u64, fill)?.map(|size| size as usize))
     }
 }

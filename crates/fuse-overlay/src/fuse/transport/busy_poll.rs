@@ -71,15 +71,17 @@ impl Poller {
         self.has_spare_processor
     }
 
+    fn has_request(&self) -> bool {
+        poll(&mut [PollFd::new(&self.device, PollFlags::IN)], Some(&Timespec::default())) != Ok(0)
+    }
+
     fn poll_until(&mut self, deadline: Instant) {
-        let mut device = [PollFd::new(&self.device, PollFlags::IN)];
-        let mut has_request = || poll(&mut device, Some(&Timespec::default())) != Ok(0);
-        let mut found_request = has_request();
+        let mut found_request = self.has_request();
         self.found_waiting = if found_request { self.found_waiting.saturating_add(1) } else { 0 };
         while !found_request && Instant::now() < deadline {
             // The program that we have just woken may be waiting for this very processor.
             std::thread::yield_now();
-            found_request = has_request();
+            found_request = self.has_request();
         }
         self.backoff.record(found_request);
     }
@@ -113,6 +115,16 @@ impl BusyPoll {
     /// Whether requests have queued up lately, while there was a processor for another thread.
     pub fn all_needed(&self) -> bool {
         self.all_needed.load(Relaxed)
+    }
+
+    /// Whether no request waits, and nobody else wants this processor.
+    pub fn is_idle(&self) -> bool {
+        let Some(mut poller) = self.poller.as_ref().and_then(Mutex::try_lock) else { return false };
+        poller.has_spare_processor(Instant::now()) && {
+            // The program that we have just woken may be waiting for this very processor.
+            std::thread::yield_now();
+            !poller.has_request()
+        }
     }
 
     /// To be called by a thread that is about to read the next request.

@@ -19,6 +19,15 @@ use crate::overlay::Overlay;
 const FEWEST_THREADS: usize = 2;
 const MOST_THREADS: usize = 8;
 
+/// Work that may spare a later request some. It is done only in time that would go to polling.
+pub trait Chore {
+    /// Asked after every request, so it must be cheap.
+    fn is_due(&self) -> bool;
+
+    /// Does a few microseconds of it. False if none can be done now.
+    fn step(&self) -> bool;
+}
+
 pub struct Transport {
     /// How many threads read requests at first.
     pub threads: usize,
@@ -58,10 +67,19 @@ impl Transport {
     /// Runs `handler` for a request that this thread has read. Returns when it should read again.
     // Inlined, all handlers would share one frame, whose 50 KiB each thread touches.
     #[inline(never)]
-    pub fn serve(&self, request: &str, handler: impl FnOnce()) {
+    pub fn serve(&self, request: &str, handler: impl FnOnce(), chore: &impl Chore) {
         self.readers.take_up_request();
         // fuser answers EIO for a reply that is dropped, and the thread must live to read again.
-        if std::panic::catch_unwind(std::panic::AssertUnwindSafe(handler)).is_err() {
+        let work = || {
+            handler();
+            // The thread still counts as serving, so that another is recalled if it gets stuck.
+            while chore.is_due()
+                && self.readers.is_alone()
+                && self.busy_poll.is_idle()
+                && chore.step()
+            {}
+        };
+        if std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).is_err() {
             log::error!("{request} failed through a fault in tricklefs");
         }
         self.readers.finish_request(!self.may_rest || self.busy_poll.all_needed());

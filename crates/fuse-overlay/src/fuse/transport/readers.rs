@@ -149,7 +149,7 @@ impl Readers {
                 last_second = Instant::now();
                 each_second();
             }
-            let waiting = events_after_tick(device);
+            let waiting = events_after_tick(device, quiet_ticks > 0);
             if waiting.contains(PollFlags::ERR) {
                 break;
             }
@@ -198,13 +198,13 @@ impl Readers {
 }
 
 /// Waiting on the device itself would have each request wake the watchdog.
-fn events_after_tick(device: BorrowedFd<'_>) -> PollFlags {
+fn events_after_tick(device: BorrowedFd<'_>, may_have_ended: bool) -> PollFlags {
     let look = || {
         let mut watched = [PollFd::new(&device, PollFlags::IN)];
         poll(&mut watched, Some(&Timespec::default()))
             .map_or(PollFlags::empty(), |_| watched[0].revents())
     };
-    if !look().contains(PollFlags::ERR) {
+    if !(may_have_ended && look().contains(PollFlags::ERR)) {
         std::thread::sleep(TICK);
     }
     look()
