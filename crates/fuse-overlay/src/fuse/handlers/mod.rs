@@ -78,7 +78,7 @@ impl Serving<'_> {
         self.handlers.page_cache.begin(&mut self.entered, node, intent)
     }
 
-    /// Runs `job` under the pause lock: on the pool if it `may_stall`, and after the flush that the
+    /// Runs `job` under the pause lock: on the pool if it `may_stall` others, and after the flush that the
     /// page cache has asked for.
     fn run<R: Send + 'static>(
         self,
@@ -87,7 +87,7 @@ impl Serving<'_> {
         job: impl FnOnce(&Arc<Handlers>, Call<R>) + Send + 'static,
     ) {
         let (Self { handlers, entered }, flush) = (self, call.pages.flush_first);
-        if !may_stall && flush.is_none() {
+        if flush.is_none() && (!may_stall || handlers.transport.may_wait_here()) {
             return job(handlers, call);
         }
         drop(entered);
@@ -142,6 +142,8 @@ impl Handlers {
     ) {
         let now = Instant::now();
         let _ticket = self.in_flight.begin(op, Root::node_id(id), name, request.pid(), now);
+        // The kernel reads ahead for a program without its waiting.
+        self.transport.callers.note(if matches!(op, Op::Read) { 0 } else { request.pid() });
         self.serve_without_node(op, || {
             // These requests dirty one more inode without a write, so nothing else would bound the tracker.
             if matches!(op, Op::Create | Op::Mknod | Op::Mkdir | Op::Setattr | Op::Setxattr) {

@@ -18,6 +18,8 @@ const LOAD_VALID_FOR: Duration = Duration::from_millis(2);
 const MOST_MISSES: u32 = 7;
 /// One program leaves no queue but for a RELEASE or FORGET. This many waiting in a row means more.
 const BACKLOG: u32 = 4;
+/// A request that comes during a yield is noticed later than one that comes between two looks.
+const LOOKS_PER_YIELD: u32 = 4;
 /// All threads then read for at least this long.
 const ALL_NEEDED_FOR: Duration = Duration::from_millis(5);
 
@@ -81,7 +83,7 @@ impl Poller {
         while !found_request && Instant::now() < deadline {
             // The program that we have just woken may be waiting for this very processor.
             std::thread::yield_now();
-            found_request = self.has_request();
+            found_request = (0..LOOKS_PER_YIELD).any(|_| self.has_request());
         }
         self.backoff.record(found_request);
     }
@@ -128,13 +130,15 @@ impl BusyPoll {
     }
 
     /// To be called by a thread that is about to read the next request.
-    pub fn before_reading(&self, readers: &Readers) {
+    pub fn before_reading(&self, readers: &Readers, has_one_caller: bool) {
         let Some(mut poller) = self.poller.as_ref().and_then(Mutex::try_lock) else { return };
         let now = Instant::now();
         if poller.has_spare_processor(now) && poller.backoff.wants_to_poll() {
             poller.poll_until(now + self.longest);
         }
-        if poller.found_waiting >= BACKLOG {
+        if has_one_caller {
+            poller.found_waiting = 0;
+        } else if poller.found_waiting >= BACKLOG {
             (poller.found_waiting, poller.all_needed_until) = (0, now + ALL_NEEDED_FOR);
             readers.recall_all();
         }

@@ -1,6 +1,7 @@
 //! The threads that requests are served on, and the moment at which a reply goes out.
 
 mod busy_poll;
+mod callers;
 mod gate;
 mod held;
 mod pool;
@@ -32,6 +33,7 @@ pub struct Transport {
     /// How many threads read requests at first.
     pub threads: usize,
     pub readers: readers::Readers,
+    pub callers: callers::Callers,
     /// For requests that may wait for the disk.
     pub pool: Pool,
     pub held: std::sync::Arc<held::HeldReplies>,
@@ -52,10 +54,11 @@ impl Transport {
         let busy_poll = busy_poll::BusyPoll::new(device, options.busy_poll, processors);
         let held = held::HeldReplies::new(durability.writeback().clone()).into();
         let may_rest = !tree.layers.reading.exclusions.is_fuseblk();
-        let (pool, gate) = Default::default();
+        let (callers, pool, gate) = Default::default();
         Ok(Self {
             threads,
             readers: readers::Readers::new(threads)?,
+            callers,
             pool,
             held,
             busy_poll,
@@ -84,7 +87,13 @@ impl Transport {
         }
         self.readers.finish_request(!self.may_rest || self.busy_poll.all_needed());
         self.gate.pass();
-        self.busy_poll.before_reading(&self.readers);
+        self.busy_poll.before_reading(&self.readers, self.callers.is_one());
+    }
+
+    /// Whether a request that may wait for the disk can do so on the thread that has read it. If another
+    /// program comes meanwhile, the watchdog recalls a thread for that one.
+    pub fn may_wait_here(&self) -> bool {
+        self.threads > 1 && self.callers.is_one() && self.readers.serving() == 1
     }
 
     /// To be called on the thread that has read `request`.
