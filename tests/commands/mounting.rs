@@ -185,3 +185,20 @@ fn unmount_touches_nothing_but_an_overlay() {
         assert!(is_mounted(absolute("merged")));
     });
 }
+
+#[test]
+fn unmount_leaves_the_call_to_another_process_unless_it_waits() {
+    Sandbox::new().run(|f| {
+        f.lower(&[]);
+        for (flags, own_calls) in [(&[][..], 0), (&["--lazy"], 0), (&["--wait"], 1)] {
+            f.mount();
+            std::env::set_current_dir(&f.root).unwrap();
+            let mut strace = std::process::Command::new(require_tool("strace"));
+            strace.args(["-o", "calls", "-etrace=umount2"]).arg(tricklefs().get_program());
+            succeed(strace.arg("unmount").args(flags).arg(&f.mountpoint));
+            assert!(!is_mounted(&f.mountpoint));
+            assert_eq!(read("calls").matches("umount2(").count(), own_calls, "{flags:?}");
+            wait_for_exit(f.daemon());
+        }
+    });
+}

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use rustix::fs::FileType;
 
-use super::disk::{Disk, assert_holds};
+use super::disk::{Disk, assert_holds, xfs_io};
 use super::{NO_FLUSHING, barrier, figure, large, new, old};
 use crate::harness::*;
 
@@ -122,5 +122,40 @@ fn the_budget_paces_an_upper_on_a_kernel_overlay() {
         let flushed = figure(f, "flushed_bytes");
         assert!((2 * MIB..flushed + 2 * MIB).contains(&written.bytes), "{written:?} of {flushed}");
         tune(f, "flush_rate=off");
+    });
+}
+
+#[test]
+fn saving_and_editing_lower_files_on_btrfs_takes_one_fsync_in_all() {
+    Sandbox::new().user(User::Root).storage(Storage::Btrfs).option(NO_FLUSHING).run(|f| {
+        f.lower(&["saved=1", "edited=1", "chmodded=1", "replaced=1"]);
+        f.mount();
+        assert_eq!(f.status()["ordering"], "transactions");
+        write("small", "2");
+        write("large", pattern(3 * MIB));
+        let fsyncs = counting(f.daemon(), "fsync,fdatasync", || {
+            rename("small", "saved");
+            append("edited", "2");
+            append("edited", "3");
+            set_mode("chmodded", 0o600);
+            rename("large", "replaced");
+        });
+        assert_eq!(fsyncs, 1, "that of the record");
+    });
+}
+
+#[test]
+fn a_rename_on_xfs_does_not_wait_for_a_file_that_is_partly_written() {
+    Disk::run(Storage::Xfs, |f, disk| {
+        f.lower(&["file=old"]);
+        f.option(NO_FLUSHING);
+        f.mount();
+        write("new", pattern(16 * MIB));
+        xfs_io("sync_range -bwa 0 1m", &f.upper.join("new"));
+        let written = disk.written_during(|| rename("new", "file"));
+        assert!(written.bytes < MIB, "{written:?}");
+        disk.commit_journal();
+        disk.cut_power(f);
+        assert_eq!(read("file"), "old");
     });
 }

@@ -176,6 +176,11 @@ fn a_replaced_files_blocks_are_not_reused_before_the_rename_is_durable() {
 }
 
 #[test]
+fn names_that_btrfs_logs_without_their_data_are_taken_back() {
+    expect_no_violation(Plan::for_jobs("Btrfs replace_small OnlyNames", ""));
+}
+
+#[test]
 fn syncfs_is_a_barrier_and_is_caught_where_it_is_none() {
     let plan = |options| Plan::for_jobs("Ext4Ordered syncfs Never", options);
     Sandbox::new().user(User::Root).run(|f| {

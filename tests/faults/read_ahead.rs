@@ -156,3 +156,34 @@ fn a_direct_write_and_a_mapping_of_the_same_page_both_last() {
         f.expect_tree(&["file=map...fd"]);
     });
 }
+
+#[test]
+fn a_metadata_only_copy_whose_xattrs_fill_a_block_is_not_read_ahead_as_zeros() {
+    Sandbox::new().user(User::Root).storage(Storage::Ext4).option("metacopy=on").run(|f| {
+        let entries: Vec<_> = (0..20).map(|number| format!("d/{number}=data")).collect();
+        populate(f.lower(&[]), &entries);
+        f.mount();
+        listed_paths("d").iter().for_each(|path| set_xattr(path, "user.large", [7; 1000]));
+        f.unmount();
+        f.commit();
+        f.mount();
+        listed_paths("d").iter().for_each(|path| assert_eq!(read(path), "data"));
+    });
+}
+
+#[test]
+fn a_file_that_was_fetched_ahead_and_then_changed_is_read_as_it_is_now() {
+    Sandbox::new().run(|f| {
+        let entries: Vec<_> = (0..600).map(|number| format!("d/{number}=old")).collect();
+        populate(f.lower(&[]), &entries);
+        f.mount();
+        let listed = listed_paths("d");
+        for (at, path) in listed.iter().enumerate() {
+            assert_eq!(read(path), if at >= 90 && at % 7 == 6 { "" } else { "old" });
+            // That is past the files that are stored, and among those that wait for the next READ.
+            if let Some(ahead) = listed.get(at + 90).filter(|_| at % 7 == 0) {
+                write(ahead, "");
+            }
+        }
+    });
+}

@@ -31,6 +31,8 @@ impl Guarantee {
             () if options.volatile => Self::Volatile,
             () if !options.allows(Feature::OrderedJournal) => Self::Unordered,
             #[cfg(test)]
+            () if options.overrides.transactions => Self::Transactions,
+            #[cfg(test)]
             () if options.overrides.journal => Self::Journal,
             () => Self::of(upper.filesystem, upper.root_stat.dev),
         }

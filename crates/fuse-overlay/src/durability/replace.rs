@@ -285,7 +285,7 @@ impl ReplaceGuard<'_> {
                 _ => home.mkdir(&RecordKind::Replaced.name(id), 0o700)?,
             }
             // Otherwise an fsync of the directory could bring the rename to the disk without its record.
-            if self.durability.guarantee() == Guarantee::Transactions {
+            if upper.layer.filesystem == Filesystem::Btrfs && !self.durability.options.volatile {
                 home.close_btrfs_transaction()?;
             }
             if occupant != Occupant::Entry {

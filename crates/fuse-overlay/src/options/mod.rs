@@ -94,6 +94,8 @@ pub struct Overrides {
     pub descriptors: Option<usize>,
     /// Treats the upper filesystem as one whose journal keeps records in order.
     pub journal: bool,
+    /// Treats it as btrfs.
+    pub transactions: bool,
     pub lower_kind: Option<LoadLayer>,
 }
 

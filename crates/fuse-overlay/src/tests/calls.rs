@@ -2,9 +2,12 @@
 
 use super::execute::traced;
 use super::layers::Item;
+use super::setup::Setup;
 use super::steps::{Op, Spot};
 use super::world::{Plan, World};
+use crate::lower::Seen;
 use crate::overlay::Overlay;
+use crate::sys::Errno;
 
 /// Each layer has the directory `a`, and the bottom one has `a/a`.
 fn stacked(layers: usize) -> World {
@@ -106,4 +109,86 @@ fn a_small_file_is_read_once_for_its_copy_and_its_record() {
     world.take(&[Op::Write(0, 1).at("a/a")]).unwrap();
     let reads = world.calls.iter().filter(|call| ["copy_file_range", "pread"].contains(call));
     assert_eq!(reads.count(), 1, "{:?}", world.calls);
+}
+
+#[test]
+fn a_change_in_the_upper_asks_for_nothing_that_is_known() {
+    let mut world = stacked(2);
+    world.take(&[Op::MKDIR.at("b"), Op::FILE.at("b/d")]).unwrap();
+    let steps: [(_, &[_]); 12] = [
+        (Op::FILE.at("b/a"), &["openat", "statx"]),
+        (Op::Write(0, 9).at("b/a"), &["pwrite"]),
+        (Op::SetMtime(7).at("b/a"), &["utimensat", "statx"]),
+        (Op::Chmod(0o600).at("b/a"), &["chmod", "statx"]),
+        (Op::Link.between("b/a", "b/b"), &["linkat", "statx"]),
+        (Op::Unlink.at("b/a"), &["unlinkat"]),
+        (Op::Unlink.at("b/b"), &["statx", "unlinkat"]),
+        (Op::MKDIR.at("b/c"), &["mkdirat", "statx"]),
+        (Op::SYMLINK.at("b/c/a"), &["statx", "openat", "symlinkat", "statx"]),
+        (Op::Unlink.at("b/c/a"), &["openat", "statx", "unlinkat"]),
+        (Op::Rmdir.at("b/c"), &["unlinkat"]),
+        (Op::Unlink.at("b/d"), &["unlinkat"]),
+    ];
+    for (step, expected) in steps {
+        world.take(std::slice::from_ref(&step)).unwrap();
+        assert_eq!(world.calls, expected, "{step:?}");
+    }
+}
+
+#[test]
+fn a_new_file_is_looked_at_and_forgotten_without_a_call() {
+    let mut world = stacked(1);
+    world.take(&[Op::MKDIR.at("b"), Op::FILE.at("b/a")]).unwrap();
+    let file = world.operand(world.locate(Spot::Path("b/a")), true).unwrap().node.unwrap();
+    let (core, dir) = (world.core.clone(), file.parent().unwrap());
+    let look = || {
+        core.tree.getattr(&file).unwrap();
+        assert!(core.tree.lookup(&dir, "a".as_ref()).unwrap().is_some());
+        assert!(core.tree.lookup(&dir, "missing".as_ref()).unwrap().is_none());
+        assert_eq!(core.get_xattr(&file, "security.capability".as_ref()), Err(Errno::NODATA));
+    };
+    assert_eq!(traced(None, look).1, [""; 0]);
+
+    core.refresh(&["a".into()]).unwrap();
+    core.tree.renew_lease(std::time::Instant::now());
+    assert_eq!(traced(None, look).1, ["statx", "statx", "getxattr"], "after a refresh");
+
+    world.take(&[Op::Forget.at("")]).unwrap();
+    core.unlink(&dir, "a".as_ref()).unwrap();
+    assert_eq!(traced(None, || drop(file)).1, [""; 0]);
+}
+
+#[test]
+fn an_upper_directory_from_the_disk_learns_its_names_once_all_have_nodes() {
+    let upper = vec![("a", Item::Dir), ("a/b", Item::File(9))];
+    let mut world = World::new(&Plan { lowers: vec![vec![]], upper, ..Plan::default() });
+    assert_eq!(lookups(&mut world, missing(20))[19], 1);
+    world.take(&[Op::Hold.at("a/b")]).unwrap();
+    assert_eq!(lookups(&mut world, missing(20))[19], 0);
+    world.take(&[Op::Release.at(""), Op::Hold.at("a"), Op::Forget.at("")]).unwrap();
+    assert!(lookups(&mut world, ["b".into()])[0] > 0, "a node that has gone is found again");
+}
+
+#[test]
+fn a_copy_up_tries_no_reflink_that_has_failed() {
+    let lowers = vec![vec![("a", Item::File(9)), ("b", Item::File(9))]];
+    let setup = Setup { journal: true, ..Setup::default() };
+    let mut world = World::new(&Plan { setup, lowers, ..Plan::default() });
+    let mut copy_up = |path| {
+        world.take(&[Op::Chmod(0o600).at(path)]).unwrap();
+        world.calls.clone()
+    };
+    let (first, second) = (copy_up("a"), copy_up("b"));
+    // Where a reflink works, nothing is read.
+    assert_eq!(second.contains(&"ficlone"), !first.contains(&"pread"), "{first:?}");
+    assert!(second.len() <= 19, "{second:?}");
+}
+
+#[test]
+fn a_file_is_read_ahead_with_one_look_at_it() {
+    let mut world = stacked(1);
+    let file = world.operand(world.locate(Spot::Path("a/a")), true).unwrap().node.unwrap();
+    let calls = |seen| traced(None, || world.core.tree.read_once(&file, 1..=9, |_, _| Ok(seen))).1;
+    assert_eq!(calls(Seen::whole(b"data")), ["openat", "statx"]);
+    assert_eq!(calls(Seen::whole(&[0; 9])), ["openat", "statx", "listxattr"]);
 }

@@ -124,6 +124,19 @@ fn new_entries() {
 }
 
 #[test]
+fn files_that_are_uncommitted() {
+    let write = Op::Write(4, 20).at("c");
+    sweep_all(
+        Setup { transactions: true, ..Setup::default() },
+        &[
+            std::slice::from_ref(&write),
+            &[write.clone(), Op::Truncate(2).at("c")],
+            &[Op::FILE.at("new"), Op::Write(0, 3).at("new"), Op::RENAME.between("new", "c")],
+        ],
+    );
+}
+
+#[test]
 fn attributes_and_data() {
     sweep_all(
         Setup { journal: true, ..Setup::default() },

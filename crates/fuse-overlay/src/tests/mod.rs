@@ -7,6 +7,7 @@ mod faults;
 mod home;
 mod knowledge;
 mod layers;
+mod list_ahead;
 mod memory;
 mod model;
 mod properties;

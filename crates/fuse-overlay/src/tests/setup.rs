@@ -28,6 +28,8 @@ pub struct Setup {
     pub descriptors: Option<usize>,
     /// Treats the upper as journalled, so that copy-ups and replacements keep records.
     pub journal: bool,
+    /// Treats it as btrfs, so that more of them do.
+    pub transactions: bool,
     pub disabled: Vec<Feature>,
     pub lowers_in_memory: bool,
 }
@@ -51,7 +53,7 @@ impl Setup {
         ];
         let disabled = prop::collection::vec(prop::sample::select(features.to_vec()), 0..3);
         let descriptors = prop::option::weighted(0.4, 1..8_usize);
-        (prop::array::uniform8(sometimes()), any::<bool>(), descriptors, disabled).prop_map(
+        (prop::array::uniform9(sometimes()), any::<bool>(), descriptors, disabled).prop_map(
             |(flags, capped, descriptors, disabled)| {
                 let [
                     unprivileged,
@@ -61,6 +63,7 @@ impl Setup {
                     no_redirects,
                     owners,
                     journal,
+                    transactions,
                     metacopy,
                 ] = flags;
                 let xattrs = !disabled.contains(&UpperXattrs);
@@ -75,6 +78,7 @@ impl Setup {
                     owner_override: owners && xattrs,
                     descriptors,
                     journal,
+                    transactions,
                     disabled,
                     lowers_in_memory: false,
                 }
@@ -110,6 +114,7 @@ impl Setup {
         options.xattr_permissions = self.owner_override.then_some(OwnerOverride::Containers);
         options.overrides.descriptors = self.descriptors;
         options.overrides.journal = self.journal;
+        options.overrides.transactions = self.transactions;
         options.overrides.lower_kind = self.lowers_in_memory.then_some(InMemory::load);
         // The flusher then runs only when a test asks for it.
         options.budget.flush_age = Duration::from_secs(3600);

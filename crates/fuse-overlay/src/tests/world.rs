@@ -54,6 +54,8 @@ pub struct World {
     cursor: Option<Cursor>,
     vacated: Vec<(Id, Name)>,
     spare_links: bool,
+    /// A fault may have hit the look for a write error, so that the next mount has to judge the records.
+    keeps_records: bool,
     /// Killed daemons, kept so that they tidy nothing.
     corpses: Vec<(Arc<Overlay>, Vec<Arc<Node>>)>,
     lowers: Vec<(PathBuf, Vec<String>)>,
@@ -104,6 +106,7 @@ impl World {
             cursor: None,
             vacated: Vec::new(),
             spare_links: false,
+            keeps_records: false,
             corpses: Vec::new(),
             home,
             _capabilities: capabilities,
@@ -344,6 +347,8 @@ impl World {
             Fault::Error(call, _) => self.calls[call] == "unlinkat",
             Fault::Kill(_) => self.model.setup.index,
         };
+        self.keeps_records |= self.model.setup.transactions
+            && matches!(fault, Fault::Error(call, _) if ["statx", "unlinkat"].contains(&self.calls[call]));
         let skips_times =
             killed || matches!(fault, Fault::Error(call, _) if self.calls[call] == "utimensat");
         for model in possible {
@@ -448,6 +453,7 @@ impl World {
         left.retain(|entry| !entry.contains("/baseline\""));
         match (&left[1..], self.core.tree.table.len()) {
             ([], 1) => Ok(()),
+            (_, 1) if self.keeps_records => Ok(()),
             (files, nodes) => Err(format!("{nodes} nodes are left, and in the workdir {files:?}")),
         }
     }
@@ -456,6 +462,7 @@ impl World {
         let saved = if self.is_restartable() { Saved::create().unwrap() } else { Saved::default() };
         self.core = mounted(&self.options, &saved);
         self.spare_links &= self.model.setup.index;
+        self.keeps_records = false;
     }
 
     fn reopen(&mut self) -> Verdict {
