@@ -188,9 +188,9 @@ fn unmount_touches_nothing_but_an_overlay() {
 
 #[test]
 fn unmount_leaves_the_call_to_another_process_unless_it_waits() {
-    Sandbox::new().run(|f| {
-        f.lower(&[]);
-        for (flags, own_calls) in [(&[][..], 0), (&["--lazy"], 0), (&["--wait"], 1)] {
+    for (flags, own_calls) in [(&[][..], 0), (&["--lazy"], 0), (&["--wait"], 1)] {
+        Sandbox::new().run(|f| {
+            f.lower(&[]);
             f.mount();
             std::env::set_current_dir(&f.root).unwrap();
             let mut strace = std::process::Command::new(require_tool("strace"));
@@ -199,6 +199,6 @@ fn unmount_leaves_the_call_to_another_process_unless_it_waits() {
             assert!(!is_mounted(&f.mountpoint));
             assert_eq!(read("calls").matches("umount2(").count(), own_calls, "{flags:?}");
             wait_for_exit(f.daemon());
-        }
-    });
+        });
+    }
 }

@@ -83,6 +83,10 @@ impl Service {
             Err(error) => log::error!("{name}: {}", error),
         }
         server.supervised.iter().for_each(Supervised::finished);
+        if matches!(outcome, Ok(true)) {
+            // The exit frees the nodes far sooner than a drop would, and `run` waits for it.
+            std::mem::forget(server);
+        }
         outcome.map(drop)
     }
 }

@@ -124,7 +124,7 @@ fn a_change_in_the_upper_asks_for_nothing_that_is_known() {
         (Op::Unlink.at("b/a"), &["unlinkat"]),
         (Op::Unlink.at("b/b"), &["statx", "unlinkat"]),
         (Op::MKDIR.at("b/c"), &["mkdirat", "statx"]),
-        (Op::SYMLINK.at("b/c/a"), &["statx", "openat", "symlinkat", "statx"]),
+        (Op::SYMLINK.at("b/c/a"), &["symlinkat", "statx"]),
         (Op::Unlink.at("b/c/a"), &["openat", "statx", "unlinkat"]),
         (Op::Rmdir.at("b/c"), &["unlinkat"]),
         (Op::Unlink.at("b/d"), &["unlinkat"]),
