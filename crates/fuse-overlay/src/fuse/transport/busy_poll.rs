@@ -18,8 +18,6 @@ const LOAD_VALID_FOR: Duration = Duration::from_millis(2);
 const MOST_MISSES: u32 = 7;
 /// One program leaves no queue but for a RELEASE or FORGET. This many waiting in a row means more.
 const BACKLOG: u32 = 4;
-/// A request that comes during a yield is noticed later than one that comes between two looks.
-const LOOKS_PER_YIELD: u32 = 4;
 /// All threads then read for at least this long.
 const ALL_NEEDED_FOR: Duration = Duration::from_millis(5);
 
@@ -83,7 +81,7 @@ impl Poller {
         while !found_request && Instant::now() < deadline {
             // The program that we have just woken may be waiting for this very processor.
             std::thread::yield_now();
-            found_request = (0..LOOKS_PER_YIELD).any(|_| self.has_request());
+            found_request = self.has_request();
         }
         self.backoff.record(found_request);
     }
