@@ -159,3 +159,21 @@ fn a_rename_on_xfs_does_not_wait_for_a_file_that_is_partly_written() {
         assert_eq!(read("file"), "old");
     });
 }
+
+/// btrfs misses a request for a commit that comes during the last one, and its timer is past the test's limit.
+#[test]
+fn large_renames_in_a_row_on_btrfs_wait_for_no_timer() {
+    Sandbox::new().user(User::Root).run(|f| {
+        f.lower(&[]);
+        let names = ["a", "b", "c", "d"];
+        cut_power_after(f, "mkfs.btrfs", "commit=3000", |f| {
+            for name in names {
+                write(name, old());
+                write(format!("{name}.new"), pattern(3 * MIB));
+            }
+            names.iter().for_each(|name| rename(format!("{name}.new"), name));
+            File::open(&f.upper).unwrap().sync_all().unwrap();
+        });
+        names.iter().for_each(|name| assert_holds(name, &[&old(), &pattern(3 * MIB)]));
+    });
+}

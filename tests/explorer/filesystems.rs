@@ -5,11 +5,12 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::process::Command;
 
+use host::fs::Handle;
 use nix::mount::{MsFlags, mount};
 
 use super::device::Device;
 use super::log::Image;
-use crate::harness::{commit_btrfs_transaction, eventually, require_tool, succeed};
+use crate::harness::{eventually, require_tool, succeed};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Filesystem {
@@ -90,7 +91,7 @@ impl Filesystem {
     pub fn commit(self, device: &Device, mountpoint: &Path) -> io::Result<()> {
         match self {
             Ext4NoJournal => device.sync(),
-            Btrfs => commit_btrfs_transaction(&File::open(mountpoint)?),
+            Btrfs => Ok(Handle::open_root(mountpoint)?.commit_btrfs_transaction()?),
             Ext4Ordered | Ext4Writeback | Xfs => {
                 let path = mountpoint.join("neighbour");
                 let mut file = File::options().append(true).create(true).open(path)?;

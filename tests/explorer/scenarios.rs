@@ -13,6 +13,8 @@ use super::tree::{Tree, read_tree};
 use super::workloads::{ENDINGS, Step, content};
 use crate::harness::{try_xattr, write};
 
+const MOST_LOGGED: usize = 24;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scenario {
     /// Some states get a second cut, during their recovery.
@@ -79,6 +81,11 @@ impl Exploration<'_> {
         let mut flushes = log.cuts_at_flushes(start);
         // The last one shows whether the ending made all durable.
         let last = flushes.pop();
+        // A loop of fsyncs makes hundreds that are alike.
+        if commits == Commits::OnlyNames {
+            self.rng.shuffle(&mut flushes);
+            flushes.truncate(MOST_LOGGED);
+        }
         let flushes: Vec<Cut> = self.choose(flushes, 3).into_iter().chain(last).collect();
         let between = log.cuts_between_flushes(start, flushes.len(), &mut self.rng);
         for (origin, cuts) in [(Origin::AtFlush, flushes), (Origin::BetweenFlushes, between)] {

@@ -53,9 +53,7 @@ pub use sandbox::{Case, Sandbox, configure_machine};
 pub use security::*;
 pub use skip::{require_tool, skip};
 pub use storage::{Storage, bind, is_mounted, mount_tmpfs, unmount};
-pub use sys::{
-    FileHandle, Mapping, commit_btrfs_transaction, drop_device_cache, id_mapped_mount, xattr_size,
-};
+pub use sys::{FileHandle, Mapping, drop_device_cache, id_mapped_mount, xattr_size};
 pub use users::{TESTER, User, as_user};
 
 /// Makes each function a test on the default mount, and a member of the module's `CASES` for the matrix.

@@ -84,19 +84,6 @@ pub fn drop_device_cache(device: &File) {
     assert_eq!(outcome, 0, "{}", io::Error::last_os_error());
 }
 
-/// Commits metadata without writing dirty data first, as the filesystem's timer does.
-pub fn commit_btrfs_transaction(directory: &File) -> io::Result<()> {
-    let start_and_wait = [libc::_IOR::<u64>(0x94, 24), libc::_IOW::<u64>(0x94, 22)];
-    let mut transaction = 0u64;
-    for request in start_and_wait {
-        // SAFETY: the first request writes one `u64`, and the second reads it.
-        if unsafe { libc::ioctl(directory.as_raw_fd(), request, &raw mut transaction) } != 0 {
-            return Err(io::Error::last_os_error());
-        }
-    }
-    Ok(())
-}
-
 /// A `struct file_handle`, which names a file without a path.
 #[derive(Debug, PartialEq, Eq)]
 #[repr(C)]

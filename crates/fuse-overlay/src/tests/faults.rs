@@ -129,8 +129,8 @@ fn files_that_are_uncommitted() {
     sweep_all(
         Setup { transactions: true, ..Setup::default() },
         &[
-            std::slice::from_ref(&write),
-            &[write.clone(), Op::Truncate(2).at("c")],
+            &[write],
+            &[write, Op::Truncate(2).at("c")],
             &[Op::FILE.at("new"), Op::Write(0, 3).at("new"), Op::RENAME.between("new", "c")],
         ],
     );

@@ -69,17 +69,6 @@ impl Handle {
         call("fadvise", || fs::fadvise(self, 0, None, fs::Advice::DontNeed))
     }
 
-    /// Makes all metadata of a btrfs filesystem durable. Unlike syncfs, it writes no file's data.
-    pub fn commit_btrfs_transaction(&self) -> Result<()> {
-        call("btrfs_sync", || sys::commit_btrfs_transaction(self.as_fd()))
-    }
-
-    /// Begins that commit, and does not wait for the disk. Later changes belong to the next transaction,
-    /// and not even an fsync brings them to the disk before this one.
-    pub fn close_btrfs_transaction(&self) -> Result<()> {
-        call("btrfs_sync", || sys::close_btrfs_transaction(self.as_fd())).map(drop)
-    }
-
     pub fn seek(&self, whence: SeekFrom) -> Result<u64> {
         call("lseek", || fs::seek(self, whence))
     }

@@ -2,6 +2,7 @@
 //!
 //! Calls are relative to a descriptor, take a single name and never follow a symlink.
 
+mod btrfs;
 mod entries;
 #[cfg(feature = "faults")]
 pub mod fault;

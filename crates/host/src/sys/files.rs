@@ -196,9 +196,8 @@ pub fn close_btrfs_transaction(file: BorrowedFd<'_>) -> Result<u64> {
     unsafe { ioctl::ioctl(file, Getter::<START_SYNC, u64>::new()) }
 }
 
-pub fn commit_btrfs_transaction(file: BorrowedFd<'_>) -> Result<()> {
+pub fn await_btrfs_transaction(file: BorrowedFd<'_>, transaction: u64) -> Result<()> {
     const WAIT_SYNC: ioctl::Opcode = opcode::write::<u64>(0x94, 22);
-    let transaction = close_btrfs_transaction(file)?;
     // SAFETY: BTRFS_IOC_WAIT_SYNC reads the number of a transaction.
     unsafe { ioctl::ioctl(file, Setter::<WAIT_SYNC, u64>::new(transaction)) }
 }
