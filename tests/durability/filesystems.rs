@@ -177,3 +177,23 @@ fn large_renames_in_a_row_on_btrfs_wait_for_no_timer() {
         names.iter().for_each(|name| assert_holds(name, &[&old(), &pattern(3 * MIB)]));
     });
 }
+
+#[test]
+fn recovery_on_btrfs_leaves_what_another_program_has_rewritten() {
+    Sandbox::new().user(User::Root).storage(Storage::Btrfs).option("flush_age=1h,restart=off").run(
+        |f| {
+            f.lower(&["edited=from the lower", "saved=from the lower"]);
+            f.mount();
+            append("edited", "+");
+            write("new", "from the mount");
+            rename("new", "saved");
+            f.signal_daemon(rustix::process::Signal::KILL);
+            f.bury_daemon();
+            // File times come from a coarse clock.
+            std::thread::sleep(std::time::Duration::from_millis(20));
+            ["edited", "saved"].iter().for_each(|name| write(f.upper.join(name), "short"));
+            f.mount();
+            f.expect_tree(&["edited=short", "saved=short"]);
+        },
+    );
+}

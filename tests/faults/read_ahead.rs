@@ -187,3 +187,30 @@ fn a_file_that_was_fetched_ahead_and_then_changed_is_read_as_it_is_now() {
         }
     });
 }
+
+#[test]
+fn listing_ahead_never_asks_another_filesystem() {
+    Sandbox::new().user(User::Root).run(|f| {
+        let mut inner = f.sibling("inner");
+        inner.lower(&[]);
+        inner.option("timeout=0");
+        inner.mount();
+        let entries: Vec<_> = (0..40).map(|number| format!("{number}/mounted/")).collect();
+        let lower = f.lower(&[]);
+        populate(&lower, &entries);
+        f.mount();
+        let dirs = listed_paths(".");
+        let (walked, skipped) = dirs.split_at(10);
+        skipped.iter().for_each(|dir| bind(&inner.mountpoint, lower.join(dir).join("mounted")));
+        let asked = inner.requests_during(|| {
+            for dir in walked {
+                list(dir);
+                thread::sleep(std::time::Duration::from_millis(5));
+            }
+        });
+        skipped.iter().for_each(|dir| unmount(lower.join(dir).join("mounted")));
+        assert_eq!(asked.values().sum::<u64>(), 0, "{asked:?}");
+        f.unmount();
+        inner.finish();
+    });
+}

@@ -71,3 +71,17 @@ fn a_whiteout_that_nobody_knew_of_is_in_no_new_files_way() {
         f.expect_tree(&["written/file=1"]);
     });
 }
+
+#[test]
+fn a_listing_and_a_diff_show_what_was_put_in_the_upper_directly() {
+    Sandbox::new().run(|f| {
+        f.lower(&[]);
+        f.mount();
+        for dir in ["listed", "reviewed"] {
+            mkdir(dir);
+            write(f.upper.join(dir).join("file"), "1");
+        }
+        assert_eq!(list("listed"), ["file"]);
+        assert!(succeed(tricklefs().arg("diff").arg(&f.mountpoint)).contains("reviewed/file"));
+    });
+}

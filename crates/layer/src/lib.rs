@@ -23,6 +23,6 @@ pub use inode::{AsPlace, Inode, LayerPlace};
 pub use layer::{Layer, Reading, Role, StandIn};
 pub use marks::Marks;
 pub use outside::Outside;
-pub use scan::{LayerListing, Probe};
+pub use scan::{LayerListing, Probe, guessing};
 pub use temporary_mode::has_temporary_modes;
 pub use trust::OverrideTrust;

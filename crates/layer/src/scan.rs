@@ -1,5 +1,6 @@
 //! Telling entries from whiteouts, for one name or a whole directory.
 
+use std::cell::Cell;
 use std::ffi::{OsStr, OsString};
 
 use host::fs::{Errno, FileType, RawEntry, Result, ResultExt, Stat};
@@ -26,6 +27,22 @@ pub struct LayerListing {
     pub whiteouts: Vec<OsString>,
 }
 
+thread_local!(static IS_GUESSING: Cell<bool> = const { Cell::new(false) });
+
+/// Runs `guess`, for which an entry on another filesystem than its layer's gives EXDEV. That one may
+/// hang, and no program has asked for it.
+pub fn guessing<T>(guess: impl FnOnce() -> T) -> T {
+    struct Reset;
+    impl Drop for Reset {
+        fn drop(&mut self) {
+            IS_GUESSING.set(false);
+        }
+    }
+    IS_GUESSING.set(true);
+    let _reset = Reset;
+    guess()
+}
+
 fn is_whiteout_device(stat: &Stat) -> bool {
     stat.kind == FileType::CharacterDevice && stat.rdev == 0
 }
@@ -40,7 +57,7 @@ impl Layer {
             } else if self.role == Role::Lower && exclusions.hides(&cached) {
                 Err(Errno::NOENT)
             } else if cached.dev != self.root_stat.dev || self.filesystem.may_be_served() {
-                place.stat()
+                if IS_GUESSING.get() { Err(Errno::XDEV) } else { place.stat() }
             } else {
                 Ok(cached)
             }

@@ -227,6 +227,7 @@ impl Durability {
         let _walking = walking.lock();
         let since = self.watermark.since().filter(|_| upper.layer.filesystem != Filesystem::Memory);
         let Some(since) = since else { return Ok(()) };
+        self.tree.end_epoch();
         self.track_special_files(upper);
         let mut walk = Walk { durability: self, since, adopted: 0, failure: None };
         let (mut tops, mut walked) = (vec![self.tree.root.clone()], HashSet::new());

@@ -11,7 +11,7 @@ use layer::Data;
 use layer::format::{Pending, Risk, time_key};
 
 use super::records::RecordRef;
-use super::{Durability, Guarantee, uncommitted};
+use super::{Durability, Guarantee};
 use crate::node::{Node, UpperFile};
 use crate::sys::{Result, Stat, bytes_in};
 use crate::upper::TempFile;
@@ -83,12 +83,13 @@ impl CopyGuard<'_> {
             false => temp.handle.data_ranges(size)?,
         };
         let record = durability.shared_record(durability.tree.numbering.number(&temp.stat))?;
-        let mut pending = uncommitted::pending(&record, size, bytes_in(&data));
+        let data_bytes = bytes_in(&data);
+        let mut risk = Risk::Uncommitted { data_bytes };
         if purpose == Purpose::SameData {
-            let risk = Risk::Copy { data_bytes: Some(bytes_in(&data)) };
-            (pending.mtimes, pending.risk, self.data) = ([time_key(mtime); 2], risk, data);
+            (risk, self.data) = (Risk::Copy { data_bytes: Some(data_bytes) }, data);
         }
-        self.record = Some((record, pending.risk));
+        let pending = Pending { record: record.id, size, mtimes: [time_key(mtime); 2], risk };
+        self.record = Some((record, risk));
         Ok(Some(pending))
     }
 

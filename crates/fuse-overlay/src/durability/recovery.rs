@@ -13,7 +13,7 @@ use layer::{AsPlace, Data};
 
 use super::records::{RecordKind, failure_name, old_name_record};
 use super::{Durability, Guarantee};
-use crate::lower::LowerEntry;
+use crate::lower::{LowerEntry, LowerFile};
 use crate::node::Node;
 use crate::sys::{Access, Errno, Handle, Name, OrLog, RenameFlags, Result, ResultExt, Stat};
 use crate::tree::or_pass_over;
@@ -297,7 +297,13 @@ impl Durability {
         // The data in question was written before the file got its name, so a failure is of a later write.
         self.expose_disk(session, file, &new)?;
         let is_whole = file.stat.size >= size && new.data_bytes(size)? >= expected;
-        if is_whole || !self.tree.lower_has(&file.parent, &file.name)? {
+        let stack = file.parent.stack().filter(|_| !is_whole);
+        let Some(below) = stack.map(|stack| stack.lookup(&file.name)).transpose()?.flatten() else {
+            return Ok(());
+        };
+        // A crash leaves a copy nothing but parts of its original. Anything else is another program's work.
+        let is_part_of = |original: LowerFile| original.open_data()?.contains_data_of(&new);
+        if !(file.is_unchanged() || below.into_regular_file().map_or(Ok(false), is_part_of)?) {
             return Ok(());
         }
         self.displace(session, file, &new)?;

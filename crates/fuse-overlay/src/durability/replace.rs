@@ -130,7 +130,7 @@ impl Durability {
             && self.guarantee() == Guarantee::Transactions
             && !target.is_upper()
             && self.states.of(source).is_new()
-            && self.note_uncommitted(source, &file, stat.size)?
+            && self.note_uncommitted(source, &file, &stat)?
         {
             return Ok(Safety::Uncommitted(file.share()));
         }

@@ -11,7 +11,7 @@
 //!           +------------------------------------------------> Synced       any state
 //! ```
 //!
-//! `Uncommitted` comes and goes as `Recorded` does.
+//! `Uncommitted` comes of a copy-up, and goes as `Recorded` does.
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
@@ -34,7 +34,7 @@ pub enum State {
     New,
     /// Like `New`, but for its name, which is as in `Unsynced`.
     NewElsewhere,
-    /// Like `Recorded`, but it may be written to as it is.
+    /// Like `Recorded`, for a copy on btrfs that may be written to as it is.
     Uncommitted,
 }
 
@@ -146,11 +146,6 @@ impl States {
     /// The file's note names a record now. The caller holds the node's copy-up lock.
     pub fn recorded(&self, node: &Node) {
         self.change(&mut node.state(), |_| State::Recorded);
-    }
-
-    /// Like [`Self::recorded`].
-    pub fn uncommitted(&self, node: &Node) {
-        self.change(&mut node.state(), |_| State::Uncommitted);
     }
 
     /// The file's data is written, and it has lost the marker that pointed to a record or to lower data.

@@ -3,25 +3,21 @@
 //! Data that has been written belongs to the running transaction, as does the name that comes after it.
 //! But anybody's fsync of a directory may log that name first, and a crash then leaves the file empty or
 //! short. The log does take the file's xattrs along. So the file gets a note, and recovery removes it if
-//! it is incomplete, which shows the lower file again. Until the note goes, the file may only be written
-//! to: it must neither shrink nor move.
+//! it is incomplete, which shows the lower file again. Until the note goes, the file must neither
+//! shrink nor move. A copy may be written to, since recovery can compare it with the lower file.
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use layer::Data;
-use layer::format::{Pending, Risk};
+use layer::format::{Pending, Risk, time_key};
 use writeback::FileId;
 
 use super::records::{AwaitingData, RecordRef};
 use super::state::State;
 use super::{Durability, Guarantee};
 use crate::node::Node;
-use crate::sys::{self, Handle, Result};
-
-pub(super) fn pending(record: &RecordRef, size: u64, data_bytes: u64) -> Pending {
-    Pending { record: record.id, size, mtimes: [0; 2], risk: Risk::Uncommitted { data_bytes } }
-}
+use crate::sys::{self, Handle, Result, Stat};
 
 impl Durability {
     /// The record that copies and uncommitted files share.
@@ -53,13 +49,13 @@ impl Durability {
         self.states.of(node) == State::Uncommitted
     }
 
-    /// Readies `source`, which has `size` bytes, to be renamed over a file that only a lower layer has.
+    /// Readies `source` to be renamed over a file that only a lower layer has.
     /// False if it needs an fsync after all. The caller holds no lock of the node.
     pub(super) fn note_uncommitted(
         &self,
         source: &Arc<Node>,
         file: &Handle,
-        size: u64,
+        &Stat { size, mtime, .. }: &Stat,
     ) -> Result<bool> {
         let (upper, id) = (self.tree.writable()?, source.upper_id()?);
         // Until the rename, a rollback would bring back what the source's own name hides.
@@ -70,12 +66,14 @@ impl Durability {
         self.write_into_transaction(id, file, size)?;
         let data_bytes = file.data_bytes(size)?;
         let Ok(record) = self.shared_record(id) else { return Ok(false) };
-        let (_copy_up, pending) = (source.lock_copy_up(), pending(&record, size, data_bytes));
+        let (mtimes, risk) = ([time_key(mtime); 2], Risk::Uncommitted { data_bytes });
+        let (_copy_up, pending) =
+            (source.lock_copy_up(), Pending { record: record.id, size, mtimes, risk });
         if upper.edit_note(file, |note| note.pending = Some(pending)).is_err() {
             record.close();
             return Ok(false);
         }
-        self.states.uncommitted(source);
+        self.states.recorded(source);
         self.track_metadata(source);
         self.keep_until_durable(id, record);
         Ok(true)

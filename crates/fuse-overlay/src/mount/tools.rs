@@ -18,6 +18,7 @@ impl Mount {
 
     /// Runs `look` once the layers have all that the kernel had cached.
     pub(super) fn read<T>(&self, look: impl FnOnce(&Overlay) -> Result<T>) -> Result<T> {
+        self.overlay.tree.end_epoch();
         let _lowers = self.open_lowers()?;
         self.flush_cache().and_then(|()| look(&self.overlay))
     }

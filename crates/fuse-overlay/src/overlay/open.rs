@@ -228,7 +228,7 @@ impl Overlay {
         };
         known.save(saved, workdir);
         let Known { abilities, covered, upper_lock, hidden } = known;
-        let mut claim = upper_lock.map(|lock| Claim { lock, sharing: Sharing::Nobody });
+        let mut claim = upper_lock.map(Claim::with);
         let index =
             open_index(work.as_ref().filter(|_| options.index && upper.is_some()), abilities)?;
         let trusted = || !options.userxattr && process::is_real_admin();

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Instant, SystemTime};
 
+use layer::LayerListing;
 use layer::format::names::{self, DEFAULT_ACL};
 
 use super::Tree;
@@ -80,6 +81,11 @@ impl Tree {
     /// To be called before each request, under the pause lock.
     pub fn renew_lease(&self, now: Instant) {
         self.writable().into_iter().for_each(|upper| upper.lease.renew(now));
+    }
+
+    /// For work outside a request that must miss nothing of the upper, whoever has put it there.
+    pub fn end_epoch(&self) {
+        self.writable().into_iter().for_each(|upper| upper.lease.revoke());
     }
 
     /// A temporary mode moves a ctime behind the node's back, so it counts as another epoch.
@@ -200,6 +206,16 @@ impl Tree {
             Ok(())
         };
         list().or_debug("learn a directory's names");
+    }
+
+    /// The upper directory has just been listed. The caller holds the entries lock of `dir`.
+    pub(super) fn check_names(&self, dir: &Node, listing: &LayerListing) {
+        let Some(directory) = dir.directory().ok().filter(|_| self.knows(dir, Facts::NAMES)) else {
+            return;
+        };
+        if !listing.entries.iter().all(|entry| directory.has_child(&entry.name)) {
+            dir.knowledge.forget(Facts::ENTRIES);
+        }
     }
 
     /// Runs `add`, which gives `dir` a name. A failure may have left an entry behind, or have come of

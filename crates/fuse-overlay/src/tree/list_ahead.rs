@@ -131,7 +131,7 @@ impl Tree {
             return false;
         };
         let Some(mut walk) = self.list_ahead.walk.try_lock() else { return false };
-        walk.unfinished = match walk.unfinished.take() {
+        walk.unfinished = layer::guessing(|| match walk.unfinished.take() {
             Some((listing, cookie)) => {
                 let Walk { prepared, expected, .. } = &mut *walk;
                 let next = prepared.back_mut().and_then(|it| self.prepare(it, &listing, cookie));
@@ -142,7 +142,7 @@ impl Tree {
                 next.map(|cookie| (listing, cookie))
             }
             None => self.prepare_next(&mut walk).map(|listing| (listing, 0)),
-        };
+        });
         self.list_ahead.is_due.store(walk.is_due(), Relaxed);
         true
     }

@@ -200,6 +200,7 @@ impl Tree {
         }
         let (layer, handle) = (self.upper_layer()?, self.upper_dir(dir)?);
         let mut own = self.caches.fds.opening(|| layer.list(&*handle))?;
+        self.check_names(dir, &own);
         if layer.filesystem == Filesystem::Remote {
             own.entries.retain(|entry| !stands_for_deleted_file(&entry.name));
         }

@@ -127,7 +127,7 @@ impl Tree {
         let mut patience = FIRST_ATTEMPT;
         loop {
             if let Some(exclusive) = self.pause.try_write_for(patience) {
-                self.writable().into_iter().for_each(|upper| upper.lease.revoke());
+                self.end_epoch();
                 self.list_ahead.clear();
                 self.pauses.fetch_add(1, Relaxed);
                 return Paused { tree: self, _exclusive: exclusive };

@@ -2,7 +2,7 @@
 //!
 //! An epoch is a time during which only this server's operations have changed the upper. What was
 //! learned in one epoch counts in no other, and between epochs nothing does. A restart begins without
-//! one, and `refresh`, `apply` and a second daemon each end it.
+//! one, and `refresh`, the layer tools and a second daemon each end it.
 //!
 //! Looking for a second daemon takes two calls, so one look is believed for a [`TERM`]. A newcomer
 //! waits that long before it changes anything. It also moves the atime of the upper's root, in case
@@ -41,7 +41,12 @@ pub enum Sharing {
 impl Claim {
     /// `None` if we may not read the root.
     pub fn make(layer: &DirLayer) -> Option<Self> {
-        let (lock, start) = (layer.root.place().open(Access::Read).ok()?, Instant::now());
+        Some(Self::with(layer.root.place().open(Access::Read).ok()?.into()))
+    }
+
+    /// `lock` is the upper's root, with any locks that the last server has taken.
+    pub fn with(lock: Arc<Handle>) -> Self {
+        let start = Instant::now();
         let has_others = lock.announce().and_then(|()| lock.has_other_users());
         if has_others == Ok(true) {
             lock.set_times(TIME_NOW, TIME_UNCHANGED).or_debug("tell the upper's other daemons");
@@ -54,7 +59,7 @@ impl Claim {
         if sharing == Sharing::Announced {
             std::thread::sleep(TERM.saturating_sub(start.elapsed()));
         }
-        Some(Self { lock: lock.into(), sharing })
+        Self { lock, sharing }
     }
 }
 

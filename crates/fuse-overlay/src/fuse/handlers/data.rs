@@ -107,8 +107,9 @@ impl Serving<'_> {
         is_sync: bool,
     ) {
         call.pages = self.begin(&call.node, Intent::Write(write));
-        let may_stall = !self.transport.may_wait_here()
-            && (is_sync || self.overlay.copy_up_may_stall(&call.node, Need::Write));
+        let may_stall = is_sync
+            || !self.transport.may_wait_here()
+                && self.overlay.copy_up_may_stall(&call.node, Need::Write);
         // Only a write that leaves this thread needs its data copied.
         if !may_stall && call.pages.flush_first.is_none() {
             return self.write_now(call, (write, data), clears_setid, is_sync);

@@ -87,7 +87,12 @@ impl Serving<'_> {
         job: impl FnOnce(&Arc<Handlers>, Call<R>) + Send + 'static,
     ) {
         let (Self { handlers, entered }, flush) = (self, call.pages.flush_first);
-        if flush.is_none() && (!may_stall || handlers.transport.may_wait_here()) {
+        // A program may do little else than sync its writes, and others would then wait most of the time.
+        let may_wait_here = || {
+            !matches!(call.op, Op::Fsync | Op::Fsyncdir | Op::Write)
+                && handlers.transport.may_wait_here()
+        };
+        if flush.is_none() && (!may_stall || may_wait_here()) {
             return job(handlers, call);
         }
         drop(entered);
