@@ -10,7 +10,7 @@ use proptest::test_runner::RngSeed;
 
 use super::execute::{caller, traced};
 use crate::node::Node;
-use crate::ops::SetAttr;
+use crate::ops::{SetAttr, Writer};
 use crate::options::Options;
 use crate::overlay::Overlay;
 use crate::sys::Stat;
@@ -62,6 +62,22 @@ fn a_walk_is_listed_ahead_of_and_a_glance_is_not() {
     let (_, calls) = walk(&core, |_| steps.push(list_ahead(&core, 1000)));
     assert_eq!(steps[..4], [0; 4]);
     assert_eq!(calls[4..], [0; 2 * DIRS - 3]);
+}
+
+#[test]
+fn a_file_that_was_listed_ahead_is_freed_when_it_is_deleted() {
+    let home = tempfile::tempdir().unwrap();
+    let core = overlay(home.path());
+    let dirs = list(&core, &core.tree.root);
+    dirs[..4].iter().for_each(|(_, dir, _)| drop(list(&core, dir)));
+    list_ahead(&core, 1000);
+    for (_, dir, _) in &dirs[4..] {
+        let file = core.tree.child(dir, "f".as_ref()).unwrap().unwrap();
+        core.write(&file, 0, b"2", Writer::ROOT).unwrap();
+        core.unlink(dir, "f".as_ref()).unwrap();
+    }
+    assert_eq!(core.tree.writable().unwrap().deleted.get(), 0);
+    core.drain(None).unwrap();
 }
 
 proptest! {

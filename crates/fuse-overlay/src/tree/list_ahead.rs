@@ -56,6 +56,8 @@ pub struct ListAhead {
     /// Only ever tried, but by [`Self::clear`], since its holder may be stuck in a layer.
     walk: Mutex<Walk>,
     is_due: AtomicBool,
+    /// A directory was copied up while another thread had the walk.
+    is_outdated: AtomicBool,
 }
 
 fn push(expected: &mut VecDeque<u64>, dirs: impl DoubleEndedIterator<Item = u64>) {
@@ -64,6 +66,14 @@ fn push(expected: &mut VecDeque<u64>, dirs: impl DoubleEndedIterator<Item = u64>
 }
 
 impl Walk {
+    fn take(&mut self, dir: &Node) -> Option<Prepared> {
+        let at = self.prepared.iter().rposition(|it| it.dir.id == dir.id)?;
+        if at + 1 == self.prepared.len() {
+            self.unfinished = None;
+        }
+        self.prepared.remove(at)
+    }
+
     fn is_due(&self) -> bool {
         self.unfinished.is_some() || self.guesses > 0 && !self.expected.is_empty()
     }
@@ -79,14 +89,18 @@ impl ListAhead {
         *self.walk.lock() = Walk::default();
     }
 
+    /// The files of `dir` may be changed and deleted from now on, and must not be kept alive here.
+    pub(super) fn copied_up(&self, dir: &Node) {
+        match self.walk.try_lock() {
+            Some(mut walk) => drop(walk.take(dir)),
+            None => self.is_outdated.store(true, Relaxed),
+        }
+    }
+
     /// `dir` is about to be listed from its start. Returns what is ready of it.
     pub(super) fn begin(&self, dir: &Node) -> Option<Prepared> {
         let mut walk = self.walk.try_lock()?;
-        let at = walk.prepared.iter().rposition(|it| it.dir.id == dir.id);
-        if at.is_some_and(|at| at + 1 == walk.prepared.len()) {
-            walk.unfinished = None;
-        }
-        let prepared = at.and_then(|at| walk.prepared.remove(at));
+        let prepared = walk.take(dir);
         let waiting = || walk.expected.iter().rposition(|&id| id == dir.id);
         let at = if prepared.is_some() { None } else { waiting() };
         if prepared.is_none() && at.and_then(|at| walk.expected.remove(at)).is_none() {
@@ -143,6 +157,9 @@ impl Tree {
             }
             None => self.prepare_next(&mut walk).map(|listing| (listing, 0)),
         });
+        if self.list_ahead.is_outdated.swap(false, Relaxed) {
+            *walk = Walk::default();
+        }
         self.list_ahead.is_due.store(walk.is_due(), Relaxed);
         true
     }

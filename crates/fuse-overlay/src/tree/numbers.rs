@@ -25,6 +25,9 @@ impl Tree {
         let needless = state.copied_up(file, content, number);
         drop(state);
         drop(needless);
+        if node.is_dir() {
+            self.list_ahead.copied_up(node);
+        }
         if renumbered && let Some(listener) = &*self.on_renumbering.read() {
             listener(node);
         }

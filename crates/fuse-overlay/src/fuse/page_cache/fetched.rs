@@ -3,7 +3,6 @@
 //! Storing them then would race with that program. So they wait here for its next READ.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::lower::LowerFile;
@@ -13,7 +12,8 @@ use crate::node::Node;
 const FRESH_FOR: Duration = Duration::from_secs(1);
 
 pub struct File {
-    pub node: Arc<Node>,
+    /// The node is not held, since it may be copied up and deleted meanwhile.
+    pub id: u64,
     pub version: LowerFile,
     pub data: Vec<u8>,
 }
@@ -46,7 +46,7 @@ impl Fetched {
     }
 
     pub fn has(&self, node: &Node) -> bool {
-        self.files.iter().any(|file| file.node.id == node.id)
+        self.files.iter().any(|file| file.id == node.id)
     }
 
     /// The files that come after `node`, if they are still good.
@@ -54,7 +54,7 @@ impl Fetched {
         let is_good = self.since.elapsed() < FRESH_FOR && self.pauses == pauses;
         self.files
             .into_iter()
-            .skip_while(|file| file.node.id != node.id)
+            .skip_while(|file| file.id != node.id)
             .skip(1)
             .filter(move |_| is_good)
     }

@@ -142,14 +142,16 @@ impl ReadAhead {
             Some(fetched) => {
                 scans.confirm();
                 let (device, files) = (fetched.device, fetched.after(node, tree.pauses()));
-                (Some(device), self.store_each(files, |it| &it.node, |it| self.fill_from(it)))
+                let files = files.filter_map(|file| Some((tree.table.get(file.id).ok()?, file)));
+                (Some(device), self.store_each(files, |node, file| self.fill_from(node, file)))
             }
             None => {
                 let Some(guesses) = scans.first_read(&tree.table, node) else { return };
                 let device = LazyCell::new(|| local_device(tree, node));
                 let nodes =
                     guesses.filter(|next| device.is_some() && tree.device_of(next) == *device);
-                let is_whole = self.store_each(nodes, |it| it, |it| self.fill(tree, it));
+                let is_whole =
+                    self.store_each(nodes.map(|node| (node, ())), |node, ()| self.fill(tree, node));
                 (scans.is_confident().then(|| *device).flatten(), is_whole)
             }
         };
@@ -183,7 +185,7 @@ impl ReadAhead {
             // The file's own READ will report an error.
             let read = self.read(tree, &node, |bytes| data = bytes.to_vec());
             if let (Ok(Some(_)), Some(version)) = (read, version) {
-                fetched.push(fetched::File { node, version, data });
+                fetched.push(fetched::File { id: node.id, version, data });
             }
         }
         true
@@ -192,14 +194,13 @@ impl ReadAhead {
     /// `fill` puts a file in the buffer, and returns its length. False if the mount has other things to do.
     fn store_each<T>(
         &self,
-        files: impl Iterator<Item = T>,
-        node_of: impl Fn(&T) -> &Arc<Node>,
-        fill: impl Fn(&T) -> Result<Option<usize>>,
+        files: impl Iterator<Item = (Arc<Node>, T)>,
+        fill: impl Fn(&Node, T) -> Result<Option<usize>>,
     ) -> bool {
         let mut stored = 0;
-        for (count, file) in files.enumerate() {
+        for (count, (node, file)) in files.enumerate() {
             let looks_for_requests = count.is_multiple_of(STORES_PER_LOOK);
-            match self.store(node_of(&file), || fill(&file), looks_for_requests) {
+            match self.store(&node, || fill(&node, file), looks_for_requests) {
                 Some(length) if stored + length < LARGEST_BATCH + LARGEST_FILE => stored += length,
                 outcome => return outcome.is_some(),
             }
@@ -258,13 +259,14 @@ impl ReadAhead {
 
     fn fill_from(
         &self,
-        fetched::File { node, version, data }: &fetched::File,
+        node: &Node,
+        fetched::File { version, data, .. }: fetched::File,
     ) -> Result<Option<usize>> {
         let state = node.state();
         let is_current = state.upper_id().is_none()
-            && state.lower_file().is_some_and(|it| it.is_same_version(version));
+            && state.lower_file().is_some_and(|it| it.is_same_version(&version));
         drop(state);
-        is_current.then(|| self.buffer.copy_from(data)).transpose()
+        is_current.then(|| self.buffer.copy_from(&data)).transpose()
     }
 
     /// Reads a small file into the buffer, and shows it to `look`. The caller holds the pause lock.
