@@ -33,12 +33,16 @@ pub struct Several {
 }
 
 /// A set, whose first link stays first until it is removed.
-#[derive(Default)]
 pub enum Links {
-    #[default]
-    None,
     One(Link),
-    Several(Box<Several>),
+    /// `None` if there are none. A third variant would cost every node a word.
+    Several(Option<Box<Several>>),
+}
+
+impl Default for Links {
+    fn default() -> Self {
+        Self::Several(None)
+    }
 }
 
 impl std::ops::Deref for Links {
@@ -46,9 +50,9 @@ impl std::ops::Deref for Links {
 
     fn deref(&self) -> &[Link] {
         match self {
-            Self::None => &[],
+            Self::Several(None) => &[],
             Self::One(link) => std::slice::from_ref(link),
-            Self::Several(several) => &several.list,
+            Self::Several(Some(several)) => &several.list,
         }
     }
 }
@@ -66,30 +70,30 @@ impl Several {
 impl Links {
     pub fn has(&self, parent: &Node, name: &OsStr) -> bool {
         match self {
-            Self::Several(several) => several.positions.contains_key(&key(parent, name)),
+            Self::Several(Some(several)) => several.positions.contains_key(&key(parent, name)),
             _ => self.iter().any(|link| link.is(parent, name)),
         }
     }
 
     pub fn add(&mut self, link: Link) {
         *self = match std::mem::take(self) {
-            Self::None => Self::One(link),
+            Self::Several(None) => Self::One(link),
             Self::One(first) => {
                 let mut several = Box::<Several>::default();
                 [first, link].into_iter().for_each(|link| several.add(link));
-                Self::Several(several)
+                Self::Several(Some(several))
             }
-            Self::Several(mut several) => {
+            Self::Several(Some(mut several)) => {
                 several.add(link);
-                Self::Several(several)
+                Self::Several(Some(several))
             }
         };
     }
 
     pub fn remove(&mut self, parent: &Node, name: &OsStr) {
         match self {
-            Self::One(link) if link.is(parent, name) => *self = Self::None,
-            Self::Several(several) => {
+            Self::One(link) if link.is(parent, name) => *self = Self::default(),
+            Self::Several(Some(several)) => {
                 let Some(at) = several.positions.remove(&key(parent, name)) else { return };
                 several.list.swap_remove(at);
                 if let Some(moved) = several.list.get(at) {

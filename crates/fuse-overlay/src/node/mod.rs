@@ -39,6 +39,10 @@ pub struct Node {
     table: Arc<Table>,
 }
 
+// With its two counts and the allocator's header, a node fills 208 bytes.
+#[cfg(not(feature = "shuttle"))]
+const _: () = assert!(size_of::<Node>() <= 184);
+
 #[derive(Default)]
 pub struct Directory {
     entries: RwLock<()>,

@@ -5,11 +5,14 @@
 //! When the memfd is full or largely free, the records are copied to a new one. A second memfd of
 //! one page, the root, says which one counts.
 
-use std::collections::hash_map::Entry;
+use std::hash::BuildHasher;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use foldhash::HashMap;
+use foldhash::fast::RandomState;
+use hashbrown::HashTable;
+use hashbrown::hash_table::Entry;
 use smallvec::SmallVec;
 
 use super::SavedDescriptors;
@@ -37,12 +40,17 @@ fn header(length: usize, kind: u8) -> u64 {
     (length as u64) << 8 | u64::from(kind)
 }
 
+fn key_at(records: &SharedMemory, at: u32) -> u64 {
+    records[at as usize + 1].load(Relaxed)
+}
+
 pub struct Store {
     root: SharedMemory,
     records: SharedMemory,
     /// Where each record starts, by its kind and then its key. Those that last for one request thus stay
-    /// in the processor's cache.
-    index: Vec<HashMap<u64, usize>>,
+    /// in the processor's cache. The keys are in the records alone, since each node has one.
+    index: Vec<HashTable<u32>>,
+    hasher: RandomState,
     /// The free records, by their length.
     free: HashMap<usize, Vec<usize>>,
     free_words: usize,
@@ -58,8 +66,8 @@ impl Store {
     }
 
     fn without_index(root: SharedMemory, records: SharedMemory) -> Self {
-        let (index, free) = Default::default();
-        Self { root, records, index, free, free_words: 0, end: 0 }
+        let (index, hasher, free) = Default::default();
+        Self { root, records, index, hasher, free, free_words: 0, end: 0 }
     }
 
     pub(super) fn restore(descriptors: &mut SavedDescriptors, root: Fd) -> Result<Self> {
@@ -83,8 +91,8 @@ impl Store {
             store.end += length;
             // Of a record that was being replaced there may be two, and either will do.
             let key = store.records[at + 1].load(Relaxed);
-            match store.index_of(kind).entry(key) {
-                Entry::Vacant(place) if kind != FREE => drop(place.insert(at)),
+            match store.entry(kind, key) {
+                Entry::Vacant(place) if kind != FREE => drop(place.insert(at as u32)),
                 _ => store.release(at),
             }
         }
@@ -115,13 +123,21 @@ impl Store {
         8 * self.end as u64
     }
 
-    fn index_of(&mut self, kind: u8) -> &mut HashMap<u64, usize> {
-        self.index.resize_with(self.index.len().max(usize::from(kind) + 1), HashMap::default);
-        &mut self.index[usize::from(kind)]
+    fn entry(&mut self, kind: u8, key: u64) -> Entry<'_, u32> {
+        let Self { index, hasher, records, .. } = self;
+        index.resize_with(index.len().max(usize::from(kind) + 1), HashTable::new);
+        let rehash = |at: &u32| hasher.hash_one(key_at(records, *at));
+        index[usize::from(kind)].entry(
+            hasher.hash_one(key),
+            |at| key_at(records, *at) == key,
+            rehash,
+        )
     }
 
     fn find(&self, kind: u8, key: u64) -> Option<usize> {
-        self.index.get(usize::from(kind))?.get(&key).copied()
+        let has_key = |at: &u32| key_at(&self.records, *at) == key;
+        let at = self.index.get(usize::from(kind))?.find(self.hasher.hash_one(key), has_key)?;
+        Some(*at as usize)
     }
 
     fn header_at(&self, at: usize) -> (usize, u8) {
@@ -163,14 +179,19 @@ impl Store {
             to.store(u64::from_ne_bytes(*word), Relaxed);
         }
         self.records[at].store(header(length, kind), Release);
-        if let Some(old) = self.index_of(kind).insert(key, at) {
-            self.release(old);
+        match self.entry(kind, key) {
+            Entry::Vacant(place) => drop(place.insert(at as u32)),
+            Entry::Occupied(mut place) => {
+                let old = std::mem::replace(place.get_mut(), at as u32);
+                self.release(old as usize);
+            }
         }
     }
 
     pub fn remove(&mut self, kind: u8, key: u64) {
-        let Some(at) = self.index_of(kind).remove(&key) else { return };
-        self.release(at);
+        let Entry::Occupied(place) = self.entry(kind, key) else { return };
+        let (at, _) = place.remove();
+        self.release(at as usize);
         if self.free_words > SLACK_WORDS + self.end / 2
             && self.is_complete()
             && let Err(errno) = self.move_records(0)
@@ -211,18 +232,21 @@ impl Store {
     /// Copies the records that are in use to a new memfd, which has room for `more` words.
     fn move_records(&mut self, more: usize) -> Result<()> {
         let needed = self.end - self.free_words + more;
-        let new = SharedMemory::new(FEWEST_WORDS.max(4 * needed))?;
+        let words = u32::try_from(FEWEST_WORDS.max(4 * needed)).or(Err(Errno::NOMEM))?;
+        let new = SharedMemory::new(words as usize)?;
         let mut end = 0;
-        for at in self.index.iter_mut().flat_map(HashMap::values_mut) {
-            let old = &self.records[*at..][..(self.records[*at].load(Relaxed) >> 8) as usize];
+        for at in self.index.iter_mut().flatten() {
+            let old = &self.records[*at as usize..];
+            let old = &old[..(old[0].load(Relaxed) >> 8) as usize];
             new[end..].iter().zip(old).for_each(|(to, from)| to.store(from.load(Relaxed), Relaxed));
-            *at = end;
+            *at = end as u32;
             end += old.len();
         }
         self.root[ROOT_RECORDS].store(new.as_fd().as_raw_fd() as u64, Release);
         (self.records, self.end) = (new, end);
         (self.free, self.free_words) = Default::default();
-        self.index.iter_mut().for_each(|index| index.shrink_to(2 * index.len()));
+        let rehash = |at: &u32| self.hasher.hash_one(key_at(&self.records, *at));
+        self.index.iter_mut().for_each(|index| index.shrink_to(2 * index.len(), rehash));
         Ok(())
     }
 }
