@@ -197,3 +197,20 @@ fn recovery_on_btrfs_leaves_what_another_program_has_rewritten() {
         },
     );
 }
+
+#[test]
+fn a_copy_that_btrfs_has_committed_unfinished_is_taken_back() {
+    Sandbox::new().user(User::Root).storage(Storage::Btrfs).option("flush_age=1h,restart=off").run(
+        |f| {
+            f.lower(&["file=from the lower"]);
+            f.mount();
+            set_mode("file", 0o600);
+            f.signal_daemon(rustix::process::Signal::KILL);
+            f.bury_daemon();
+            // The inode as a commit has it during the copy: short, and with the time of that moment.
+            sh(&format!("truncate -s 4 {:?}", f.upper.join("file")));
+            f.mount();
+            f.expect_tree(&["file=from the lower"]);
+        },
+    );
+}

@@ -210,6 +210,7 @@ impl Machine {
             Step::Remove(path) if at(path).is_dir() => fs::remove_dir_all(at(path)),
             Step::Remove(path) => fs::remove_file(at(path)),
             Step::Fsync(path) => fsync(path),
+            Step::SyncDisk => self.sync_disk(),
             Step::Apply if !setup.plain => run(&["apply"], &self.merged, &[]).map(drop),
             _ => return None,
         })

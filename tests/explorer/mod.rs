@@ -181,6 +181,11 @@ fn names_that_btrfs_logs_without_their_data_are_taken_back() {
 }
 
 #[test]
+fn a_file_that_btrfs_has_committed_in_part_replaces_none_in_that_state() {
+    expect_no_violation(Plan::for_jobs("Btrfs save_across_a_commit OnlyNames", ""));
+}
+
+#[test]
 fn syncfs_is_a_barrier_and_is_caught_where_it_is_none() {
     let plan = |options| Plan::for_jobs("Ext4Ordered syncfs Never", options);
     Sandbox::new().user(User::Root).run(|f| {

@@ -46,6 +46,8 @@ pub enum Step {
     KillAndRemount,
     /// Kills the server alone, so that another takes the mount over.
     Restart,
+    /// Another program syncs the upper's filesystem, of which the daemon learns nothing.
+    SyncDisk,
     /// Lets the seconds pass by which the watermark errs on the safe side.
     Pause,
     /// `umount`, and then the daemon's own end.
@@ -149,6 +151,18 @@ pub const WORKLOADS: &[Workload] = &[
             Rename("a/new", "a/lower"),
             Create("b/new", 2 * SMALL),
             Rename("b/new", "b/upper"),
+        ],
+        ..EMPTY
+    },
+    Workload {
+        name: "save_across_a_commit",
+        lower: &[File("saved", SMALL)],
+        steps: &[
+            Create("new", 2 * BLOCK),
+            SyncDisk,
+            Write("new", 2 * BLOCK, SMALL),
+            Rename("new", "saved"),
+            Mkdir("later"),
         ],
         ..EMPTY
     },

@@ -39,6 +39,8 @@ pub struct CopyGuard<'a> {
     stat: Stat,
     purpose: Purpose,
     record: Option<(RecordRef, Risk)>,
+    /// On btrfs, making a record may commit a transaction, which must not catch the copy without its attributes.
+    record_in_advance: Option<RecordRef>,
     /// The parts of a recorded copy that are not holes.
     data: Vec<Range<u64>>,
 }
@@ -60,7 +62,12 @@ impl Durability {
         stat: Stat,
         purpose: Purpose,
     ) -> CopyGuard<'a> {
-        CopyGuard { durability: self, node, stat, purpose, record: None, data: Vec::new() }
+        let may_need_one = self.guarantee() == Guarantee::Transactions
+            && !matches!(purpose, Purpose::NoData | Purpose::Change);
+        // A failure comes again when the copy takes its own.
+        let record_in_advance = may_need_one.then(|| self.shared_record(0).ok()).flatten();
+        let (record, data) = (None, Vec::new());
+        CopyGuard { durability: self, node, stat, purpose, record, record_in_advance, data }
     }
 }
 
@@ -135,5 +142,6 @@ impl CopyGuard<'_> {
 impl Drop for CopyGuard<'_> {
     fn drop(&mut self) {
         self.withdraw_record();
+        self.record_in_advance.take().into_iter().for_each(RecordRef::close);
     }
 }

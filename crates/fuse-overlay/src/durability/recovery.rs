@@ -117,6 +117,12 @@ impl Durability {
     fn recover_file(&self, session: &Session, names: Vec<RecordedFile>) -> Result<Outcome> {
         match names.first().map(|file| file.pending.risk) {
             // A recorded copy has one name, since a link releases it from its record.
+            Some(Risk::Copy { data_bytes: Some(data_bytes) })
+                if self.guarantee() == Guarantee::Transactions && !names[0].is_unchanged() =>
+            {
+                // btrfs may have given the name to the inode as it was committed while being copied.
+                self.recover_uncommitted(session, &names[0], data_bytes).map(|()| Outcome::Done)
+            }
             Some(Risk::Copy { data_bytes }) => self.recover_copy(session, &names[0], data_bytes),
             Some(Risk::Replacement { data_bytes }) => {
                 self.recover_replacement(session, names, data_bytes).map(|()| Outcome::Done)

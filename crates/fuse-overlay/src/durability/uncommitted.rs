@@ -1,9 +1,9 @@
 //! Hiding a lower file on btrfs without an fsync.
 //!
 //! Data that has been written belongs to the running transaction, as does the name that comes after it.
-//! But anybody's fsync of a directory may log that name first, and a crash then leaves the file empty or
-//! short. The log does take the file's xattrs along. So the file gets a note, and recovery removes it if
-//! it is incomplete, which shows the lower file again. Until the note goes, the file must neither
+//! But anybody's fsync of a directory may log that name first, and a crash then leaves the file empty, or
+//! as the last commit had it. The log does take the file's xattrs along. So the file gets a note, and recovery
+//! removes it if it is incomplete, which shows the lower file again. Until the note goes, the file must neither
 //! shrink nor move. A copy may be written to, since recovery can compare it with the lower file.
 
 use std::os::fd::AsFd;
@@ -17,7 +17,7 @@ use super::records::{AwaitingData, RecordRef};
 use super::state::State;
 use super::{Durability, Guarantee};
 use crate::node::Node;
-use crate::sys::{self, Handle, Result, Stat};
+use crate::sys::{self, Extent, Handle, Result, Stat};
 
 impl Durability {
     /// The record that copies and uncommitted files share.
@@ -60,7 +60,10 @@ impl Durability {
         let (upper, id) = (self.tree.writable()?, source.upper_id()?);
         // Until the rename, a rollback would bring back what the source's own name hides.
         let hides = source.first_link().map(|(dir, name)| self.tree.lower_has(&dir, &name));
-        if size == 0 || hides.transpose()? != Some(false) {
+        // Recovery could not tell an earlier state of the source from another program's edit.
+        let was_never_written =
+            || file.extents().is_ok_and(|all| all.iter().all(|it| it.1 == Extent::Delayed));
+        if size == 0 || hides.transpose()? != Some(false) || !was_never_written() {
             return Ok(false);
         }
         self.write_into_transaction(id, file, size)?;
