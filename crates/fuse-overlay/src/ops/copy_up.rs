@@ -163,7 +163,9 @@ impl Overlay {
                 temp.handle.truncate(stat.size)?;
                 upper.set_marker(&temp.handle, Marker::Metacopy, b"")?;
             }
-            original.data.map_or(Ok(()), |data| tree.confirm_data(node, data))?;
+            if let Some((file, data)) = source.lower.file().zip(original.data) {
+                file.confirm_data(data)?;
+            }
             let pending = guard.record(temp, is_dense)?;
             write_note(tree, node, temp, &mut unstored_number, pending, &mut guard)?;
             origin.as_ref().map_or(Ok(()), |origin| {

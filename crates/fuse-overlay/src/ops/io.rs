@@ -116,14 +116,14 @@ impl Overlay {
         let (target, mut change) = (self.open_for_writing(to)?, self.quota.begin_change(to));
         let length = change.reserve_write(&target, span(to_offset, length.min(COPY_AT_ONCE)))?;
         let copy = || {
-            let source = self.tree.data(from)?;
-            self.tree.confirm_data(from, &*source)?;
-            let whole = source.whole_file().ok_or(Errno::XDEV)?;
+            let source = self.tree.begin_reading(from)?;
+            source.confirm()?;
+            let whole = source.data.whole_file().ok_or(Errno::XDEV)?;
             let copy = || target.copy_range_from(whole, from_offset, to_offset, length);
             let copied = writer.acts(&self.tree, copy)?;
             self.durability.track_data(to, to_offset..to_offset + copied);
             // The copy is made, so only a known change of the source may fail it.
-            let has_changed = self.tree.confirm_data(from, &*source) == Err(Errno::STALE);
+            let has_changed = source.confirm() == Err(Errno::STALE);
             if has_changed { Err(Errno::STALE) } else { Ok(copied) }
         };
         let copied = copy().map_err(|errno| match errno {
@@ -136,12 +136,20 @@ impl Overlay {
 }
 
 pub fn read(tree: &Tree, node: &Node, offset: u64, buffer: &mut [u8]) -> Result<usize> {
-    let data = tree.data(node)?;
+    match read_once(tree, node, offset, buffer) {
+        // A copy-up has saved the old version meanwhile.
+        Err(Errno::STALE) if node.is_upper() => read_once(tree, node, offset, buffer),
+        count => count,
+    }
+}
+
+fn read_once(tree: &Tree, node: &Node, offset: u64, buffer: &mut [u8]) -> Result<usize> {
+    let reading = tree.begin_reading(node)?;
     // Otherwise it takes another call to tell the end of the file from an error.
     let left = tree.known_size(node).map_or(u64::MAX, |size| size.saturating_sub(offset));
     let length = left.min(buffer.len() as u64) as usize;
-    let count = data.read_at(&mut buffer[..length], offset)?;
-    tree.confirm_data(node, &*data).map(|()| count)
+    let count = reading.data.read_at(&mut buffer[..length], offset)?;
+    reading.confirm().map(|()| count)
 }
 
 pub fn seek(tree: &Tree, node: &Node, offset: u64, whence: i32) -> Result<u64> {

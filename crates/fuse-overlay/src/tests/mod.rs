@@ -10,6 +10,7 @@ mod layers;
 mod list_ahead;
 mod memory;
 mod model;
+mod overtaken;
 mod properties;
 #[cfg(feature = "shuttle")]
 pub mod races;

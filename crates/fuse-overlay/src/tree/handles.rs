@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use layer::{AsPlace, Inode, Layer, LayerPlace};
 
+use super::versions::Reading;
 use super::{Changing, Tree};
 use crate::fds::is_waypoint;
-use crate::lower::{Lower, LowerFile, Seen};
+use crate::lower::{LowerFile, Seen};
 use crate::node::{Facts, Locator, Node};
 use crate::sys::{Access, Errno, Handle, Place, Result, ResultExt};
 
@@ -225,12 +226,24 @@ impl Tree {
 
     /// A regular file's data, wherever it is now.
     pub fn data(&self, node: &Node) -> Result<Arc<dyn Inode>> {
-        let lower = match node.state().lower() {
-            _ if !node.is_file() => return Err(Errno::INVAL),
-            Some(Lower::File(file)) => Some(file.clone()),
-            _ => None,
+        self.begin_reading(node).map(|reading| reading.data)
+    }
+
+    pub fn begin_reading(&self, node: &Node) -> Result<Reading> {
+        if !node.is_file() {
+            return Err(Errno::INVAL);
+        }
+        let state = node.state();
+        let (lower, is_upper) = (state.lower_file().cloned(), state.upper_id().is_some());
+        drop(state);
+        let data = match &lower {
+            Some(lower) => self.lower_data(node, lower)?,
+            None => self.open_and_keep(node, Access::Read)?,
         };
-        let Some(lower) = lower else { return Ok(self.open_and_keep(node, Access::Read)?) };
+        Ok(Reading { data, version: lower.filter(|_| !is_upper) })
+    }
+
+    fn lower_data(&self, node: &Node, lower: &LowerFile) -> Result<Arc<dyn Inode>> {
         match self.caches.fds.get_lower(node.lower_key()) {
             Some(handle) => Ok(handle),
             // A crash during a truncation leaves an empty copy that still has its marker.
@@ -239,7 +252,12 @@ impl Tree {
             }
             None => {
                 let data = lower.open_data().found()?.ok_or(Errno::STALE)?;
-                Ok(self.caches.fds.keep_lower(node.lower_key(), data))
+                // A node that has left this version meanwhile could not tell a later change to it.
+                let state = node.state();
+                Ok(match state.lower_file().is_some_and(|it| it.is_same_version(lower)) {
+                    true => self.caches.fds.keep_lower(node.lower_key(), data),
+                    false => data,
+                })
             }
         }
     }

@@ -7,7 +7,7 @@
 use std::ffi::OsStr;
 use std::sync::Arc;
 
-use layer::Data;
+use layer::Inode;
 
 use super::Tree;
 use crate::lower::{Lower, LowerFile};
@@ -20,15 +20,24 @@ pub(super) fn lower_only(node: &Node) -> Option<LowerFile> {
     state.lower_file().filter(|_| state.upper_id().is_none()).cloned()
 }
 
+/// A file's data, and the lower version that it had when a read began. The node cannot say that
+/// afterwards, since other requests may have copied it up or taken its name.
+pub struct Reading {
+    pub data: Arc<dyn Inode>,
+    pub(super) version: Option<LowerFile>,
+}
+
+impl Reading {
+    /// ESTALE if a lower file has been written to. Call it after reading.
+    pub fn confirm(&self) -> Result<()> {
+        self.version.as_ref().map_or(Ok(()), |version| version.confirm_data(&*self.data))
+    }
+}
+
 impl Tree {
     /// ESTALE if the name of a lower file leads to another version by now.
     pub fn confirm_name(&self, node: &Node) -> Result<()> {
         lower_only(node).map_or(Ok(()), |file| file.stat().found()?.map(drop).ok_or(Errno::STALE))
-    }
-
-    /// ESTALE if a lower file has been written to. Call it after reading from `data`.
-    pub fn confirm_data(&self, node: &Node, data: &dyn Data) -> Result<()> {
-        lower_only(node).map_or(Ok(()), |file| file.confirm_data(data))
     }
 
     /// With the writeback cache the kernel never takes a new size for an inode that it knows.
