@@ -146,7 +146,7 @@ impl Durability {
         target: &Arc<Node>,
         old: &Stat,
     ) -> Result<Option<Rollback>> {
-        let (upper, id) = (self.tree.writable()?, source.upper_id()?);
+        let id = source.upper_id()?;
         let records = self.records()?;
         let Some(data_bytes) = self.data_to_expect(source, file, stat.size)? else {
             return Ok(None);
@@ -176,13 +176,45 @@ impl Durability {
         };
         let mtimes = [time_key(stat.mtime); 2];
         let pending = Pending { record: rollback.record.id, size: stat.size, mtimes, risk };
-        let _copy_up = source.lock_copy_up();
-        if upper.edit_note(file, |note| note.pending = Some(pending)).is_err() {
+        if self.note_replacement(source, file, pending, rollback.inherited).is_err() {
             rollback.record.close();
             return Ok(None);
         }
-        self.states.recorded(source);
         Ok(Some(rollback))
+    }
+
+    /// The source's old name goes on record before its note. An inherited record has its old file
+    /// already, and recovery would otherwise put that in the place of a source that has not moved yet.
+    fn note_replacement(
+        &self,
+        source: &Arc<Node>,
+        file: &Handle,
+        pending: Pending,
+        inherited: bool,
+    ) -> Result<()> {
+        let upper = self.tree.writable()?;
+        let (home, moving) = (&upper.session.get()?.dir, RecordKind::Moving.name(pending.record));
+        let (parent, name) = source.first_link().ok_or(Errno::NOENT)?;
+        home.symlink(&moving, &old_name_record(&*self.tree.upper_dir(&parent)?, &name)?)?;
+        let note = || {
+            if inherited {
+                self.order_records()?;
+            }
+            let _copy_up = source.lock_copy_up();
+            upper.edit_note(file, |note| note.pending = Some(pending))?;
+            self.states.recorded(source);
+            Ok(())
+        };
+        note().inspect_err(|_| _ = home.unlink(&moving).or_log("withdraw a record"))
+    }
+
+    /// On btrfs, an fsync of a directory could otherwise bring a later change to the disk before the records.
+    fn order_records(&self) -> Result<()> {
+        let upper = self.tree.writable()?;
+        if upper.layer.filesystem == Filesystem::Btrfs && !self.options.volatile {
+            upper.session.get()?.dir.close_btrfs_transaction()?;
+        }
+        Ok(())
     }
 
     /// The bytes of a file that have no blocks yet, as far as the filesystem tells.
@@ -273,8 +305,6 @@ impl ReplaceGuard<'_> {
         let link = |from: Slot<'_>, name: &_| {
             upper.in_dir(from.dir, || from.dir.link(from.name, home, name))
         };
-        let moving = RecordKind::Moving.name(id);
-        home.symlink(&moving, &old_name_record(from.dir, from.name)?)?;
         let replace = || {
             match occupant {
                 _ if rollback.inherited => {}
@@ -284,10 +314,7 @@ impl ReplaceGuard<'_> {
                 }
                 _ => home.mkdir(&RecordKind::Replaced.name(id), 0o700)?,
             }
-            // Otherwise an fsync of the directory could bring the rename to the disk without its record.
-            if upper.layer.filesystem == Filesystem::Btrfs && !self.durability.options.volatile {
-                home.close_btrfs_transaction()?;
-            }
+            self.durability.order_records()?;
             if occupant != Occupant::Entry {
                 return upper.arrive(arrival, to, occupant);
             }
@@ -301,7 +328,7 @@ impl ReplaceGuard<'_> {
         let replaced = replace();
         // After a failure it stays, to say that the source never left, until the record goes.
         if replaced.is_ok() {
-            home.unlink(&moving).or_log("finish a record");
+            home.unlink(&RecordKind::Moving.name(id)).or_log("finish a record");
         }
         replaced
     }

@@ -37,7 +37,7 @@ pub fn caller() -> Caller {
     Caller { owner: Some(Owner::current()), pid: std::process::id() }
 }
 
-fn new_entry(kind: FileType, perm: u32) -> NewEntry<'static> {
+pub fn new_entry(kind: FileType, perm: u32) -> NewEntry<'static> {
     let (owner, target) = (Owner::current(), OsStr::new(LINK_TARGET));
     let perm = if kind == FileType::Symlink { 0o777 } else { perm };
     NewEntry { spec: FileSpec { kind, perm, owner, rdev: 0, target }, umask: 0 }

@@ -11,6 +11,7 @@ mod list_ahead;
 mod memory;
 mod model;
 mod overtaken;
+mod power_cut;
 mod properties;
 #[cfg(feature = "shuttle")]
 pub mod races;
