@@ -19,6 +19,7 @@ mod copy;
 mod fsync;
 mod guarantee;
 mod metacopy;
+mod page_writes;
 mod records;
 mod recovery;
 mod replace;
@@ -34,12 +35,14 @@ use std::sync::{Arc, OnceLock};
 
 pub use copy::{CopyGuard, Purpose};
 pub use guarantee::Guarantee;
+use page_writes::{PageWrite, PageWrites};
 pub use records::RecordKind;
 pub use replace::ReplaceGuard;
 pub use state::Placement;
 use watermark::{Changing, Watermark};
 use writeback::Writeback;
 
+use crate::node::Node;
 use crate::options::{IoMode, Options};
 use crate::sys::{Errno, Filesystem, Result};
 use crate::tree::Tree;
@@ -54,6 +57,7 @@ pub struct Durability {
     /// `None` if the tree is read-only.
     records: Option<Arc<records::Records>>,
     states: state::States,
+    page_writes: PageWrites,
     inherited: adoption::InheritedBacklog,
     watermark: Arc<Watermark>,
     /// Bytes that copy-ups have left unwritten, and that no caller has been throttled for.
@@ -83,6 +87,7 @@ impl Durability {
             writeback,
             guarantee: OnceLock::new(),
             states: Default::default(),
+            page_writes: PageWrites::default(),
             unthrottled_bytes: 0.into(),
         }
     }
@@ -95,6 +100,11 @@ impl Durability {
     /// Whatever changes the upper holds this, from before its first call until it has been tracked.
     pub fn begin_change(&self) -> Changing {
         self.watermark.begin_change()
+    }
+
+    /// Whatever writes the kernel's dirty pages holds this, from before it looks at the file.
+    pub fn begin_page_write(&self, node: &Node) -> PageWrite<'_> {
+        self.page_writes.begin(node)
     }
 
     pub fn guarantee(&self) -> Guarantee {

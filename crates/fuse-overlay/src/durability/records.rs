@@ -192,6 +192,13 @@ impl RecordRef {
         }
     }
 
+    /// The failure is noted by an inode number, which a later user of the record could have again.
+    fn stop_all_handing_on(&self) {
+        if self.kind == RecordKind::Replaced {
+            self.records.open.lock().replacements.retain(|_, id| *id != self.id);
+        }
+    }
+
     /// The file is durable, or gone.
     pub fn close(self) {
         self.stop_handing_on();
@@ -222,6 +229,7 @@ impl AwaitingData {
         let name = failure_name(record.id, record.file);
         let noted = record.records.session.get().and_then(|it| it.dir.entry(&name).stat().found());
         if !matches!(noted, Ok(None)) {
+            record.stop_all_handing_on();
             record.records.abandon();
             return None;
         }
@@ -263,7 +271,8 @@ impl Drop for AwaitingInheritedData {
 impl Drop for AwaitingData {
     /// The page cache hides the failure from the next mount, so it is noted beside the record.
     fn drop(&mut self) {
-        if let Some(RecordRef { records, id, file, .. }) = &self.0 {
+        if let Some(record @ RecordRef { records, id, file, .. }) = &self.0 {
+            record.stop_all_handing_on();
             let name = failure_name(*id, *file);
             let noted = records.session.get().and_then(|it| it.dir.create_file(&name, 0o600));
             noted.or_log("note a write error in the workdir");

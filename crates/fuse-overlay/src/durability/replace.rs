@@ -4,6 +4,7 @@
 //! the old file until the new one is durable.
 
 use std::cell::OnceCell;
+use std::ffi::OsStr;
 use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -24,6 +25,9 @@ use crate::upper::{Arrival, Occupant, Slot, Staged};
 
 /// Up to here, writing the file out takes about as long as keeping a record.
 const SMALL: u64 = 2 << 20;
+
+/// The directory that a source is leaving, and its name there.
+type OldName<'a> = (&'a Node, &'a OsStr);
 
 /// What lets recovery undo a replacement.
 struct Rollback {
@@ -84,16 +88,26 @@ impl Durability {
     pub fn begin_replace<'a>(
         &'a self,
         source: &'a Arc<Node>,
+        old_name: OldName<'_>,
         target: &Arc<Node>,
     ) -> Result<ReplaceGuard<'a>> {
         let removal = self.begin_remove(target);
-        let safety = self.record_or_write(source, target, removal.dirty_since.as_ref())?;
-        Ok(ReplaceGuard { durability: self, source, removal, safety, old_file: OnceCell::new() })
+        let pages = self.page_writes.watch(source);
+        let safety =
+            self.record_or_write(source, old_name, target, removal.dirty_since.as_ref())?;
+        let guard =
+            ReplaceGuard { durability: self, source, removal, safety, old_file: OnceCell::new() };
+        // A write that came too early to see the record has outdated the note, and released nothing.
+        if pages.has_seen_one() {
+            self.release(source, u64::MAX)?;
+        }
+        Ok(guard)
     }
 
     fn record_or_write(
         &self,
         source: &Arc<Node>,
+        old_name: OldName<'_>,
         target: &Arc<Node>,
         dirty_since: Option<&DirtySince>,
     ) -> Result<Safety> {
@@ -122,7 +136,7 @@ impl Durability {
             && !dirty_since.is_some_and(DirtySince::is_overdue);
         if may_record
             && stat.size > SMALL
-            && let Some(rollback) = self.record(source, &file, &stat, target, &old)?
+            && let Some(rollback) = self.record((source, old_name), &file, &stat, target, &old)?
         {
             return Ok(Safety::Recorded(rollback));
         }
@@ -140,7 +154,7 @@ impl Durability {
     /// Notes in the source what it must look like after a crash. `None` if that cannot be done.
     fn record(
         &self,
-        source: &Arc<Node>,
+        (source, old_name): (&Arc<Node>, OldName<'_>),
         file: &Handle,
         stat: &Stat,
         target: &Arc<Node>,
@@ -156,7 +170,9 @@ impl Durability {
         let inherited = unfinished.and_then(|replaced| records.take_over(replaced, id));
         if inherited.is_none() && target.is_upper() {
             // What a rollback brings back must be whole. Of the two, the lesser work is done.
-            if old.size > stat.size && self.unwritten_bytes(target)? > stat.size {
+            if self.writeback.has_failed(target.upper_id()?)
+                || old.size > stat.size && self.unwritten_bytes(target)? > stat.size
+            {
                 return Ok(None);
             }
             self.release(target, u64::MAX)?;
@@ -176,7 +192,7 @@ impl Durability {
         };
         let mtimes = [time_key(stat.mtime); 2];
         let pending = Pending { record: rollback.record.id, size: stat.size, mtimes, risk };
-        if self.note_replacement(source, file, pending, rollback.inherited).is_err() {
+        if self.note_replacement((source, old_name), file, pending, rollback.inherited).is_err() {
             rollback.record.close();
             return Ok(None);
         }
@@ -187,15 +203,14 @@ impl Durability {
     /// already, and recovery would otherwise put that in the place of a source that has not moved yet.
     fn note_replacement(
         &self,
-        source: &Arc<Node>,
+        (source, (parent, name)): (&Arc<Node>, OldName<'_>),
         file: &Handle,
         pending: Pending,
         inherited: bool,
     ) -> Result<()> {
         let upper = self.tree.writable()?;
         let (home, moving) = (&upper.session.get()?.dir, RecordKind::Moving.name(pending.record));
-        let (parent, name) = source.first_link().ok_or(Errno::NOENT)?;
-        home.symlink(&moving, &old_name_record(&*self.tree.upper_dir(&parent)?, &name)?)?;
+        home.symlink(&moving, &old_name_record(&*self.tree.upper_dir(parent)?, name)?)?;
         let note = || {
             if inherited {
                 self.order_records()?;
@@ -326,7 +341,7 @@ impl ReplaceGuard<'_> {
             })
         };
         let replaced = replace();
-        // After a failure it stays, to say that the source never left, until the record goes.
+        // After a failure it stays, to say that the source never left, until the note goes.
         if replaced.is_ok() {
             home.unlink(&RecordKind::Moving.name(id)).or_log("finish a record");
         }

@@ -75,6 +75,7 @@ impl Overlay {
 
     /// For data that its writer takes for written already, so that a short write would lose the rest.
     pub fn write_accepted(&self, node: &Arc<Node>, offset: u64, data: &[u8]) -> Result<usize> {
+        let _writing = self.durability.begin_page_write(node);
         let writer = Writer::owner_of(&self.tree, node);
         let mut done = 0;
         // After a short write, the next one tells the error.

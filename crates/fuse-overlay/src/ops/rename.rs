@@ -125,7 +125,8 @@ impl Overlay {
             }
             Some(target) => {
                 self.prepare_to_lose_name(target, to.parent, to.name)?;
-                replacing = Some(self.durability.begin_replace(&source, target)?);
+                let old_name = (&**from.parent, from.name);
+                replacing = Some(self.durability.begin_replace(&source, old_name, target)?);
             }
             None => {}
         }
