@@ -154,6 +154,21 @@ pub const WORKLOADS: &[Workload] = &[
         ],
         ..EMPTY
     },
+    // btrfs can log the new name, and not the loss of the old one.
+    Workload {
+        name: "replace_from_another_directory",
+        lower: &[File("a/small", SMALL), File("b/large", SMALL)],
+        upper: &[File("c/large", SMALL)],
+        steps: &[
+            Create("one", SMALL),
+            Rename("one", "a/small"),
+            Create("two", LARGE),
+            Rename("two", "b/large"),
+            Create("three", LARGE),
+            Rename("three", "c/large"),
+        ],
+        ..EMPTY
+    },
     Workload {
         name: "save_across_a_commit",
         lower: &[File("saved", SMALL)],

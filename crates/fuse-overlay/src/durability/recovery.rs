@@ -121,14 +121,14 @@ impl Durability {
                 if self.guarantee() == Guarantee::Transactions && !names[0].is_unchanged() =>
             {
                 // btrfs may have given the name to the inode as it was committed while being copied.
-                self.recover_uncommitted(session, &names[0], data_bytes).map(|()| Outcome::Done)
+                self.recover_uncommitted(session, &names, data_bytes).map(|()| Outcome::Done)
             }
             Some(Risk::Copy { data_bytes }) => self.recover_copy(session, &names[0], data_bytes),
             Some(Risk::Replacement { data_bytes }) => {
                 self.recover_replacement(session, names, data_bytes).map(|()| Outcome::Done)
             }
             Some(Risk::Uncommitted { data_bytes }) => {
-                self.recover_uncommitted(session, &names[0], data_bytes).map(|()| Outcome::Done)
+                self.recover_uncommitted(session, &names, data_bytes).map(|()| Outcome::Done)
             }
             None => Ok(Outcome::Done),
         }
@@ -290,31 +290,40 @@ impl Durability {
         dir.fsync().unless(&[Errno::BADF]).map(drop)
     }
 
+    /// btrfs may replay a rename as a link. The source's old name is then among `names`, and hides nothing.
     fn recover_uncommitted(
         &self,
         session: &Session,
-        file: &RecordedFile,
+        names: &[RecordedFile],
         expected: u64,
     ) -> Result<()> {
+        let mut hiding = None;
+        for file in names {
+            let stack = file.parent.stack().filter(|_| hiding.is_none());
+            let below = stack.map(|stack| stack.lookup(&file.name)).transpose()?.flatten();
+            hiding = hiding.or(below.map(|below| (file, below)));
+        }
+        let Some((file, below)) = hiding else { return Ok(()) };
         let (upper, size) = (self.tree.writable()?, file.pending.size);
         let dir = self.tree.upper_dir(&file.parent)?;
         let slot = Slot { dir: &dir, name: &file.name };
         let new = upper.layer.open(slot.place(), Access::Read)?;
         // The data in question was written before the file got its name, so a failure is of a later write.
         self.expose_disk(session, file, &new)?;
-        let is_whole = file.stat.size >= size && new.data_bytes(size)? >= expected;
-        let stack = file.parent.stack().filter(|_| !is_whole);
-        let Some(below) = stack.map(|stack| stack.lookup(&file.name)).transpose()?.flatten() else {
+        if file.stat.size >= size && new.data_bytes(size)? >= expected {
             return Ok(());
-        };
+        }
         // A crash leaves a copy nothing but parts of its original. Anything else is another program's work.
         let is_part_of = |original: LowerFile| original.open_data()?.contains_data_of(&new);
         if !(file.is_unchanged() || below.into_regular_file().map_or(Ok(false), is_part_of)?) {
             return Ok(());
         }
         self.displace(session, file, &new)?;
-        upper.remove_file(slot, false)?;
-        dir.fsync().unless(&[Errno::BADF]).map(drop)
+        names.iter().try_for_each(|RecordedFile { parent, name, .. }| {
+            let dir = self.tree.upper_dir(parent)?;
+            upper.remove_file(Slot { dir: &dir, name }, false)?;
+            dir.fsync().unless(&[Errno::BADF]).map(drop)
+        })
     }
 
     /// Keeps an incomplete file that is about to give way to the old one.

@@ -58,12 +58,16 @@ struct Machine {
 impl Machine {
     /// The layer `old_layer` has a small `file`.
     fn new(old_layer: &str) -> Self {
+        Self::with(old_layer, |options| options.overrides.journal = true)
+    }
+
+    fn with(old_layer: &str, configure: fn(&mut Options)) -> Self {
         let home = tempfile::tempdir().unwrap();
         let [lower, upper, work] = ["lower", "upper", "work"].map(|name| home.path().join(name));
         [&lower, &upper, &work].iter().for_each(|dir| fs::create_dir(dir).unwrap());
         fs::write(home.path().join(old_layer).join("file"), "old").unwrap();
         let mut options = Options::new().lower(lower).upper(&upper).work(work);
-        options.overrides.journal = true;
+        configure(&mut options);
         options.budget.flush_age = Duration::from_secs(3600);
         Self { core: Overlay::open(&options, None).unwrap(), options, upper, _home: home }
     }
@@ -217,4 +221,25 @@ fn a_record_is_not_handed_on_after_a_write_error() {
     }
     machine.cut_power_and_recover();
     assert_eq!(machine.content("file"), Content::Whole(2));
+}
+
+#[test]
+fn an_empty_file_gives_way_if_btrfs_has_replayed_its_rename_as_a_link() {
+    // Recovery meets the two names in the order of the directory.
+    for source in ["a", "b", "c", "x", "y", "z"].into_iter().filter(|_| can_run()) {
+        let machine = Machine::with("lower", |options| options.overrides.transactions = true);
+        let (core, new) = (&machine.core, new_entry(FileType::RegularFile, 0o644));
+        let node = core.create(&core.tree.root, source.as_ref(), &new).unwrap().node;
+        core.write(&node, 0, b"new", Writer::ROOT).unwrap();
+        machine.replace(source).unwrap();
+        let path = machine.upper.join("file");
+        let modified = path.metadata().unwrap().modified().unwrap();
+        File::create(&path).unwrap().set_modified(modified).unwrap();
+        fs::hard_link(path, machine.upper.join(source)).unwrap();
+        machine.cut_power_and_recover();
+        assert_eq!(
+            [source, "file"].map(|it| machine.content(it)),
+            [const { Content::NotInUpper }; 2]
+        );
+    }
 }
