@@ -11,7 +11,6 @@
 //!
 //! An [`Error`] names its cause, and the blob or file that has it.
 
-mod archive;
 mod cache;
 mod digest;
 mod image;

@@ -13,7 +13,7 @@ use rustix::fs::{self, AtFlags, Gid, Mode, OFlags, Stat, Timespec, Timestamps, U
 use rustix::io::Errno;
 use tar::EntryType;
 
-use crate::archive::Entry;
+use archive::tar::Entry;
 
 const RECORD: &str = "user.containers.override_stat";
 const RECORD_PREFIX: &[u8] = b"user.containers.override_";

@@ -20,11 +20,11 @@ use tar::EntryType;
 pub use self::attributes::{Owners, recorded_owner};
 pub use self::inherit::Merged;
 use self::tree::{Tree, split};
-use crate::archive::{Entry, Reader, cut_short};
 use crate::digest::Digesting;
 use crate::limits;
 use crate::source::Slice;
 use crate::stream::{self, Observed, Sent};
+use archive::tar::{Entry, Reader, cut_short};
 
 const WHITEOUT: &[u8] = b".wh.";
 

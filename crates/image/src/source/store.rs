@@ -11,9 +11,9 @@ use host::{Context, Result, bail, ensure};
 use rustix::fs::{Mode, OFlags};
 use tar::EntryType;
 
-use crate::archive::{Reader, cut_short};
 use crate::limits;
 use crate::stream::{self, Compression, Observed};
+use archive::tar::{Reader, cut_short};
 
 /// A file, or part of one, with a position of its own.
 #[derive(Clone)]

@@ -1,0 +1,5 @@
+//! Tar archives.
+
+mod reader;
+
+pub use reader::{Entry, Reader, cut_short};
