@@ -3,11 +3,10 @@
 use std::io::{self, Write};
 
 use host::{Result, bail};
-use image_layers::{CachedLayer, Prune, Use};
-use sandbox::images;
+use image_layers::{Cache, CachedLayer, Prune, Use};
 use terminal::output::{self, HEADING, count, printable, size};
 
-/// List or prune the cache of unpacked image layers
+/// List or prune the cache of image layers
 ///
 /// The cache is in $XDG_CACHE_HOME/tricklefs, or ~/.cache/tricklefs. A layer that is mounted is never removed.
 #[derive(clap::Args)]
@@ -20,7 +19,7 @@ pub struct Args {
     /// What to do
     #[arg(default_value = "list")]
     action: Action,
-    /// Also prune the layers of keep directories, which unpack their image again when they need it
+    /// Also prune the layers of keep directories, which read their image again when they need it
     #[arg(long)]
     all: bool,
     /// Print the layers, or those removed, as an array of objects with `digest`, `bytes`, `use`, `images` and `path`
@@ -40,9 +39,9 @@ enum Action {
 pub fn run(args: Args) -> Result<()> {
     let layers = match (args.action, args.all) {
         (Action::List, true) => bail!(Usage, "--all goes with `cache prune`"),
-        (Action::List, false) => images::cache()?.list()?,
-        (Action::Prune, false) => images::cache()?.prune(Prune::Unused)?,
-        (Action::Prune, true) => images::cache()?.prune(Prune::Unmounted)?,
+        (Action::List, false) => Cache::of_user()?.list()?,
+        (Action::Prune, false) => Cache::of_user()?.prune(Prune::Unused)?,
+        (Action::Prune, true) => Cache::of_user()?.prune(Prune::Unmounted)?,
     };
     let bytes = size(layers.iter().map(|layer| layer.bytes).sum());
     let total = format!("{} ({bytes})", count(layers.len() as u64, "layer", "layers"));

@@ -7,8 +7,8 @@ use image_layers::Pull;
 
 #[derive(clap::Args)]
 pub struct ImageArgs {
-    /// An OCI layout or archive, the output of `docker save` or `podman save`, a tar of a root
-    /// filesystem, or docker://NAME; PATH:NAME picks one of several images
+    /// An OCI layout or archive, the output of `docker save` or `podman save`, a SIF, a squashfs or a
+    /// tar of a root filesystem, or docker://NAME; PATH:NAME picks one of several images
     #[arg(long, value_name = "IMAGE")]
     pub image: Option<PathBuf>,
     /// Read or fetch IMAGE again, even if the cache knows its name

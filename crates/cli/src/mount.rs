@@ -2,13 +2,13 @@
 
 use std::fs::{self, Permissions};
 use std::io;
-use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
+use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
 use daemon::Setup;
+use host::fs::Stat;
 use host::scratch::NewDirs;
 use host::{Context, OrLog, Result, failure};
-use image_layers::Owners;
 use sandbox::images;
 
 use crate::image_args::ImageArgs;
@@ -18,7 +18,7 @@ const EXAMPLES: &str = "\
 Examples:
   tricklefs mount --image debian.tar --upper changes merged
   tricklefs mount --lower app --lower base --upper changes merged
-  tricklefs mount --lower base merged                  # read-only
+  tricklefs mount --lower base.sqsh merged             # read-only
   tricklefs mount --lower base --upper changes --flush-rate 32M -o index=on merged";
 
 /// Mount an image, or other layers, as an overlay on a directory
@@ -27,8 +27,8 @@ Examples:
 pub struct Args {
     #[command(flatten)]
     image: ImageArgs,
-    /// A read-only layer, above any image; repeat it, topmost first
-    #[arg(long, value_name = "DIR", required_unless_present_any = ["options", "image"])]
+    /// A read-only layer above any image: a directory, a squashfs, a SIF or a tar; repeat it, topmost first
+    #[arg(long, value_name = "LAYER", required_unless_present_any = ["options", "image"])]
     lower: Vec<PathBuf>,
     /// The layer that takes the changes, created if missing; without it the mount is read-only
     #[arg(long, value_name = "DIR")]
@@ -49,22 +49,28 @@ pub fn run(args: Args) -> Result<()> {
     let Setup { options, warnings, .. } = args.settings.to_setup()?;
     let image = args.image.reference().map(images::load).transpose()?;
     let mut options = images::stack(options, &args.lower, image.as_ref());
-    if image.is_some() && images::owners() == Owners::Recorded {
-        options.parse(images::RECORD_OWNERS)?;
-        images::fit_owners(&mut options)?;
-    }
+    let upper = args.upper.or_else(|| options.upper_dir().map(Into::into));
+    let is_new = upper.as_ref().is_some_and(|upper| !upper.exists());
+    // The daemon could not show the progress of a decompression.
+    let wants_look = is_new || args.lower.iter().any(|lower| lower.is_file());
+    let [root] = if wants_look { images::look_at(options.lower_dirs(), [""])? } else { [None] };
     let mut created = NewDirs::default();
-    if let Some(upper) = args.upper.or_else(|| options.upper_dir().map(Into::into)) {
+    if let Some(upper) = upper {
         let work = args.work.or_else(|| options.work_dir().map(Into::into));
         let work = work.map_or_else(|| beside(&upper), Ok)?;
-        let is_new = !upper.exists();
         created.make(&upper, 0o777)?;
         created.make(&work, 0o777)?;
-        if let Some(lower) = options.lower_dirs().first().filter(|_| is_new) {
-            take_after(lower, &upper)
+        if let Some(root) = root.filter(|_| is_new) {
+            take_after(&root, &upper)
                 .with_context(|| format!("cannot set up {}", upper.display()))?;
         }
         options = options.upper(upper).work(work);
+    }
+    if images::has_foreign_owners(options.lower_dirs(), image.as_ref()) {
+        if options.upper_dir().is_none_or(images::can_record_owners) {
+            options.parse(images::RECORD_OWNERS)?;
+        }
+        images::fit_owners(&mut options)?;
     }
     let locks = image.map_or(Vec::new(), |it| it.locks);
     let setup = Setup { options, warnings, locks, ..Setup::default() };
@@ -87,10 +93,8 @@ pub fn beside(upper: &Path) -> Result<PathBuf> {
 }
 
 /// The mount's root has the upper's owner and mode, so a new upper must not open up a private lower.
-fn take_after(lower: &Path, upper: &Path) -> io::Result<()> {
-    // Mounting reports a missing lower.
-    let Ok(model) = lower.metadata() else { return Ok(()) };
-    chown(upper, Some(model.uid()), Some(model.gid()))
+fn take_after(root: &Stat, upper: &Path) -> io::Result<()> {
+    chown(upper, Some(root.uid), Some(root.gid))
         .or_debug(format_args!("give away {}", upper.display()));
-    fs::set_permissions(upper, Permissions::from_mode(model.mode() & 0o7777 | 0o700))
+    fs::set_permissions(upper, Permissions::from_mode(root.perm | 0o700))
 }

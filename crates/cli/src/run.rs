@@ -32,8 +32,8 @@ pub struct Args {
     /// Run this in place of the image's entrypoint and command; '' leaves only COMMAND
     #[arg(long, value_name = "PROGRAM")]
     entrypoint: Option<OsString>,
-    /// A read-only layer, above any image; repeat it for more, topmost first [default: those of --keep, or /]
-    #[arg(long, value_name = "DIR")]
+    /// A read-only layer above any image: a directory, a squashfs, a SIF or a tar; repeat it, topmost first [default: those of --keep, or /]
+    #[arg(long, value_name = "LAYER")]
     lower: Vec<PathBuf>,
     /// Keep the changes in DIR/upper, and resume from those already there
     #[arg(long, value_name = "DIR")]

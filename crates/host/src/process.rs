@@ -135,6 +135,15 @@ pub fn raise_descriptor_limit() {
         .or_debug("raise the limit on open files");
 }
 
+/// Runs `work` with the limit on open files raised, and then puts that back for the programs to come.
+pub fn with_many_descriptors<T>(work: impl FnOnce() -> T) -> T {
+    let limit = getrlimit(Resource::Nofile);
+    raise_descriptor_limit();
+    let outcome = work();
+    setrlimit(Resource::Nofile, limit).or_debug("put back the limit on open files");
+    outcome
+}
+
 /// Lifts the limits that a shell may have set for its own programs, as far as this process may.
 /// A hard limit on memory or processes is somebody's policy, and stays.
 pub fn lift_limits() {

@@ -1,12 +1,27 @@
-//! What is remembered of an image once its layers are unpacked.
+//! What is remembered of an image once its layers are ready to be served.
+
+use std::fs::File;
+use std::path::PathBuf;
 
 use host::{Result, ensure};
-use oci_spec::image::{Config, Digest};
 use serde::{Deserialize, Serialize};
 
-const VERSION: u32 = 1;
+use crate::digest::Digest;
+use crate::json::Object;
 
-/// Enough to find an image's layers in the cache, or to unpack them again.
+const VERSION: u32 = 2;
+
+/// An image whose layers are ready to be served.
+pub struct Unpacked {
+    /// What there is to remember of it.
+    pub image: Image,
+    /// The image's layers, topmost first. Each is an archive, or a directory that an earlier release unpacked.
+    pub lowers: Vec<PathBuf>,
+    /// No layer is pruned while these are open, in this process or in one that inherits them.
+    pub locks: Vec<File>,
+}
+
+/// Enough to find an image's layers in the cache, or to read them again.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Image {
     version: u32,
@@ -27,6 +42,9 @@ pub struct Process {
     pub command: Vec<String>,
     /// Each as `NAME=VALUE`.
     pub environment: Vec<String>,
+    /// A directory of the image, whose `*.sh` files add to the environment when a shell reads them.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub environment_scripts: String,
     /// The working directory.
     pub directory: String,
     /// `USER` or `USER:GROUP`, by name or number.
@@ -41,7 +59,7 @@ impl Image {
     /// Reads what [`Self::to_json`] wrote.
     pub fn from_json(text: &[u8]) -> Result<Self> {
         let image: Self = serde_json::from_slice(text)?;
-        ensure!(image.version == VERSION, Unsupported, "a newer version of this program wrote it");
+        ensure!(image.version <= VERSION, Unsupported, "a newer version of this program wrote it");
         ensure!(!image.layers.is_empty(), InvalidInput, "it names no layer");
         Ok(image)
     }
@@ -51,6 +69,23 @@ impl Image {
         Ok((serde_json::to_string_pretty(self)? + "\n").into_bytes())
     }
 
+    /// Whether it is served from its source, and has nothing in a cache.
+    pub fn is_in_place(&self) -> bool {
+        self.layers.iter().any(Digest::is_of_squashfs)
+    }
+
+    /// Version 1 may have another platform's layers, or lack settings whose keys were in another case.
+    pub(crate) fn is_current(&self) -> bool {
+        self.version == VERSION
+    }
+
+    /// Fails unless `found`, which is what its source holds now, has the same files.
+    pub fn confirm(&self, found: Unpacked) -> Result<Unpacked> {
+        ensure!(found.image.has_layers_of(self), InvalidInput,
+            "{} is another image by now", self.source; "name the image with --image");
+        Ok(Unpacked { image: self.clone(), ..found })
+    }
+
     /// Whether the two hold the same files.
     pub fn has_layers_of(&self, other: &Self) -> bool {
         self.layers == other.layers
@@ -58,13 +93,14 @@ impl Image {
 }
 
 impl Process {
-    pub(crate) fn of(config: &Config) -> Self {
-        Self {
-            entrypoint: config.entrypoint().clone().unwrap_or_default(),
-            command: config.cmd().clone().unwrap_or_default(),
-            environment: config.env().clone().unwrap_or_default(),
-            directory: config.working_dir().clone().unwrap_or_default(),
-            user: config.user().clone().unwrap_or_default(),
-        }
+    pub(crate) fn of(config: &Object) -> Result<Self> {
+        Ok(Self {
+            entrypoint: config.words("Entrypoint")?,
+            command: config.words("Cmd")?,
+            environment: config.words("Env")?,
+            environment_scripts: String::new(),
+            directory: config.text("WorkingDir")?,
+            user: config.text("User")?,
+        })
     }
 }

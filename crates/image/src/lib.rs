@@ -1,4 +1,4 @@
-//! Container images as directories that an overlay can take for its lower layers.
+//! Container images as files that an overlay can take for its lower layers.
 //!
 //! ```no_run
 //! use image_layers::{Cache, Owners, Pull};
@@ -14,12 +14,17 @@
 mod cache;
 mod digest;
 mod image;
-mod layer;
+mod in_place;
+mod json;
 mod limits;
+mod lower;
 mod source;
+mod spool;
 mod stream;
 
-pub use cache::{Cache, CachedLayer, Progress, Prune, Pull, Unpacked, Use, is_cached_layer};
+pub use cache::{Cache, CachedLayer, Owners, Progress, Prune, Pull, Use, is_cached_layer};
 pub use host::{Error, ErrorKind};
-pub use image::{Image, Process};
-pub use layer::{Owners, recorded_owner};
+pub use image::{Image, Process, Unpacked};
+pub use in_place::load_in_place;
+#[doc(hidden)]
+pub use lower::{locate_archive, view};

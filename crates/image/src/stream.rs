@@ -3,99 +3,72 @@
 use std::io::{self, BufRead, BufReader, Cursor, Read};
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 
-use flate2::bufread::MultiGzDecoder;
-use host::{Result, bail};
-use ruzstd::decoding::errors::{FrameDecoderError, ReadFrameHeaderError};
-use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
+use archive::{Compression, Kind};
+use flate2::bufread::GzDecoder;
+use host::Result;
+
+use crate::limits;
 
 pub const CHUNK: usize = 128 << 10;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Compression {
-    None,
-    Gzip,
-    Zstd,
-}
-
-/// Goes by the first bytes, since the output of `docker save` has no media types.
-pub fn decompress<'a>(mut input: impl Read + 'a) -> Result<(Compression, Box<dyn Read + 'a>)> {
+/// Also returns what the input was.
+pub fn decompress<'a>(mut input: impl Read + 'a) -> Result<(Kind, Box<dyn Read + 'a>)> {
     let mut start = Vec::new();
-    input.by_ref().take(6).read_to_end(&mut start)?;
-    let compression = match start[..] {
-        [0x1f, 0x8b, 8, ..] => Compression::Gzip,
-        [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Compression::Zstd,
-        [0xfd, b'7', b'z', b'X', b'Z', 0] => {
-            bail!(Unsupported, "it is compressed with xz"; "run unxz on it first")
-        }
-        [b'B', b'Z', b'h', _, b'1', b'A'] => {
-            bail!(Unsupported, "it is compressed with bzip2"; "run bunzip2 on it first")
-        }
-        _ => Compression::None,
-    };
-    let input = BufReader::with_capacity(CHUNK, Cursor::new(start).chain(input));
+    input.by_ref().take(Kind::BYTES as u64).read_to_end(&mut start)?;
+    let (kind, input) = (Kind::of(&start), Cursor::new(start).chain(input));
+    let Kind::Compressed(compression) = kind else { return Ok((kind, Box::new(input))) };
+    let input = BufReader::with_capacity(CHUNK, input);
     let output: Box<dyn Read> = match compression {
-        Compression::None => Box::new(input),
-        Compression::Gzip => Box::new(MultiGzDecoder::new(input)),
-        Compression::Zstd => Box::new(Zstd { input, frame: FrameDecoder::new(), in_frame: false }),
-    };
-    Ok((compression, output))
-}
-
-/// ruzstd's own reader stops after one frame, and a zstd:chunked layer has one for each file.
-struct Zstd<R> {
-    input: R,
-    frame: FrameDecoder,
-    in_frame: bool,
-}
-
-impl<R: BufRead> Zstd<R> {
-    fn begin_frame(&mut self) -> io::Result<()> {
-        match self.frame.reset(&mut self.input) {
-            Ok(()) => self.in_frame = true,
-            Err(FrameDecoderError::ReadFrameHeaderError(ReadFrameHeaderError::SkipFrame {
-                length,
-                ..
-            })) => discard(&mut self.input, length.into())?,
-            Err(error) => return Err(corrupt(error)),
+        Compression::Gzip => Box::new(Gzip(Some(GzDecoder::new(input)))),
+        Compression::Zstd => Box::new(zstd::Decoder::with_buffer(input)?),
+        Compression::Xz => {
+            Box::new(lzma_rust2::XzReader::new_mem_limit(input, true, limits::XZ_MEMORY_KIB))
         }
-        Ok(())
+        Compression::Bzip2 => Box::new(bzip2::bufread::MultiBzDecoder::new(input)),
+    };
+    Ok((kind, output))
+}
+
+/// flate2's reader for several members refuses the zeros with which bsdtar pads the last.
+struct Gzip<R>(Option<GzDecoder<R>>);
+
+impl<R: BufRead> Read for Gzip<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while let Some(member) = &mut self.0 {
+            let length = member.read(buffer)?;
+            if length > 0 || buffer.is_empty() {
+                return Ok(length);
+            }
+            let has_more = skip_zeros(member.get_mut())?;
+            self.0 = self.0.take().filter(|_| has_more).map(|it| GzDecoder::new(it.into_inner()));
+        }
+        Ok(0)
     }
 }
 
-fn corrupt(cause: impl std::fmt::Display) -> io::Error {
-    io::Error::other(format!("corrupt zstd stream: {cause}"))
-}
-
-impl<R: BufRead> Read for Zstd<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        loop {
-            if !self.in_frame {
-                if self.input.fill_buf()?.is_empty() {
-                    return Ok(0);
-                }
-                self.begin_frame()?;
-            } else if self.frame.can_collect() > 0 {
-                return self.frame.read(buffer);
-            } else if self.frame.is_finished() {
-                let stated = self.frame.get_checksum_from_data();
-                if stated.is_some() && stated != self.frame.get_calculated_checksum() {
-                    return Err(corrupt("wrong checksum"));
-                }
-                self.in_frame = false;
-            } else {
-                let one_block = BlockDecodingStrategy::UptoBlocks(1);
-                self.frame.decode_blocks(&mut self.input, one_block).map_err(corrupt)?;
-            }
+/// Returns whether anything follows them.
+fn skip_zeros(input: &mut impl BufRead) -> io::Result<bool> {
+    let mut input = input.take(archive::limits::TRAILING_BYTES);
+    loop {
+        let ahead = input.fill_buf()?;
+        match ahead.iter().take_while(|&&byte| byte == 0).count() {
+            0 => return Ok(!input.get_mut().fill_buf()?.is_empty()),
+            zeros => input.consume(zeros),
         }
     }
 }
 
 /// Reads past exactly `length` bytes.
-pub fn discard(input: &mut impl Read, length: u64) -> io::Result<()> {
-    match io::copy(&mut input.take(length), &mut io::sink())? == length {
-        true => Ok(()),
-        false => Err(io::ErrorKind::UnexpectedEof.into()),
+pub fn discard(input: &mut impl BufRead, mut length: u64) -> io::Result<()> {
+    while length > 0 {
+        let step = length.min(input.fill_buf()?.len() as u64);
+        if step == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        input.consume(step as usize);
+        length -= step;
     }
+    Ok(())
 }
 
 /// Shows each piece that is read to an observer.
@@ -109,13 +82,17 @@ impl<R: Read, F: FnMut(&[u8]) -> io::Result<()>> Read for Observed<R, F> {
     }
 }
 
-/// Carries a stream from one thread to another, a few chunks ahead.
-pub fn channel() -> (Producer, Consumer) {
-    let (sender, receiver) = sync_channel(16);
-    (Producer(sender), Consumer { receiver, chunk: Cursor::default() })
+/// Carries a stream from one thread to another, a few chunks ahead. `keep` gets each whole chunk
+/// before the consumer reads it.
+pub fn channel<F>(keep: F) -> (Producer, Consumer<F>) {
+    let ((sender, receiver), (returner, spent)) = (sync_channel(16), sync_channel(16));
+    (Producer { sender, spent }, Consumer { receiver, returner, chunk: Cursor::default(), keep })
 }
 
-pub struct Producer(SyncSender<Vec<u8>>);
+pub struct Producer {
+    sender: SyncSender<Vec<u8>>,
+    spent: Receiver<Vec<u8>>,
+}
 
 pub enum Sent {
     All,
@@ -126,28 +103,51 @@ pub enum Sent {
 impl Producer {
     pub fn send(self, input: &mut impl Read) -> io::Result<Sent> {
         loop {
-            let mut chunk = Vec::with_capacity(CHUNK);
-            if input.take(CHUNK as u64).read_to_end(&mut chunk)? == 0 {
+            let (mut chunk, mut filled) = (self.spent.try_recv().unwrap_or_default(), 0);
+            chunk.resize(CHUNK, 0);
+            while filled < CHUNK
+                && let length @ 1.. = input.read(&mut chunk[filled..])?
+            {
+                filled += length;
+            }
+            chunk.truncate(filled);
+            if filled == 0 {
                 return Ok(Sent::All);
             }
-            if self.0.send(chunk).is_err() {
+            if self.sender.send(chunk).is_err() {
                 return Ok(Sent::Part);
             }
         }
     }
 }
 
-pub struct Consumer {
+pub struct Consumer<F> {
     receiver: Receiver<Vec<u8>>,
+    returner: SyncSender<Vec<u8>>,
     chunk: Cursor<Vec<u8>>,
+    keep: F,
 }
 
-impl Read for Consumer {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+impl<F: FnMut(&[u8]) -> io::Result<()>> BufRead for Consumer<F> {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
         if self.chunk.fill_buf()?.is_empty() {
             // Once the sender is gone, an empty chunk ends the stream.
-            self.chunk = Cursor::new(self.receiver.recv().unwrap_or_default());
+            let next = Cursor::new(self.receiver.recv().unwrap_or_default());
+            // A chunk that the producer has no room for is freed.
+            self.returner.try_send(std::mem::replace(&mut self.chunk, next).into_inner()).ok();
+            (self.keep)(self.chunk.get_ref())?;
         }
+        self.chunk.fill_buf()
+    }
+
+    fn consume(&mut self, length: usize) {
+        self.chunk.consume(length);
+    }
+}
+
+impl<F: FnMut(&[u8]) -> io::Result<()>> Read for Consumer<F> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.fill_buf()?;
         self.chunk.read(buffer)
     }
 }

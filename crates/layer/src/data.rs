@@ -8,6 +8,8 @@ use host::fs::{Handle, Result, SeekFrom, Stat, bytes_in, data_ranges};
 const HASHED_PIECE: usize = 64 << 10;
 const COMPARED_PIECE: usize = 256 << 10;
 
+pub type DecodingJob = Box<dyn FnOnce() + Send>;
+
 pub trait Data: Send + Sync {
     /// The attributes as they are stored.
     fn stat(&self) -> Result<Stat>;
@@ -26,6 +28,22 @@ pub trait Data: Send + Sync {
     /// A file of the machine that has just this data. Reflinks and passthrough need one.
     fn whole_file(&self) -> Option<&Handle> {
         None
+    }
+
+    /// Fills `buffer` if that needs neither the disk nor a decoder. Only an archive's file does so.
+    fn read_cached_at(&self, _buffer: &mut [u8], _offset: u64) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Whether reading `range` would have to decompress a block, or to wait for that.
+    fn must_decode(&self, _range: Range<u64>) -> bool {
+        false
+    }
+
+    /// A job for each compressed block in `range` that nobody has asked for yet. Whoever reads a
+    /// block before its job has run does the job's work.
+    fn decoding_jobs(&self, _range: Range<u64>) -> Vec<DecodingJob> {
+        Vec::new()
     }
 
     /// The parts of the first `size` bytes that are not holes.

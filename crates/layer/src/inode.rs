@@ -1,15 +1,24 @@
 //! What a kind of layer has to offer: its entries as they are stored, and their data.
 //!
 //! Whiteouts, markers and recorded owners mean the same in every kind, so [`Layer`](crate::Layer)
-//! works those out on top of this. `directory.rs` has the kind that is a directory tree.
+//! works those out on top of this. `directory.rs` has the kind that is a directory tree, and the
+//! crate `archive` has the others.
 
 use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use host::fs::{Access, Filesystem, Handle, Place, RawEntry, Result, Stat};
+use host::fs::{Access, Errno, Filesystem, Handle, Place, RawEntry, Result, Stat, StatVfs};
 
 use crate::Data;
+
+/// What sets a layer in an archive apart from a directory tree.
+#[derive(Clone, Copy, Debug)]
+pub struct ArchiveFacts {
+    /// Stands for the archive's entries and their numbers. A copy of the archive has the same.
+    pub id: u64,
+    pub is_compressed: bool,
+}
 
 /// An open file or directory of a layer. A layer is known by the inode of its root.
 ///
@@ -42,6 +51,21 @@ pub trait Inode: Data {
 
     fn filesystem(&self) -> Result<Filesystem> {
         Ok(Filesystem::Other)
+    }
+
+    /// The disk that the layer is on.
+    fn statvfs(&self) -> Result<StatVfs> {
+        self.whole_file().ok_or(Errno::OPNOTSUPP)?.statvfs()
+    }
+
+    fn archive(&self) -> Option<ArchiveFacts> {
+        None
+    }
+
+    /// Whether this is a directory that only the paths of other entries name. It has the attributes
+    /// that the layers below give it.
+    fn is_implied(&self) -> bool {
+        false
     }
 }
 

@@ -13,7 +13,7 @@ use crate::exclusions::Exclusions;
 use crate::format::names::{self, Namespace};
 use crate::format::{Malformed, Override, OwnerOverride, digest};
 use crate::trust::{OverrideTrust, TrustLevel};
-use crate::{AsPlace, Inode, LayerPlace, temporary_mode};
+use crate::{ArchiveFacts, AsPlace, Inode, LayerPlace, MappedIds, temporary_mode};
 
 /// How one mount reads all of its layers.
 pub struct Reading {
@@ -45,6 +45,9 @@ pub struct StandIn {
 pub struct Layer {
     pub path: PathBuf,
     pub filesystem: Filesystem,
+    pub archive: Option<ArchiveFacts>,
+    /// For an archive, whose owners no kernel has translated.
+    pub mapped_ids: Option<MappedIds>,
     pub owner_override: Option<OwnerOverride>,
     pub stand_in: Option<StandIn>,
     /// The layer's root is opaque. Kernel overlay ignores its own marker there, and so do we.
@@ -73,6 +76,8 @@ impl Layer {
             path,
             hides_all_below: false,
             filesystem: root.filesystem()?,
+            archive: root.archive(),
+            mapped_ids: None,
             owner_override: OwnerOverride::ALL.into_iter().find(marked),
             stand_in: None,
             root_stat: root.stat()?,
@@ -152,6 +157,7 @@ impl Layer {
     }
 
     fn with_stand_in(&self, mut stat: Stat) -> Stat {
+        self.mapped_ids.iter().for_each(|ids| ids.limit_owner(&mut stat));
         if let Some(StandIn { unmapped, shown }) = self.stand_in {
             if stat.uid == unmapped.uid {
                 stat.uid = shown.uid;
@@ -198,7 +204,11 @@ impl Layer {
 
     pub fn stored_xattr(&self, place: impl AsPlace, name: &OsStr) -> Result<Option<Vec<u8>>> {
         let place = place.as_place();
-        self.with_access_to(place, || place.inode.xattr_at(place.entry, name))
+        let value = self.with_access_to(place, || place.inode.xattr_at(place.entry, name))?;
+        Ok(match &self.mapped_ids {
+            Some(ids) if names::is_acl(name) => value.map(|acl| ids.limit_acl(&acl)),
+            _ => value,
+        })
     }
 
     /// The names of the markers and of the recorded owner that an entry has, and maybe others.

@@ -1,20 +1,21 @@
-//! Images for `run`, `mount` and the layer tools: the user's cache, and the options that go with it.
+//! Images and archives for `run`, `mount` and the layer tools, and the options that go with them.
 
 use std::ffi::OsStr;
-use std::path::PathBuf;
+use std::fs;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
-use std::{env, fs};
 
 use fuse_overlay::Options;
+use host::fs::{Handle, Stat};
 use host::ids::{IdKind, in_user_namespace};
-use host::{Context, Result, ensure};
-use image_layers::{Cache, Image, Owners, Progress, Pull, Unpacked};
+use host::{Result, ensure};
+use image_layers::{Cache, Image, Progress, Pull, Unpacked};
 use terminal::output;
 
 use crate::keep::{self, Keep};
 
-/// A user's files cannot have an image's owners, so the upper records them as the cache does.
+/// A user's files cannot have an image's owners, so the upper records them.
 pub const RECORD_OWNERS: &str = "xattr_permissions=2";
 
 /// Adds the lower layers of every command: `dirs`, topmost first, and the image below them.
@@ -22,20 +23,16 @@ pub fn stack(options: Options, dirs: &[PathBuf], image: Option<&Unpacked>) -> Op
     dirs.iter().chain(image.iter().flat_map(|it| &it.lowers)).fold(options, Options::lower)
 }
 
-pub fn owners() -> Owners {
-    match rustix::process::geteuid().is_root() && !in_user_namespace() {
-        true => Owners::Real,
-        false => Owners::Recorded,
-    }
+/// Whether some layer has owners that this user may be unable to give to a file.
+pub fn has_foreign_owners(lowers: &[PathBuf], image: Option<&Unpacked>) -> bool {
+    let is_real_root = rustix::process::geteuid().is_root() && !in_user_namespace();
+    !is_real_root && (image.is_some() || lowers.iter().any(|lower| lower.is_file()))
 }
 
-pub fn cache() -> Result<Cache> {
-    let absolute = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
-    let home = absolute("XDG_CACHE_HOME").or_else(|| Some(absolute("HOME")?.join(".cache")));
-    let home =
-        home.context("images need a cache; set HOME or XDG_CACHE_HOME to an absolute path")?;
-    let cache = Cache::open(&home.join("tricklefs"), owners());
-    cache.map_err(|error| error.remedy("set XDG_CACHE_HOME to a directory of this user's own"))
+/// Without user xattrs, as on many clusters, a file that is changed becomes the user's.
+pub fn can_record_owners(upper: &Path) -> bool {
+    // Mounting reports an upper that cannot be opened.
+    Handle::open_root(upper).map_or(true, |upper| upper.supports_xattr(OsStr::new("user.any")))
 }
 
 /// Keeps the layers of a keep directory's image from being pruned, wherever the directory is now.
@@ -45,24 +42,45 @@ pub fn hold_for(cache: &Cache, keep: &Keep) -> Result<()> {
 
 /// Call it before `namespace::enter`, so that skopeo runs as the user.
 pub fn load((reference, pull): (&OsStr, Pull)) -> Result<Unpacked> {
-    showing_progress(|progress| cache()?.load(reference, pull, progress))
+    showing_progress(|progress| match Cache::of_user() {
+        Ok(cache) => cache.load(reference, pull, progress),
+        Err(no_cache) => image_layers::load_in_place(reference)?.ok_or(no_cache),
+    })
 }
 
 pub fn reload(image: &Image) -> Result<Unpacked> {
-    showing_progress(|progress| cache()?.reload(image, progress))
+    if image.is_in_place() {
+        return image.confirm(load((image.source.as_ref(), Pull::IfMissing))?);
+    }
+    showing_progress(|progress| Cache::of_user()?.reload(image, progress))
 }
 
-fn showing_progress(unpack: impl FnOnce(Progress) -> Result<Unpacked>) -> Result<Unpacked> {
+/// The cache that has the image's layers, if one does.
+pub fn cache_of(image: Option<&Unpacked>) -> Result<Option<Cache>> {
+    image.filter(|it| !it.image.is_in_place()).map(|_| Cache::of_user()).transpose()
+}
+
+/// What the merged `lowers` have at each of the `paths`, as far as it can be read. This also
+/// decompresses the lowers that need it. Call it before `namespace::enter`.
+pub fn look_at<const N: usize>(lowers: &[PathBuf], paths: [&str; N]) -> Result<[Option<Stat>; N]> {
+    showing_progress(|progress| {
+        let view = image_layers::view(lowers.iter().map(PathBuf::as_path), progress)?;
+        Ok(paths.map(|path| Some(view.find(Path::new(path)).ok()??.stat)))
+    })
+}
+
+fn showing_progress<T>(read: impl FnOnce(Progress) -> Result<T>) -> Result<T> {
     let bar = OnceLock::new();
-    let unpacked = unpack(&|done, total| {
+    let show = |done, total| {
         let bar =
-            bar.get_or_init(|| output::progress("unpacking [{wide_bar}] {bytes} of {total_bytes}"));
+            bar.get_or_init(|| output::progress("caching [{wide_bar}] {bytes} of {total_bytes}"));
         bar.set_length(total);
         bar.set_position(done);
-    });
+    };
+    let outcome = host::process::with_many_descriptors(|| read(&show));
     drop(bar);
     await_single_thread()?;
-    unpacked
+    outcome
 }
 
 /// A thread that has been joined still counts for a moment, and a new namespace needs it gone.
@@ -70,7 +88,7 @@ fn await_single_thread() -> Result<()> {
     let start = Instant::now();
     while fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() > 1) {
         ensure!(start.elapsed() < Duration::from_secs(30), Other,
-            "a thread of the unpacker has not ended"; "try again");
+            "a thread that filled the cache has not ended"; "try again");
         std::thread::sleep(Duration::from_micros(100));
     }
     Ok(())

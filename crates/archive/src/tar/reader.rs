@@ -1,31 +1,32 @@
 //! Reading a tar archive, entry by entry, in bounded memory.
-//!
-//! The `tar` crate parses the headers. Its own reader is not used, because that takes an extension
-//! header of any size into memory, and loses the PAX records from the first one with a newline in
-//! its value, as a file capability may have.
 
 use std::io::{self, ErrorKind, Read};
+use std::ops::Range;
 
+use host::fs::{FileType, Timespec};
 use host::{Context, Error, Result, bail, ensure, failure};
-use rustix::fs::Timespec;
-use tar::{EntryType, GnuExtSparseHeader, GnuSparseHeader, Header};
+use rustix::fs::makedev;
 
+use super::header::{self, BLOCK, Header, Type, is_header};
+use super::pax::{self, Extensions, decimal};
+use crate::fault::cut_short;
 use crate::limits;
 
-const BLOCK: u64 = 512;
+/// In GNU's own header for a sparse file, and in each block that continues its map.
+const SPARSE_MAP: Range<usize> = 386..483;
+const SPARSE_SIZE: Range<usize> = 483..495;
+const MORE_SPARSE_MAP: Range<usize> = 0..505;
 
 pub struct Entry {
     pub path: Vec<u8>,
-    /// Never an extension, and `Regular` for every kind of file with data.
-    pub kind: EntryType,
+    pub kind: Type,
     /// Where a symlink or hard link leads.
     pub link: Vec<u8>,
     pub perm: u32,
     pub uid: u32,
     pub gid: u32,
     pub mtime: Timespec,
-    /// Major and minor.
-    pub device: (u32, u32),
+    pub rdev: u64,
     pub xattrs: Vec<(Vec<u8>, Vec<u8>)>,
     /// With the holes.
     pub size: u64,
@@ -39,62 +40,7 @@ pub struct Reader<R> {
     position: u64,
     next_header: u64,
     /// Whether a block of zeros has ended the archive, rather than the end of the input.
-    pub has_end_marker: bool,
-}
-
-/// What extension headers say about the entry that follows them.
-#[derive(Default)]
-struct Extensions(Vec<(Vec<u8>, Vec<u8>)>);
-
-impl Extensions {
-    fn add_pax(&mut self, mut records: &[u8]) -> Option<()> {
-        while records.first().is_some_and(|&byte| byte != 0) {
-            let space = records.iter().position(|&byte| byte == b' ')?;
-            let (record, rest) = records.split_at_checked(number(&records[..space])?)?;
-            let record = record.get(space + 1..)?.strip_suffix(b"\n")?;
-            let equals = record.iter().position(|&byte| byte == b'=')?;
-            self.0.push((record[..equals].to_vec(), record[equals + 1..].to_vec()));
-            records = rest;
-        }
-        Some(())
-    }
-
-    fn add_name(&mut self, key: &str, mut name: Vec<u8>) {
-        name.truncate(name.iter().position(|&byte| byte == 0).unwrap_or(name.len()));
-        self.0.push((key.into(), name));
-    }
-
-    fn get(&self, key: &str) -> Option<&[u8]> {
-        let found = self.0.iter().rfind(|(name, _)| name == key.as_bytes());
-        found.map(|(_, value)| &value[..]).filter(|value| !value.is_empty())
-    }
-
-    /// The record `key`, or else the header's `field`, which may be blank.
-    fn number(&self, key: &str, field: &[u8], parsed: io::Result<u64>) -> Result<u64> {
-        match self.get(key) {
-            Some(text) => number(text).with_context(|| format!("its {key} is not a number")),
-            None if field.iter().all(|byte| b"\0 ".contains(byte)) => Ok(0),
-            None => Ok(parsed?),
-        }
-    }
-}
-
-fn number<T: std::str::FromStr>(text: &[u8]) -> Option<T> {
-    str::from_utf8(text).ok()?.parse().ok()
-}
-
-fn pax_time(text: &[u8]) -> Option<Timespec> {
-    let text = str::from_utf8(text).ok()?;
-    let (seconds, fraction) = text.split_once('.').unwrap_or((text, ""));
-    let tv_sec: i64 = seconds.parse().ok()?;
-    let nanoseconds: u32 = format!("{fraction:0<9.9}").parse().ok()?;
-    Some(match text.starts_with('-') && nanoseconds > 0 {
-        true => {
-            let tv_nsec = (1_000_000_000 - nanoseconds) as _;
-            Timespec { tv_sec: tv_sec.checked_sub(1)?, tv_nsec }
-        }
-        false => Timespec { tv_sec, tv_nsec: nanoseconds as _ },
-    })
+    has_end_marker: bool,
 }
 
 fn explain(error: io::Error) -> Error {
@@ -104,14 +50,17 @@ fn explain(error: io::Error) -> Error {
     }
 }
 
-pub fn cut_short() -> Error {
-    failure!(InvalidInput, "it is cut short"; "save or fetch the image again")
+fn malformed(what: &str) -> Error {
+    failure!(InvalidInput, "its {what} is malformed"; "build or fetch the archive again")
 }
 
-fn has_valid_checksum(header: &Header) -> bool {
-    let mut copy = header.clone();
-    copy.set_cksum();
-    header.cksum().is_ok_and(|stated| Some(stated) == copy.cksum().ok())
+/// The record `key`, or else the header's `field`.
+fn number<T: TryFrom<i64>>(
+    (header, field): (&Header, Range<usize>),
+    (extensions, key): (&Extensions, &str),
+) -> Result<T> {
+    let found = extensions.get(key).map_or_else(|| header.number(field), decimal);
+    found.and_then(|number| number.try_into().ok()).ok_or_else(|| malformed(key))
 }
 
 impl<R: Read> Reader<R> {
@@ -132,53 +81,60 @@ impl<R: Read> Reader<R> {
         Ok(())
     }
 
-    /// Reads the padding after the last entry, so that digests and checksums cover all the input.
-    pub fn finish(&mut self) -> Result<()> {
-        let mut rest = self.input.by_ref().take(limits::TRAILING_BYTES + 1);
-        let length = io::copy(&mut rest, &mut io::sink()).map_err(explain)?;
-        ensure!(length <= limits::TRAILING_BYTES, InvalidInput,
-            "more than 16 MiB follow the end of the archive"; "save the image again");
-        Ok(())
+    /// Without a digest, only the marker shows that no entry is missing.
+    pub fn require_end_marker(&self) -> Result<()> {
+        if self.has_end_marker { Ok(()) } else { Err(cut_short()) }
+    }
+
+    /// Reads what follows the last entry, so that digests and checksums cover all the input.
+    /// Returns whether that is all zeros.
+    pub fn finish(&mut self) -> Result<bool> {
+        let mut rest = Vec::new();
+        let mut input = self.input.by_ref().take(limits::TRAILING_BYTES + 1);
+        input.read_to_end(&mut rest).map_err(explain)?;
+        let is_zeros = |bytes: &[u8]| bytes.iter().all(|&byte| byte == 0);
+        ensure!(is_zeros(&rest[..rest.len().min(BLOCK as usize)]), InvalidInput,
+            "it is damaged: the tar header before byte {} is all zeros", self.position;
+            "save or fetch it again");
+        ensure!(rest.len() as u64 <= limits::TRAILING_BYTES, InvalidInput,
+            "more than 16 MiB follow the end of the archive"; "save it again");
+        Ok(is_zeros(&rest))
     }
 
     pub fn next_entry(&mut self) -> Result<Option<Entry>> {
         let (mut extensions, start) = (Extensions::default(), self.next_header);
         loop {
             let Some(header) = self.header()? else {
-                return if extensions.0.is_empty() { Ok(None) } else { Err(cut_short()) };
+                return if extensions.is_empty() { Ok(None) } else { Err(cut_short()) };
             };
-            let kind = header.entry_type();
-            if !b"xgLKV".contains(&kind.as_byte()) {
+            if !b"xXgLKV".contains(&header.flag()) {
                 let path = extensions.get("GNU.sparse.name").or(extensions.get("path"));
-                let path = path.map_or_else(|| header.path_bytes().into_owned(), <[u8]>::to_vec);
-                let shown = String::from_utf8_lossy(&path[..path.len().min(200)]).into_owned();
-                let entry = self.entry(path, &header, extensions, start);
-                return entry.with_context(|| format!("at the entry {shown:?}")).map(Some);
+                let path = path.map_or_else(|| header.path(), <[u8]>::to_vec);
+                let entry = self.entry(&path, &header, &extensions, start);
+                return entry.with_context(|| at_entry(&path)).map(Some);
             }
-            let size = header.entry_size()?;
+            let size = number((&header, header::SIZE), (&Extensions::default(), "size"))?;
             self.expect_header_bytes(start, size)?;
             self.expect_data(size)?;
             let mut data = vec![0; size as usize];
             self.read_data(&mut data)?;
-            match kind {
-                EntryType::XHeader => {
-                    extensions.add_pax(&data).context("it has a malformed PAX header")?;
+            match header.flag() {
+                b'x' | b'X' => {
+                    extensions.add_records(&data).ok_or_else(|| malformed("PAX header"))?
                 }
-                EntryType::GNULongName => extensions.add_name("path", data),
-                EntryType::GNULongLink => extensions.add_name("linkpath", data),
+                b'L' => extensions.add_name("path", &data),
+                b'K' => extensions.add_name("linkpath", &data),
                 _ => {}
             }
         }
     }
 
     fn header(&mut self) -> Result<Option<Header>> {
-        let unread = self.next_header - self.position;
-        let padding = unread % BLOCK;
-        (self.skip)(&mut self.input, unread - padding).map_err(explain)?;
-        let mut bytes = Vec::with_capacity(2 * BLOCK as usize);
+        let (at, mut bytes) = (self.next_header, Vec::with_capacity(2 * BLOCK as usize));
+        let padding = at.next_multiple_of(BLOCK) - at;
+        (self.skip)(&mut self.input, at - self.position).map_err(explain)?;
         self.input.by_ref().take(padding + BLOCK).read_to_end(&mut bytes).map_err(explain)?;
-        let at = self.next_header;
-        self.position = at + BLOCK;
+        self.position = at + padding + BLOCK;
         self.next_header = self.position;
         let block = bytes.get(padding as usize..).unwrap_or_default();
         // Some builders end a layer right after its last entry's data.
@@ -186,86 +142,84 @@ impl<R: Read> Reader<R> {
             self.has_end_marker = block.len() == BLOCK as usize;
             return Ok(None);
         }
-        let header = (block.len() == BLOCK as usize).then(|| Header::from_byte_slice(block));
-        match header {
-            Some(header) if has_valid_checksum(header) => Ok(Some(header.clone())),
-            _ if at == 0 => bail!(InvalidInput, "it is not a tar archive"),
+        match block.first_chunk() {
+            Some(block) if is_header(block) => Ok(Some(Header(*block))),
+            _ if at == 0 => bail!(InvalidInput, "it is not a tar archive";
+                "a layer is a directory, a squashfs, a SIF, or a tar with gzip, zstd, xz, bzip2 or no compression"),
             Some(_) => bail!(InvalidInput,
-                "it is damaged: the tar header at byte {at} has a wrong checksum";
-                "save or fetch the image again"),
+                "it is damaged: the tar header at byte {} has a wrong checksum", at + padding;
+                "save or fetch it again"),
             None => Err(cut_short()),
         }
     }
 
     fn expect_header_bytes(&self, start: u64, more: u64) -> Result<()> {
-        let total = (self.position - start).saturating_add(more);
+        let total = (self.position - start.next_multiple_of(BLOCK)).saturating_add(more);
         ensure!(total <= limits::HEADER_BYTES, InvalidInput,
             "an entry's headers pass the limit of 1 MiB"; "give the entry fewer xattrs");
         Ok(())
     }
 
     fn expect_data(&mut self, size: u64) -> Result<()> {
-        let end = self.position.saturating_add(size);
-        ensure!(end <= limits::ARCHIVE_BYTES, InvalidInput,
+        self.next_header = self.position.saturating_add(size);
+        ensure!(self.next_header <= limits::ARCHIVE_BYTES, InvalidInput,
             "the archive passes the limit of 64 GiB"; "split it into layers");
-        self.next_header = end.next_multiple_of(BLOCK);
         Ok(())
     }
 
     fn entry(
         &mut self,
-        path: Vec<u8>,
+        path: &[u8],
         header: &Header,
-        pax: Extensions,
+        pax: &Extensions,
         start: u64,
     ) -> Result<Entry> {
-        use EntryType::*;
-        let old = header.as_old();
-        let kind = match header.entry_type() {
-            Regular if path.ends_with(b"/") => Directory,
-            Regular | Continuous | GNUSparse => Regular,
-            kind @ (Directory | Link | Symlink | Char | Block | Fifo) => kind,
-            other => bail!(InvalidInput, "its type, {:?}, is unknown", char::from(other.as_byte())),
+        // Only these have data, whatever the size of the others says.
+        let has_data = b"\x0007SD".contains(&header.flag());
+        let stored = if has_data { number((header, header::SIZE), (pax, "size"))? } else { 0 };
+        let kind = match header.flag() {
+            0 | b'0' if path.ends_with(b"/") && stored == 0 => Type::New(FileType::Directory),
+            0 | b'0' | b'7' | b'S' => Type::New(FileType::RegularFile),
+            b'1' => Type::HardLink,
+            b'2' => Type::New(FileType::Symlink),
+            b'3' => Type::New(FileType::CharacterDevice),
+            b'4' => Type::New(FileType::BlockDevice),
+            b'5' | b'D' => Type::New(FileType::Directory),
+            b'6' => Type::New(FileType::Fifo),
+            other => bail!(InvalidInput, "its type, {:?}, is unknown", char::from(other);
+                "pack it again with `tar --format=posix`"),
         };
-        let id = |key, field, parsed| {
-            let id = u32::try_from(pax.number(key, field, parsed)?).ok();
-            id.filter(|&id| id != u32::MAX).with_context(|| format!("its {key} is out of range"))
+        let id = |field, key| match number((header, field), (pax, key))? {
+            u32::MAX => Err(malformed(key)),
+            id => Ok(id),
         };
         let mtime = match pax.get("mtime") {
-            Some(text) => pax_time(text).context("its mtime is not a number")?,
+            Some(text) => pax::time(text).ok_or_else(|| malformed("mtime"))?,
             None => {
-                let tv_sec = pax.number("mtime", &old.mtime, header.mtime())?.cast_signed();
-                Timespec { tv_sec, tv_nsec: 0 }
+                Timespec { tv_sec: number((header, header::MTIME), (pax, "mtime"))?, tv_nsec: 0 }
             }
         };
-        let device = match kind {
-            Char | Block => {
-                (header.device_major()?.unwrap_or(0), header.device_minor()?.unwrap_or(0))
-            }
-            _ => (0, 0),
-        };
-        let stored = match kind {
-            Regular => pax.number("size", &old.size, header.entry_size())?,
+        let rdev = match header.flag() {
+            b'3' | b'4' => makedev(
+                number((header, header::MAJOR), (pax, "SCHILY.devmajor"))?,
+                number((header, header::MINOR), (pax, "SCHILY.devminor"))?,
+            ),
             _ => 0,
         };
-        let (size, extents) = self.layout(header, &pax, stored, start)?;
-        let link = pax.get("linkpath").map(<[u8]>::to_vec);
-        let link = link.or_else(|| header.link_name_bytes().map(Into::into)).unwrap_or_default();
+        let (size, extents) = self.layout(header, pax, stored, start)?;
+        let link = pax.get("linkpath").unwrap_or(header.link()).to_vec();
         ensure!(path.len().max(link.len()) <= limits::PATH_BYTES, InvalidInput,
-            "a name passes the limit of 4,095 bytes"; "shorten it in the image");
-        let xattr = |(key, value): &(Vec<u8>, Vec<u8>)| {
-            Some((key.strip_prefix(b"SCHILY.xattr.")?.to_vec(), value.clone()))
-        };
+            "a name passes the limit of 4,095 bytes"; "shorten it in the archive");
         Ok(Entry {
-            path,
+            path: path.into(),
             kind,
             link,
-            perm: pax.number("mode", &old.mode, header.mode().map(u64::from))? as u32 & 0o7777,
-            uid: id("uid", &old.uid, header.uid())?,
-            gid: id("gid", &old.gid, header.gid())?,
+            perm: header.number(header::MODE).ok_or_else(|| malformed("mode"))? as u32 & 0o7777,
+            uid: id(header::UID, "uid")?,
+            gid: id(header::GID, "gid")?,
             mtime,
-            device,
-            xattrs: pax.0.iter().filter_map(xattr).collect(),
+            rdev,
+            xattrs: pax.under("SCHILY.xattr.").map(|it| (it.0.into(), it.1.into())).collect(),
             size,
             extents,
         })
@@ -279,55 +233,52 @@ impl<R: Read> Reader<R> {
         stored: u64,
         start: u64,
     ) -> Result<(u64, Vec<(u64, u64)>)> {
-        let malformed = || failure!(InvalidInput, "the map of its holes is malformed");
-        let (size, extents, data) = if header.entry_type() == EntryType::GNUSparse {
-            let gnu = header.as_gnu().ok_or_else(malformed)?;
-            let extents = self.gnu_extents(gnu, start)?;
-            self.expect_data(stored)?;
-            (gnu.real_size()?, extents, stored)
-        } else if pax.get("GNU.sparse.major") == Some(b"1") {
-            self.expect_data(stored)?;
-            let end = self.position + stored;
-            let size = pax.get("GNU.sparse.realsize").and_then(number).ok_or_else(malformed)?;
-            let extents = self.pax_extents(start, end)?.ok_or_else(malformed)?;
-            (size, extents, end - self.position)
-        } else {
-            let is_sparse = pax.0.iter().any(|(key, _)| key.starts_with(b"GNU.sparse."));
-            ensure!(!is_sparse, InvalidInput, "its holes are in a format from before 2006";
-                "pack it without --sparse");
-            self.expect_data(stored)?;
-            return Ok((stored, vec![(0, stored)]));
+        let pax_size = pax.get("GNU.sparse.realsize").or(pax.get("GNU.sparse.size"));
+        let gnu_map = (header.flag() == b'S').then(|| self.gnu_map(header, start)).transpose()?;
+        self.expect_data(stored)?;
+        let (size, map) = match (gnu_map, pax_size) {
+            (Some(map), _) => (header.number(SPARSE_SIZE), map),
+            (None, Some(size)) if pax.get("GNU.sparse.major") == Some(b"1") => {
+                (decimal(size), self.leading_map(start)?)
+            }
+            (None, Some(size)) => (decimal(size), map_in_records(pax)),
+            (None, None) => return Ok((stored, vec![(0, stored)])),
         };
-        let total = extents.iter().try_fold(0_u64, |total, &(offset, length)| {
-            offset.checked_add(length).filter(|&end| end <= size).and(total.checked_add(length))
-        });
-        if total == Some(data) { Ok((size, extents)) } else { Err(malformed()) }
+        let check = |(size, map): (i64, Vec<u64>)| {
+            let (size, (pairs, [])) = (u64::try_from(size).ok()?, map.as_chunks()) else {
+                return None;
+            };
+            let (mut end, mut total) = (0, 0);
+            for &[offset, length] in pairs {
+                end = offset.checked_add(length).filter(|&it| offset >= end && it <= size)?;
+                total += length;
+            }
+            let extents = pairs.iter().map(|&[offset, length]| (offset, length)).collect();
+            (total == self.next_header - self.position).then_some((size, extents))
+        };
+        size.zip(map).and_then(check).ok_or_else(|| malformed("map of holes"))
     }
 
-    fn gnu_extents(&mut self, header: &tar::GnuHeader, start: u64) -> Result<Vec<(u64, u64)>> {
-        let mut extents = Vec::new();
-        let mut add = |pieces: &[GnuSparseHeader]| {
-            for piece in pieces.iter().filter(|piece| !piece.is_empty()) {
-                extents.push((piece.offset()?, piece.length()?));
+    /// The map starts in the header, and may go on in blocks of its own. A flag ends each part.
+    fn gnu_map(&mut self, header: &Header, start: u64) -> Result<Option<Vec<u64>>> {
+        let (mut numbers, mut part) = (Vec::new(), header.0[SPARSE_MAP].to_vec());
+        loop {
+            let pieces = part.as_chunks::<24>().0.iter().take_while(|piece| piece[0] != 0);
+            numbers.extend(pieces.flat_map(|piece| piece.chunks(12)).map(header::number));
+            if part.last() == Some(&0) {
+                return Ok(numbers.into_iter().map(|it| it?.try_into().ok()).collect());
             }
-            io::Result::Ok(())
-        };
-        add(&header.sparse)?;
-        let mut has_more = header.is_extended();
-        while has_more {
             self.expect_header_bytes(start, BLOCK)?;
-            let mut more = GnuExtSparseHeader::new();
-            self.read_data(more.as_mut_bytes())?;
-            add(more.sparse())?;
-            has_more = more.is_extended();
+            let mut block = [0; BLOCK as usize];
+            self.read_data(&mut block)?;
+            part = block[MORE_SPARSE_MAP].to_vec();
         }
-        Ok(extents)
     }
 
     /// The map precedes the data, as lines: a count, then each offset and length.
-    fn pax_extents(&mut self, start: u64, end: u64) -> Result<Option<Vec<(u64, u64)>>> {
+    fn leading_map(&mut self, start: u64) -> Result<Option<Vec<u64>>> {
         let (mut numbers, mut line) = (Vec::<u64>::new(), Vec::new());
-        while self.position + BLOCK <= end {
+        while self.position + BLOCK <= self.next_header {
             self.expect_header_bytes(start, BLOCK)?;
             let mut block = [0; BLOCK as usize];
             self.read_data(&mut block)?;
@@ -336,13 +287,25 @@ impl<R: Read> Reader<R> {
                     line.push(byte);
                     continue;
                 }
-                let Some(value) = number(&std::mem::take(&mut line)) else { return Ok(None) };
+                let Some(value) = decimal(&std::mem::take(&mut line)) else { return Ok(None) };
                 numbers.push(value);
                 if numbers[0].checked_mul(2) == Some(numbers.len() as u64 - 1) {
-                    return Ok(Some(numbers[1..].chunks(2).map(|it| (it[0], it[1])).collect()));
+                    return Ok(Some(numbers.split_off(1)));
                 }
             }
         }
         Ok(None)
     }
+}
+
+/// GNU's formats 0.0 and 0.1 have the map in the PAX header, as many records or as one.
+fn map_in_records(pax: &Extensions) -> Option<Vec<u64>> {
+    let is_of_map = |(key, _): &(&[u8], _)| matches!(*key, b"offset" | b"numbytes" | b"map");
+    let values = pax.under("GNU.sparse.").filter(is_of_map).filter(|(_, value)| !value.is_empty());
+    values.flat_map(|(_, value)| value.split(|&byte| byte == b',')).map(decimal).collect()
+}
+
+/// The start of a message about one entry.
+pub fn at_entry(path: &[u8]) -> String {
+    format!("at the entry {:?}", String::from_utf8_lossy(&path[..path.len().min(200)]))
 }

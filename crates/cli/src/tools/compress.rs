@@ -5,10 +5,6 @@ use std::path::Path;
 
 use flate2::write::GzEncoder;
 use host::Result;
-use ruzstd::encoding::{CompressionLevel, compress_to_vec};
-
-/// The encoder takes its input whole, so it gets this much at a time, as one frame each.
-const ZSTD_FRAME: usize = 4 << 20;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Compression {
@@ -41,9 +37,10 @@ impl Compression {
                 encoder.0.finish()?;
             }
             Self::Zstd => {
-                let mut encoder = Zstd { out: &mut *out, frame: Vec::new() };
+                let mut encoder = Unflushed(zstd::Encoder::new(&mut *out, 0)?);
+                encoder.0.include_checksum(true)?;
                 produce(&mut encoder)?;
-                encoder.end_frame()?;
+                encoder.0.finish()?;
             }
         }
         Ok(out.flush()?)
@@ -56,34 +53,6 @@ struct Unflushed<W>(W);
 impl<W: Write> Write for Unflushed<W> {
     fn write(&mut self, data: &[u8]) -> io::Result<usize> {
         self.0.write(data)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-struct Zstd<'a> {
-    out: &'a mut dyn Write,
-    frame: Vec<u8>,
-}
-
-impl Zstd<'_> {
-    fn end_frame(&mut self) -> io::Result<()> {
-        self.out.write_all(&compress_to_vec(&self.frame[..], CompressionLevel::Fastest))?;
-        self.frame.clear();
-        Ok(())
-    }
-}
-
-impl Write for Zstd<'_> {
-    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
-        if self.frame.len() == ZSTD_FRAME {
-            self.end_frame()?;
-        }
-        let taken = data.len().min(ZSTD_FRAME - self.frame.len());
-        self.frame.extend(&data[..taken]);
-        Ok(taken)
     }
 
     fn flush(&mut self) -> io::Result<()> {

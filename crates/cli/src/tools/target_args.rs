@@ -22,8 +22,8 @@ pub struct TargetArgs {
     /// A live mount or its container, or the directory of `tricklefs run --keep`
     #[arg(required_unless_present_any = ["lower", "upper", "options"])]
     target: Option<PathBuf>,
-    /// A lower layer; repeat it, topmost first
-    #[arg(long, value_name = "DIR", help_heading = LAYERS)]
+    /// A lower layer: a directory, a squashfs, a SIF or a tar; repeat it, topmost first
+    #[arg(long, value_name = "LAYER", help_heading = LAYERS)]
     lower: Vec<PathBuf>,
     /// The image that it was mounted with, below any --lower
     #[arg(long, value_name = "IMAGE", help_heading = LAYERS)]
@@ -67,6 +67,8 @@ impl TargetArgs {
     }
 
     pub fn open(&self, intent: Intent) -> Result<Target> {
+        // Each layer of an image takes three.
+        host::process::raise_descriptor_limit();
         let Some(path) = &self.target else {
             let (options, image) = self.named_layers(intent)?;
             return Target::unmounted(options, image, None, None);
@@ -116,9 +118,7 @@ impl TargetArgs {
         let keep = Keep::open(dir)?;
         let kept = keep.options()?.unwrap_or_default();
         let image = keep.image()?.as_ref().map(images::reload).transpose()?;
-        if image.is_some() {
-            images::hold_for(&images::cache()?, &keep)?;
-        }
+        images::cache_of(image.as_ref())?.iter().try_for_each(|it| images::hold_for(it, &keep))?;
         ensure!(image.is_some() || !kept.lowers.is_empty(), InvalidInput,
             "{} names no layers: its file `image` is missing, and `options` has no lowerdir=",
             dir.display(); "name them with --lower and --upper");

@@ -152,6 +152,7 @@ impl Server {
             join(watchdog);
             finishing.transport.held.end();
             finishing.page_cache.finish();
+            finishing.transport.decoders.pool.finish();
             finishing.transport.pool.finish();
             finishing.passthrough.release_all();
             signal.get_or_init(|| ());

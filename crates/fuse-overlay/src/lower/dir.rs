@@ -105,7 +105,7 @@ impl LowerDir {
 
     /// The disk that the layer is on.
     pub fn statvfs(&self) -> Result<StatVfs> {
-        self.shared.root.whole_file().ok_or(Errno::OPNOTSUPP)?.statvfs()
+        self.shared.root.statvfs()
     }
 
     /// Fails as adding an entry would for lack of rights.

@@ -164,7 +164,8 @@ impl LowerFile {
     }
 
     pub fn is_slow_to_copy(&self) -> bool {
-        self.size > QUICK_COPY
+        let is_compressed = self.dir().layer().archive.is_some_and(|it| it.is_compressed);
+        self.size > if is_compressed { 0 } else { QUICK_COPY }
     }
 
     /// Whether the file, with attributes `now`, is the version that the mount has shown.

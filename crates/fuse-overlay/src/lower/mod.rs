@@ -58,6 +58,7 @@ pub struct Lowers {
     /// Topmost first.
     roots: Vec<Arc<LowerDir>>,
     data_roots: Vec<Arc<LowerDir>>,
+    has_compressed_layer: bool,
     caches: Arc<Caches>,
 }
 
@@ -68,13 +69,15 @@ impl Lowers {
         data_only: usize,
         caches: &Arc<Caches>,
     ) -> Arc<Self> {
+        let has_compressed_layer =
+            layers.iter().any(|it| it.0.archive.is_some_and(|it| it.is_compressed));
         let root = |(depth, (layer, root))| LowerDir::root(layer, root, depth, caches.clone());
         let mut roots: Vec<_> = layers.into_iter().enumerate().map(root).collect();
         let data_roots = roots.split_off(roots.len() - data_only);
         if let Some(last) = roots.iter().position(|root| root.layer().hides_all_below) {
             roots.truncate(last + 1);
         }
-        Arc::new(Self { roots, data_roots, caches: caches.clone() })
+        Arc::new(Self { roots, data_roots, has_compressed_layer, caches: caches.clone() })
     }
 
     pub fn caches(&self) -> &Arc<Caches> {
@@ -89,6 +92,11 @@ impl Lowers {
     /// The merged root directory, with nothing cached about it.
     pub fn root(self: &Arc<Self>) -> Arc<Stack> {
         Stack::root(self.clone(), self.roots.clone())
+    }
+
+    /// Whether a read may have to decompress.
+    pub fn has_compressed_layer(&self) -> bool {
+        self.has_compressed_layer
     }
 
     /// The merged root of the layers under the one at `depth`.

@@ -66,6 +66,8 @@ impl OpenLower<'_> {
                 return Ok(index::origin(kind as u8, uuid, &handle));
             }
         }
-        Ok(index::origin(NUMBER, [0; 16], &number.to_le_bytes()))
+        // Another archive in the layer's place has other files under the same numbers.
+        let uuid = u128::from(root.archive().map_or(0, |archive| archive.id)).to_le_bytes();
+        Ok(index::origin(NUMBER, uuid, &number.to_le_bytes()))
     }
 }

@@ -38,6 +38,8 @@ pub struct Stack {
     pub(super) lowers: Arc<Lowers>,
     /// Topmost first.
     pub(super) dirs: Box<[Arc<LowerDir>]>,
+    /// Which of those has the attributes: the first that is not implied, if there is one.
+    shown: u16,
     /// What a redirect to this directory says. `None` if that would be too long.
     path: Option<Box<[u8]>>,
     key: PathKey,
@@ -48,22 +50,25 @@ pub struct Stack {
 
 impl Stack {
     pub(super) fn root(lowers: Arc<Lowers>, dirs: Vec<Arc<LowerDir>>) -> Arc<Self> {
-        Self::new(lowers, dirs, Some(Box::default()), PathKey::ROOT, 4096)
+        let is_shown = |dir: &Arc<LowerDir>| !dir.layer_root().is_implied();
+        let shown = dirs.iter().position(is_shown).unwrap_or(0);
+        Self::new(lowers, (dirs, shown), Some(Box::default()), PathKey::ROOT, 4096)
     }
 
     fn new(
         lowers: Arc<Lowers>,
-        dirs: Vec<Arc<LowerDir>>,
+        (dirs, shown): (Vec<Arc<LowerDir>>, usize),
         path: Option<Box<[u8]>>,
         key: PathKey,
         size: u64,
     ) -> Arc<Self> {
-        let (dirs, wasted_probes) = (dirs.into(), 0.into());
-        Arc::new(Self { lowers, dirs, path, key, size, wasted_probes })
+        let (dirs, shown, wasted_probes) = (dirs.into(), shown as u16, 0.into());
+        Arc::new(Self { lowers, dirs, shown, path, key, size, wasted_probes })
     }
 
+    /// The directory whose attributes the merged one has.
     pub fn top(&self) -> &Arc<LowerDir> {
-        &self.dirs[0]
+        &self.dirs[usize::from(self.shown)]
     }
 
     pub fn dirs(&self) -> &[Arc<LowerDir>] {
@@ -190,20 +195,25 @@ impl Stack {
         name: &Name,
         effort: &mut Effort,
     ) -> Result<Option<LowerEntry>> {
-        let Some((position, mut stat)) = self.search_from_top(name, effort)? else {
+        let Some((position, stat)) = self.search_from_top(name, effort)? else {
             return Ok(None);
         };
         if !stat.is_dir() {
             let file = LowerFile::new(self.clone(), position, name.clone(), &stat);
             return Ok(Some(LowerEntry { lower: Lower::File(file), stat }));
         }
-        let dirs = self.merge((position, stat), name.clone(), effort)?;
+        let (dirs, size) = (self.merge((position, stat), name.clone(), effort)?, stat.size);
+        let shown = first_described(&dirs)?;
+        let mut stat = match shown {
+            0 => stat,
+            _ => dirs[shown].layer().stat(dirs[shown].inode()?.place())?,
+        };
         if dirs.len() > 1 {
             stat.nlink = 1;
         }
         let path = self.path.as_ref().map(|path| [path, &b"/"[..], name.as_bytes()].concat());
         let path = path.filter(|path| path.len() <= REDIRECT_MAX).map(Into::into);
-        let stack = Self::new(self.lowers.clone(), dirs, path, self.key.child(name), stat.size);
+        let stack = Self::new(self.lowers.clone(), (dirs, shown), path, self.key.child(name), size);
         Ok(Some(LowerEntry { lower: Lower::Dir(stack), stat }))
     }
 
@@ -241,6 +251,16 @@ impl Stack {
             }
         }
     }
+}
+
+/// The position of the first directory that is not implied. Implied ones all have the same attributes.
+fn first_described(dirs: &[Arc<LowerDir>]) -> Result<usize> {
+    for (position, dir) in dirs.iter().enumerate().take_while(|_| dirs.len() > 1) {
+        if dir.layer().archive.is_none() || !dir.inode()?.is_implied() {
+            return Ok(position);
+        }
+    }
+    Ok(0)
 }
 
 impl Drop for Stack {

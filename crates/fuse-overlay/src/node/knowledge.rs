@@ -41,7 +41,7 @@ pub struct Moment {
 }
 
 fn facts_in(word: u64, epoch: Epoch) -> Facts {
-    Facts::from_bits_retain(if word >> 32 == epoch.get().into() { word as u8 } else { 0 })
+    Facts::from_bits_retain(if word >> 32 == u64::from(epoch.get()) { word as u8 } else { 0 })
 }
 
 impl Knowledge {

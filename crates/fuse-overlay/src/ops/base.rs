@@ -91,7 +91,9 @@ impl Overlay {
         let (trust, content) = match lower {
             Lower::Dir(stack) => (sightings.judge_dir(stack.top(), stat)?, None),
             Lower::File(file) => {
-                let may_be_linked = stat.nlink > 1 || sightings.is_recent(stat);
+                // Nobody can link a file in an archive, and so move its ctime.
+                let may_be_linked = lower.layer().archive.is_none()
+                    && (stat.nlink > 1 || sightings.is_recent(stat));
                 let hash = || match data {
                     _ if !stat.is_file() || stat.size > LARGEST_HASHED => Ok(None),
                     AtHand::Hashed(hash) => Ok(Some(hash)),

@@ -148,10 +148,11 @@ impl Options {
         Self::default()
     }
 
-    /// Adds a read-only layer below those added before.
+    /// Adds a read-only layer below those added before: a directory, a squashfs, a SIF or a tar.
+    /// A compressed tar is served from the user's cache.
     #[must_use]
-    pub fn lower(mut self, directory: impl Into<PathBuf>) -> Self {
-        self.lowers.push(directory.into());
+    pub fn lower(mut self, layer: impl Into<PathBuf>) -> Self {
+        self.lowers.push(layer.into());
         self
     }
 

@@ -82,7 +82,7 @@ impl Options {
 
 const LAYERS: &[OptionSpec] = &[
     option("lowerdir=DIR[:DIR]...")
-        .summary("Read-only layers, topmost first; :: precedes a data-only layer")
+        .summary("Read-only directories or archives, topmost first; :: precedes a data-only layer")
         .action(Value(|options, value| {
             (options.lowers, options.data_lowers) = values::layers(value)?;
             Ok(())

@@ -19,7 +19,8 @@ impl Overlay {
 
     /// The caller knows that the apply is no longer running.
     pub fn mend_after_apply(&self, journal: &Journal) -> Result<()> {
-        let (upper, top) = (self.tree.writable()?, &self.top_lower);
+        // The apply was to another lower, which a later mount may have again.
+        let (upper, Some(top)) = (self.tree.writable()?, &self.top_lower) else { return Ok(()) };
         let (ours, real) = (Cursor::new(&upper.layer), Cursor::new(top));
         let inode_at = |path| Ok(real.stat(path)?.as_ref().map(inode_key));
         for entry in &journal.entries()? {

@@ -23,7 +23,7 @@ use crate::durability::Durability;
 use crate::options::Options;
 use crate::quota::Quota;
 use crate::saved::SINGLE;
-use crate::saved::schema::UpperLock;
+use crate::saved::schema::{Archive, UpperLock};
 use crate::sys::{Errno, Handle, OrLog, Result};
 use crate::tree::{Reloaded, Stale, Tree};
 use crate::upper::Baseline;
@@ -37,8 +37,8 @@ pub struct Overlay {
     pub quota: Quota,
     pub copy_ups: AtomicU64,
     warnings: Vec<String>,
-    /// The topmost lower layer, for `apply` to write to.
-    pub top_lower: DirLayer,
+    /// The topmost lower layer, for `apply` to write to. `None` if that is an archive.
+    pub top_lower: Option<DirLayer>,
     /// What the options name as lower layers. A restart needs all, though one may hide the rest.
     lower_roots: Vec<Arc<Handle>>,
 }
@@ -94,6 +94,8 @@ impl Overlay {
     /// Leaves only the upper's filesystem in use. Nothing may read the merged tree afterwards.
     pub fn close_lowers(&self) {
         let Tree { layers, caches, .. } = &*self.tree;
+        let saved = &self.tree.table.saved;
+        saved.all::<Archive>().into_iter().for_each(|(place, _)| saved.remove::<Archive>(place));
         for root in &self.lower_roots {
             root.disconnect().or_log("close a lower layer");
         }

@@ -1,4 +1,4 @@
-//! Opening and checking the layers. It takes the same time however large they are.
+//! Opening and checking the layers. It takes the same time however large they are, a tar aside.
 
 use std::ffi::OsStr;
 use std::path::Path;
@@ -9,7 +9,7 @@ use host::{Error, Result, bail};
 use layer::format::Override;
 use layer::format::names::Namespace;
 use layer::{
-    Covered, DirLayer, Exclusions, Inode, OverrideTrust, Reading, Role, StandIn,
+    Covered, DirLayer, Exclusions, MappedIds, OverrideTrust, Reading, Role, StandIn,
     has_temporary_modes,
 };
 use writeback::Writeback;
@@ -248,15 +248,6 @@ impl Overlay {
         let lower_stats: Vec<_> = lowers.iter().map(|root| root.stat).collect();
         let numbering = Numbering::new(upper_stat.as_ref(), &lower_stats, options.ino32, saved);
         let [lower_stand_in, upper_stand_in] = stand_ins(options, overflow);
-        let mut layers = Vec::new();
-        for root in &lowers {
-            let inode: Arc<dyn Inode> = root.handle.clone();
-            #[cfg(test)]
-            let inode = options.overrides.lower_kind.map_or(inode, |load| load(&root.handle));
-            let layer = root.layer(&*inode, Role::Lower, &reading)?.standing_in(lower_stand_in);
-            layers.push((Arc::new(layer), inode));
-        }
-        let top_lower = DirLayer { layer: layers[0].0.clone(), root: lowers[0].handle.clone() };
         let open_upper = |root: Root| {
             let role = if workdir.is_some() { Role::Upper } else { Role::FrozenUpper };
             let layer = root.layer(&*root.handle, role, &reading)?.standing_in(upper_stand_in);
@@ -272,6 +263,22 @@ impl Overlay {
             }
             choose_override(layer, options)?;
         }
+        // An upper that records owners can keep any that an archive has.
+        let records_owners = options.xattr_permissions.is_some()
+            || upper_layer.as_ref().is_some_and(|it| it.owner_override.is_some());
+        let has_archives = lowers.iter().any(|root| root.archive.is_some());
+        let mapped_ids = (has_archives && !records_owners).then(|| MappedIds::current(overflow));
+        let mut layers = Vec::new();
+        for root in &lowers {
+            let inode = root.inode();
+            #[cfg(test)]
+            let inode = options.overrides.lower_kind.map_or(inode, |load| load(&root.handle));
+            let mut layer = root.layer(&*inode, Role::Lower, &reading)?.standing_in(lower_stand_in);
+            layer.mapped_ids = layer.archive.and(mapped_ids.clone().flatten());
+            layers.push((Arc::new(layer), inode));
+        }
+        let top_lower = DirLayer { layer: layers[0].0.clone(), root: lowers[0].handle.clone() };
+        let top_lower = lowers[0].archive.is_none().then_some(top_lower);
         let baseline = Baseline::new(lower_stats[0]);
         if options.metacopy && abilities.is_some_and(|can| can.markers.is_none()) {
             warnings.push("ignoring metacopy=on: the upper filesystem has no xattrs".into());
@@ -298,7 +305,7 @@ impl Overlay {
             no_cachestat: !options.allows(Feature::Cachestat),
         });
         let caches = Arc::new(Caches::new(descriptors, saved));
-        let lower_roots = lowers.into_iter().map(|root| root.handle).collect();
+        let lower_roots = lowers.iter().flat_map(Root::descriptors).cloned().collect();
         let work = work.map(|root| root.handle);
         let lowers = Lowers::new(layers, options.data_lowers.len(), &caches);
         let layers = LayerSet { lowers, top, index, reading };

@@ -7,7 +7,8 @@ use std::mem::ManuallyDrop;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use host::{Error, Result};
+use archive::Archive;
+use host::{Context, Error, Result};
 use layer::Covered;
 use layer::format::names::Namespace;
 
@@ -27,8 +28,7 @@ pub fn restore(
     device: Option<u64>,
 ) -> Result<Arc<Overlay>> {
     let failed = |errno| Error::io("cannot restore the layers", errno);
-    let budget = Roots::descriptor_budget(options)?;
-    let roots = restore_roots(options, saved, descriptors, budget).map_err(failed)?;
+    let roots = restore_roots(options, saved, descriptors).context("cannot restore the layers")?;
     roots.save(saved);
     let (workdir, known) =
         restore_known(saved, descriptors, roots.work.as_ref()).map_err(failed)?;
@@ -53,21 +53,32 @@ fn restore_roots(
     options: &Options,
     saved: &Saved,
     descriptors: &mut SavedDescriptors,
-    budget: usize,
-) -> sys::Result<Roots> {
+) -> Result<Roots> {
     let fds: schema::Roots = saved.get(SINGLE).ok_or(Errno::PROTO)?;
     let mut root =
         |role, (path, fd): (&PathBuf, Fd)| Root::new(role, path, descriptors.handle(fd)?, options);
     let lowers = options.lowers.iter().chain(&options.data_lowers).zip(fds.lowers);
-    let mut lowers = lowers.map(|it| root("lower", it)).collect::<sys::Result<Vec<_>>>()?;
+    let opened = lowers.map(|it| root("lower", it)).collect::<sys::Result<Vec<_>>>()?;
     let upper = options.upper.as_ref().zip(fds.upper).map(|it| root("upper", it)).transpose()?;
     let work = options.work.as_ref().zip(fds.work).map(|it| root("work", it)).transpose()?;
-    // A drain has let go of the lower layers. It reads only the upper, so any directory will do.
-    for closed in lowers.iter_mut().filter(|lower| !lower.stat.is_dir()) {
-        let other = work.as_ref().ok_or(Errno::BADF)?.handle.open_dir(".".as_ref())?;
-        *closed = Root::new("lower", &closed.path, other, options)?;
+    let (mut lowers, blocks) = (Vec::new(), Arc::default());
+    for (lower, place) in opened.into_iter().zip(0_u32..) {
+        lowers.push(match saved.get(place.into()) {
+            Some(schema::Archive { index, known }) => {
+                let index = index.map(|fd| descriptors.handle(fd)).transpose()?;
+                let archive = Archive::restore(&lower.handle, (index, known), &blocks, place)?;
+                lower.serving(archive)?
+            }
+            None if lower.stat.is_dir() => lower,
+            // A drain has let go of the lower layers. It reads only the upper, so any directory will do.
+            None => {
+                let other = work.as_ref().ok_or(Errno::BADF)?.handle.open_dir(".".as_ref())?;
+                Root::new("lower", &lower.path, other, options)?
+            }
+        });
     }
-    Ok(Roots { lowers, upper, work, descriptors: budget })
+    let descriptors = Roots::descriptor_budget(options, &lowers)?;
+    Ok(Roots { lowers, upper, work, descriptors })
 }
 
 fn restore_known(

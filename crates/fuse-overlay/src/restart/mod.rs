@@ -50,7 +50,8 @@ pub enum Target<'a> {
 /// Grows the descriptor table to the size that the mount needs. That is slow once it is shared.
 pub fn reserve_descriptors(options: &Options) {
     let layers = (options.lowers.len() + options.data_lowers.len()) as u64;
-    let size = layers + crate::fds::RESERVE + crate::fds::MOST;
+    // A tar has an index too.
+    let size = 2 * layers + crate::fds::RESERVE + crate::fds::MOST;
     sys::process::grow_descriptor_table(std::io::stderr(), size);
 }
 

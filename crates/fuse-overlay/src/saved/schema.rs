@@ -15,7 +15,7 @@ use crate::sys::{FileType, Name};
 
 /// Changes with any record, and with whatever else the kernel would notice: the features that INIT
 /// asks for, inode numbers, and the positions in listings. An upgrade needs the same on both sides.
-pub const FORMAT: u64 = 6;
+pub const FORMAT: u64 = 7;
 
 pub trait Record: Serialize + DeserializeOwned {
     /// Never 0, which marks free space.
@@ -37,6 +37,7 @@ kinds! {
     1 Roots 2 Layers 3 UpperLock 4 Session 5 Attachment 6 Connection 7 Tuning 8 ControlSocket
     9 LastWriteError 10 Refreshed 11 SavedNode 12 ExpectedForgets 13 NameChange 14 Request
     15 Opens 16 Narrowed 17 Unstored 18 WriteError 19 Sighting 20 Preserved 21 Backlog
+    22 Archive
 }
 
 /// The descriptor has to stay open for as long as a record names it.
@@ -51,7 +52,7 @@ impl Fd {
 
 // A mount has one of each of the next eleven.
 
-/// The directories that the options name.
+/// The directories and archives that the options name.
 #[derive(Serialize, Deserialize)]
 pub struct Roots {
     pub lowers: Vec<Fd>,
@@ -149,6 +150,13 @@ pub struct Backlog {
 pub struct Refreshed {
     pub mounted: i64,
     pub since: i64,
+}
+
+/// A lower layer that is an archive, by its place in [`Roots::lowers`]. A drain removes the record.
+#[derive(Serialize, Deserialize)]
+pub struct Archive {
+    pub index: Option<Fd>,
+    pub known: archive::Known,
 }
 
 /// By node id. The count of the node's lookups comes first, as a word that is changed in place.

@@ -82,6 +82,9 @@ fn sample() -> Saved {
         records.put(id, node);
         records.set_lookups(id, 7);
     }
+    let stamp = archive::Stamp { size: 4, mtime: 5, ctime: 6, standing: 7 };
+    let known = archive::Known { id: 3, stamp, is_foreign: true };
+    saved.put(1, &Archive { index: Some(Fd(2)), known });
     saved.put(1, &ExpectedForgets(2));
     let step = |node| NameStep {
         node,

@@ -135,7 +135,8 @@ fn mend(upper: &Upper, place: Place<'_>, cure: Cure) -> sys::Result<bool> {
 pub(super) fn check(overlay: &Overlay, dangling: Dangling) -> Result<Vec<Problem>> {
     let tree = &*overlay.tree;
     let layer = tree.upper_layer().map_err(|_| no_upper())?;
-    let mut problems = Vec::from_iter(check_top_lower(&overlay.top_lower)?);
+    let mut problems =
+        Vec::from_iter(overlay.top_lower.as_ref().map_or(Ok(None), check_top_lower)?);
     let mut waiting = vec![(tree.root.clone(), layer.path.clone())];
     while let Some((dir, dir_path)) = waiting.pop() {
         let list = |handle: Arc<Handle>| {

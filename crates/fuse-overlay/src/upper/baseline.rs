@@ -23,7 +23,7 @@ const STAGED: &str = "baseline.new";
 pub struct Baseline {
     /// A leaf.
     log: Mutex<Log>,
-    top_lower: Stat,
+    pub top_lower: Stat,
 }
 
 #[derive(Default)]

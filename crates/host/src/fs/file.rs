@@ -1,5 +1,6 @@
 //! The data of regular files.
 
+use std::io::IoSliceMut;
 use std::ops::Range;
 use std::os::fd::AsFd;
 
@@ -20,6 +21,18 @@ impl Handle {
             }
         }
         Ok(done)
+    }
+
+    /// Fills `buffer` if all of it is in memory, and else only sends for it. tmpfs knows no such reads.
+    pub fn read_cached_at(&self, buffer: &mut [u8], offset: u64) -> Result<bool> {
+        let nowait = io::ReadWriteFlags::NOWAIT;
+        let read = || io::preadv2(self, &mut [IoSliceMut::new(buffer)], offset, nowait);
+        let count = match call("preadv2", read) {
+            Err(Errno::OPNOTSUPP) => self.read_at(buffer, offset)?,
+            Err(Errno::AGAIN) => return Ok(false),
+            count => count?,
+        };
+        Ok(count == buffer.len())
     }
 
     pub fn read_all(&self) -> Result<Vec<u8>> {
@@ -62,6 +75,11 @@ impl Handle {
 
     pub fn fsync(&self) -> Result<()> {
         call("fsync", || fs::fsync(self))
+    }
+
+    /// Sends the dirty pages on their way, so that little is left for an fsync.
+    pub fn start_writeback(&self) -> Result<()> {
+        call("sync_file_range", || sys::start_writeback(self.as_fd()))
     }
 
     /// Drops the clean pages, so that the next look at the file sees what the disk has.

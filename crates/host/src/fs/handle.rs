@@ -122,7 +122,20 @@ impl Handle {
         Self::open(CWD, path, Access::Path, OFlags::empty())
     }
 
-    /// Takes over a descriptor that the last server had opened.
+    /// Opens a directory or a regular file that the user named. ENOTDIR for any other type, which
+    /// is never opened.
+    pub fn open_root_or_file(path: &Path) -> Result<Self> {
+        match Self::open_root(path) {
+            Err(Errno::NOTDIR) => {
+                let found = Self::locate(path)?;
+                let is_file = found.stat()?.is_file();
+                if is_file { found.place().open(Access::Read) } else { Err(Errno::NOTDIR) }
+            }
+            opened => opened,
+        }
+    }
+
+    /// Takes over a descriptor that was opened elsewhere, such as by the last server.
     pub fn adopt(fd: OwnedFd) -> Result<Self> {
         let access = match fs::fcntl_getfl(&fd)? {
             flags if flags.contains(OFlags::PATH) => Access::Path,

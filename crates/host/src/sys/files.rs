@@ -174,6 +174,13 @@ pub fn export_handle(file: BorrowedFd<'_>) -> Result<(i32, Vec<u8>)> {
     Ok((handle.kind, bytes.to_vec()))
 }
 
+pub fn start_writeback(file: BorrowedFd<'_>) -> Result<()> {
+    // SAFETY: the call takes no pointer.
+    let returned =
+        unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
+    outcome(returned.into()).map(drop)
+}
+
 /// Closes the file of `fd`, whose number goes on to name an object on which every file call fails.
 pub fn disconnect(fd: BorrowedFd<'_>) -> Result<()> {
     let inert = rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC)?;

@@ -4,18 +4,24 @@ use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-use host::{Context, Result, ensure};
-use oci_spec::image::Digest;
+use archive::tar::Dialect;
+use archive::{BlockCache, Slice};
+use host::fs::Handle;
+use host::{Context, OrLog, Result};
+use layer::View;
 use parking_lot::Mutex;
 
-use super::{Cache, FACTS, FILES, Facts, Held, LAYERS, Memo, STAGING, read_json, write_json};
-use crate::digest::{Chain, name_for};
-use crate::image::Image;
-use crate::layer::{Expected, Layer, Merged};
-use crate::source::{Blob, Slice, Source};
+use super::entry::{Entry, Held, LAYERS, lock_shared, open_to_lock};
+use super::{Cache, Facts, Memo, STAGING, read_json, write_json};
+use crate::digest::{Chain, Digest, name_for};
+use crate::image::{Image, Unpacked};
+use crate::in_place;
+use crate::source::{Blob, Contents, Source, cannot_use};
+use crate::spool::{Expected, Spooled};
 
 /// Is told, from any thread, how many bytes of how many have been read.
 pub type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);
@@ -32,25 +38,13 @@ pub enum Pull {
     Always,
 }
 
-/// An image whose layers are in the cache.
-pub struct Unpacked {
-    /// What there is to remember of it.
-    pub image: Image,
-    /// The image's layers, topmost first.
-    pub lowers: Vec<PathBuf>,
-    /// No layer is pruned while these are open, in this process or in one that inherits them.
-    pub locks: Vec<File>,
-}
-
-impl Unpacked {
-    /// `layers` are bottom first.
-    fn new(image: Image, layers: Vec<Held>) -> Self {
-        // A layer that comes again further up leaves nothing of its first time to be seen.
-        let mut seen = HashSet::new();
-        let layers = layers.into_iter().rev().filter(|layer| seen.insert(layer.files.clone()));
-        let (lowers, locks) = layers.map(|layer| (layer.files, layer.lock)).unzip();
-        Self { image, lowers, locks }
-    }
+/// `layers` are bottom first.
+fn unpacked(image: Image, layers: Vec<Held>) -> Unpacked {
+    // A layer that comes again further up leaves nothing of its first time to be seen.
+    let mut seen = HashSet::new();
+    let layers = layers.into_iter().rev().filter(|layer| seen.insert(layer.entry.clone()));
+    let (lowers, locks) = layers.map(|layer| (layer.entry.content(), layer.lock)).unzip();
+    Unpacked { image, lowers, locks }
 }
 
 /// A layer that the cache lacks.
@@ -58,92 +52,151 @@ struct Job {
     position: usize,
     label: String,
     content: Slice,
-    compressed: Option<Digest>,
-    plain: Option<Digest>,
+    expected: Expected,
     /// Becomes the layer's directory.
-    dir: PathBuf,
+    staged: Entry,
 }
 
 enum Slot {
     Ready(Digest, Held),
-    /// Unpacked, and waiting for the layers below it.
-    Incomplete(Box<(Job, Layer)>),
+    /// Written, and waiting for the layers below it.
+    Incomplete(Box<(Job, Spooled)>),
     /// The image has the same layer further down.
     Repeated(Job),
 }
 
+/// The layers under the next one of an image.
+#[derive(Default)]
+struct Below {
+    chain: Chain,
+    held: Vec<Held>,
+    /// Has the first `viewed` of them. Few images need any opened.
+    view: View,
+    viewed: usize,
+    blocks: Arc<BlockCache>,
+}
+
+impl Below {
+    fn view(&mut self) -> Result<&View> {
+        for Held { entry, .. } in &self.held[self.viewed..] {
+            self.view.put_on_top(entry.content(), entry.open_root(&self.blocks)?)?;
+        }
+        self.viewed = self.held.len();
+        Ok(&self.view)
+    }
+}
+
+/// Brings the layers of one source into a cache.
+struct Loader<'a> {
+    cache: &'a Cache,
+    dialect: Dialect,
+    progress: Progress<'a>,
+}
+
 impl Cache {
-    /// Finds the image that `reference` names, and unpacks the layers that the cache lacks.
+    /// Finds the image that `reference` names, and adds the layers that the cache lacks. A squashfs
+    /// or a SIF stays where it is.
     ///
     /// The call may start threads, all of which it joins before it returns.
     pub fn load(&self, reference: &OsStr, pull: Pull, progress: Progress) -> Result<Unpacked> {
-        let load = || self.load_from(&Source::parse(reference)?, pull, progress);
-        load().with_context(|| format!("cannot use the image {}", reference.display()))
+        let loader = Loader { cache: self, dialect: Dialect::Image, progress };
+        let loaded = Source::parse(reference).and_then(|source| loader.load(&source, pull));
+        loaded.with_context(|| cannot_use(reference))
     }
 
-    /// The layers of an image that was loaded before. Any that were pruned are unpacked again.
+    /// The layers of an image that was loaded before. Any that were pruned are read again.
     pub fn reload(&self, image: &Image, progress: Progress) -> Result<Unpacked> {
-        if let Some(unpacked) = self.hold_all(image)? {
+        let loader = Loader { cache: self, dialect: Dialect::Image, progress };
+        if let Some(unpacked) = loader.hold_all(image)? {
             return Ok(unpacked);
         }
-        let gone = "its layers are no longer in the cache";
-        let found = self.load(image.source.as_ref(), Pull::IfMissing, progress).context(gone)?;
-        ensure!(found.image.has_layers_of(image), InvalidInput,
-            "{gone}, and {} is another image by now", image.source; "name the image with --image");
-        Ok(Unpacked { image: image.clone(), ..found })
+        let found = self.load(image.source.as_ref(), Pull::IfMissing, progress);
+        found.and_then(|found| image.confirm(found)).context("its layers are not in the cache")
     }
 
-    fn load_from(&self, source: &Source, pull: Pull, progress: Progress) -> Result<Unpacked> {
-        let (reference, stamp) = (source.reference(), source.stamp());
-        let memo_path = self.memo_path(&reference);
+    /// A compressed tar as one plain layer, whatever it holds.
+    pub(crate) fn load_lower(&self, path: &Path, progress: Progress) -> Result<Unpacked> {
+        let source = Source::Path { path: path.into(), name: None };
+        Loader { cache: self, dialect: Dialect::Plain, progress }.load(&source, Pull::IfMissing)
+    }
+}
+
+impl Loader<'_> {
+    fn load(&self, source: &Source, pull: Pull) -> Result<Unpacked> {
+        let (cache, reference, stamp) = (self.cache, source.reference(), source.stamp());
+        // No image's reference starts like this.
+        let key = if self.dialect == Dialect::Plain {
+            format!("lower {reference}")
+        } else {
+            reference.clone()
+        };
+        let memo_path = cache.memo_path(&key);
+        let is_valid = |memo: &Memo| {
+            let may_be_asked = matches!(source, Source::Path { .. });
+            stamp.is_some() && memo.stamp == stamp && (memo.image.is_current() || !may_be_asked)
+        };
         let remembered = || match read_json::<Memo>(&memo_path) {
-            Some(memo) if pull == Pull::IfMissing && stamp.is_some() && memo.stamp == stamp => {
-                self.hold_all(&memo.image)
-            }
+            Some(memo) if pull == Pull::IfMissing && is_valid(&memo) => self.hold_all(&memo.image),
             _ => Ok(None),
         };
-        if let Some(unpacked) = remembered()? {
+        if let Some(unpacked) =
+            remembered()?.map_or_else(|| in_place::load(source), |it| Ok(Some(it)))?
+        {
             return Ok(unpacked);
         }
-        let staging = self.stage()?;
+        let staging = cache.stage()?;
         // Runs that start together wait for one of them to do the work.
-        let turn = File::create(self.root.join(STAGING).join(name_for(reference.as_bytes())))?;
-        turn.lock()?;
+        let turn = open_to_lock(&cache.root.join(STAGING).join(name_for(key.as_bytes())), true)?;
+        turn.lock().or_debug("wait for other loads of the image");
         if let Some(unpacked) = remembered()? {
             return Ok(unpacked);
         }
-        let contents = source.read(staging.dir.path())?;
-        let (digests, layers) = self.unpack_all(contents.layers, staging.dir.path(), progress)?;
+        let contents = match source {
+            Source::Path { path, .. } if self.dialect == Dialect::Plain => {
+                Contents::of_one_tar(Slice::whole(Handle::open_root_or_file(path)?.into())?)
+            }
+            _ => source.read(staging.dir.path())?,
+        };
+        let (digests, layers) = self.add_all(contents.layers, staging.dir.path())?;
         let memo = Memo { stamp, image: Image::new(reference, digests, contents.process) };
         if read_json::<Memo>(&memo_path).as_ref() != Some(&memo) {
             let staged = staging.dir.path().join("memo");
             write_json(&staged, &memo)?;
             fs::rename(staged, memo_path)?;
         }
-        Ok(Unpacked::new(memo.image, layers))
+        Ok(unpacked(memo.image, layers))
     }
 
+    /// Where a new layer goes: on its own, and if it has copies from the layers `below`.
+    fn places(&self, layer: &Digest, below: &Chain) -> [Entry; 2] {
+        match self.dialect {
+            Dialect::Image => Entry::of_image(&self.cache.root, layer, below),
+            Dialect::Plain => [(); 2].map(|()| Entry::of_lower(&self.cache.root, layer)),
+        }
+    }
+
+    /// An unpacked layer comes first, since the uppers on it know its inode numbers.
     fn find(&self, layer: &Digest, below: &Chain) -> Result<Option<Held>> {
-        let names = Self::names(self.owners, layer, below);
-        names.iter().find_map(|name| self.hold(name).transpose()).transpose()
+        let unpacked = Entry::unpacked(&self.cache.root, self.cache.owners, layer, below);
+        let unpacked = unpacked.into_iter().filter(|_| self.dialect == Dialect::Image);
+        unpacked.chain(self.places(layer, below)).find_map(|it| it.hold().transpose()).transpose()
     }
 
     fn hold_all(&self, image: &Image) -> Result<Option<Unpacked>> {
         let mut below = Chain::default();
         let find = |layer| self.find(layer, &below).inspect(|_| below.add(layer));
         let held: Result<Option<Vec<_>>> = image.layers.iter().map(find).collect();
-        Ok(held?.map(|layers| Unpacked::new(image.clone(), layers)))
+        Ok(held?.map(|layers| unpacked(image.clone(), layers)))
     }
 
     /// Both lists are bottom first.
-    fn unpack_all(
+    fn add_all(
         &self,
         blobs: Vec<(Blob, Option<Digest>)>,
         staging: &Path,
-        progress: Progress,
     ) -> Result<(Vec<Digest>, Vec<Held>)> {
         let (mut slots, mut jobs, mut known) = (Vec::new(), Vec::new(), Chain::default());
-        let mut to_unpack = HashSet::new();
+        let mut to_write = HashSet::new();
         for (position, (blob, plain)) in blobs.into_iter().enumerate() {
             let Blob { label, content, digest: compressed } = blob;
             let content = content.with_context(|| format!("cannot use {label}"))?;
@@ -152,9 +205,10 @@ impl Cache {
             match plain.clone().zip(held) {
                 Some((digest, held)) => slots.push((position, Slot::Ready(digest, held))),
                 None => {
-                    let dir = staging.join(position.to_string());
-                    let is_new = plain.as_ref().is_none_or(|it| to_unpack.insert(it.to_string()));
-                    let job = Job { position, label, content, compressed, plain, dir };
+                    let staged = Entry(staging.join(position.to_string()));
+                    let is_new = plain.as_ref().is_none_or(|it| to_write.insert(it.clone()));
+                    let expected = Expected { compressed, plain };
+                    let job = Job { position, label, content, expected, staged };
                     if is_new {
                         jobs.push(job)
                     } else {
@@ -163,49 +217,46 @@ impl Cache {
                 }
             }
         }
-        slots.extend(self.run(jobs, progress)?);
+        slots.extend(self.run(jobs)?);
         slots.sort_by_key(|(position, _)| *position);
-        let (mut digests, mut layers) = (Vec::new(), Vec::<Held>::new());
-        let (mut chain, mut below) = (Chain::default(), Merged::default());
+        let (mut digests, mut below) = (Vec::new(), Below::default());
         for (_, slot) in slots {
-            let (digest, held) = self.complete(slot, &chain, &mut below)?;
-            chain.add(&digest);
-            below.add(held.files.clone());
+            let (digest, held) = self.complete(slot, &mut below)?;
+            below.chain.add(&digest);
+            below.held.push(held);
             digests.push(digest);
-            layers.push(held);
         }
-        Ok((digests, layers))
+        Ok((digests, below.held))
     }
 
-    /// `chain` and `below` are the layers under this one.
-    fn complete(&self, slot: Slot, chain: &Chain, below: &mut Merged) -> Result<(Digest, Held)> {
+    fn complete(&self, slot: Slot, below: &mut Below) -> Result<(Digest, Held)> {
         match slot {
             Slot::Ready(digest, held) => Ok((digest, held)),
             Slot::Repeated(job) => {
-                let held = job.plain.as_ref().map(|it| self.find(it, chain)).transpose()?.flatten();
-                match job.plain.clone().zip(held) {
+                let plain = job.expected.plain.clone();
+                let held = plain.as_ref().map(|it| self.find(it, &below.chain)).transpose()?;
+                match plain.zip(held.flatten()) {
                     Some(ready) => Ok(ready),
-                    None => self.complete(self.unpack(job, |_| Ok(()))?, chain, below),
+                    None => self.complete(self.write(job, |_| Ok(()))?, below),
                 }
             }
             Slot::Incomplete(waiting) => {
                 let (job, layer) = *waiting;
-                let [_, name] = Self::names(self.owners, &layer.digest, chain);
-                let published = self.publish(&job.dir, layer, below, &name);
-                published.with_context(|| format!("cannot unpack {}", job.label))
+                let published = self.publish(&job.staged, layer, below);
+                published.with_context(|| format!("cannot use {}", job.label))
             }
         }
     }
 
     /// The first failure ends the other jobs too.
-    fn run(&self, mut jobs: Vec<Job>, progress: Progress) -> Result<Vec<(usize, Slot)>> {
-        jobs.sort_by_key(|job| job.content.len());
-        let total = jobs.iter().map(|job| job.content.len()).sum();
+    fn run(&self, mut jobs: Vec<Job>) -> Result<Vec<(usize, Slot)>> {
+        jobs.sort_by_key(|job| job.content.size());
+        let total = jobs.iter().map(|job| job.content.size()).sum();
         let processors = std::thread::available_parallelism().map_or(1, usize::from);
         let workers = jobs.len().min(processors.clamp(2, MOST_AT_ONCE));
         let (done, has_failed) = (AtomicU64::new(0), AtomicBool::new(false));
         let advance = |bytes| {
-            progress(done.fetch_add(bytes, Relaxed) + bytes, total);
+            (self.progress)(done.fetch_add(bytes, Relaxed) + bytes, total);
             if has_failed.load(Relaxed) {
                 Err(io::Error::other("another layer has failed"))
             } else {
@@ -217,12 +268,12 @@ impl Cache {
         let work = || {
             while let Some(job) = next() {
                 let (position, label) = (job.position, job.label.clone());
-                let slot = self.unpack(job, advance);
+                let slot = self.write(job, advance);
                 let mut outcome = outcome.lock();
                 match (&mut *outcome, slot) {
                     (Ok(slots), Ok(slot)) => slots.push((position, slot)),
                     (Ok(_), Err(error)) => {
-                        *outcome = Err(error).context(format!("cannot unpack {label}"));
+                        *outcome = Err(error).context(format!("cannot use {label}"));
                         has_failed.store(true, Relaxed);
                     }
                     (Err(_), _) => {}
@@ -236,54 +287,44 @@ impl Cache {
         outcome.into_inner()
     }
 
-    fn unpack(&self, job: Job, advance: impl Fn(u64) -> io::Result<()> + Send) -> Result<Slot> {
-        fs::create_dir(&job.dir)?;
-        let expected = Expected { compressed: job.compressed.as_ref(), plain: job.plain.as_ref() };
-        let (content, files) = (job.content.clone(), job.dir.join(FILES));
-        let layer = Layer::unpack(content, &expected, &files, self.owners, advance)?;
+    fn write(&self, job: Job, advance: impl Fn(u64) -> io::Result<()> + Send) -> Result<Slot> {
+        fs::create_dir(&job.staged.0)?;
+        let input = (job.content.clone(), &job.expected);
+        let layer = Spooled::write(input, self.dialect, &job.staged.content(), advance)?;
         if layer.needs_layers_below() {
             return Ok(Slot::Incomplete(Box::new((job, layer))));
         }
-        let [name, _] = Self::names(self.owners, &layer.digest, &Chain::default());
-        let (digest, held) = self.publish(&job.dir, layer, &mut Merged::default(), &name)?;
+        // Only now is the digest of a root filesystem known.
+        let found = (job.position == 0).then(|| self.find(&layer.digest, &Chain::default()));
+        if let Some(held) = found.transpose()?.flatten() {
+            return Ok(Slot::Ready(layer.digest, held));
+        }
+        let (digest, held) = self.publish(&job.staged, layer, &mut Below::default())?;
         Ok(Slot::Ready(digest, held))
     }
 
     /// If another process is quicker, its copy is taken.
-    fn publish(
-        &self,
-        dir: &Path,
-        layer: Layer,
-        below: &mut Merged,
-        name: &str,
-    ) -> Result<(Digest, Held)> {
+    fn publish(&self, staged: &Entry, layer: Spooled, below: &mut Below) -> Result<(Digest, Held)> {
         let facts = Facts { digest: layer.digest.clone(), bytes: layer.bytes };
-        if let Some(held) = self.hold(name)? {
+        let [alone, completed] = self.places(&facts.digest, &below.chain);
+        let entry = if layer.needs_layers_below() { completed } else { alone };
+        if let Some(held) = entry.clone().hold()? {
             return Ok((facts.digest, held));
         }
-        layer.finish(below)?;
-        write_json(&dir.join(FACTS), &facts)?.sync_all()?;
-        let lock = File::open(dir)?;
-        lock.sync_all()?;
-        lock.lock_shared()?;
-        let path = self.root.join(LAYERS).join(name);
-        loop {
-            match fs::rename(dir, &path) {
-                Ok(()) => break,
-                Err(error)
-                    if matches!(
-                        error.kind(),
-                        ErrorKind::DirectoryNotEmpty | ErrorKind::AlreadyExists
-                    ) =>
-                {
-                    if let Some(held) = self.hold(name)? {
-                        return Ok((facts.digest, held));
-                    }
-                }
-                Err(error) => return Err(error.into()),
+        layer.finish(below.view()?, &staged.index())?;
+        write_json(&staged.facts(), &facts)?.sync_all()?;
+        File::open(&staged.0)?.sync_all()?;
+        let lock = File::open(staged.content())?;
+        lock_shared(&lock)?;
+        while let Err(error) = fs::rename(&staged.0, &entry.0) {
+            if !matches!(error.kind(), ErrorKind::DirectoryNotEmpty | ErrorKind::AlreadyExists) {
+                return Err(error.into());
+            }
+            if let Some(held) = entry.clone().hold()? {
+                return Ok((facts.digest, held));
             }
         }
-        self.sync_layers()?;
-        Ok((facts.digest, Held { files: path.join(FILES), lock }))
+        File::open(self.cache.root.join(LAYERS))?.sync_all()?;
+        Ok((facts.digest, Held { entry, lock }))
     }
 }

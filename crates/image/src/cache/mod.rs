@@ -1,9 +1,10 @@
-//! The cache of unpacked layers, as docs/images.md describes it.
+//! The cache of layers, as docs/images.md describes it.
 //!
-//! A layer is built under `staging.1`, made durable, and only then renamed into `layers.1`. It
+//! A layer is written under `staging.1`, made durable, and only then renamed into `layers.2`. It
 //! leaves by a durable rename too, so whatever has a name there is whole. Its users hold a shared
-//! lock on its directory.
+//! lock on it.
 
+mod entry;
 mod load;
 mod upkeep;
 
@@ -12,27 +13,25 @@ use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use host::ids::in_user_namespace;
 use host::{Context, OrLog, Result, ensure};
-use oci_spec::image::Digest;
-use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
-pub use self::load::{Progress, Pull, Unpacked};
+use self::entry::{LAYERS, UNPACKED_LAYERS, lock_shared, open_to_lock};
+pub use self::entry::{Owners, is_cached_layer, open_index};
+pub use self::load::{Progress, Pull};
 pub use self::upkeep::{CachedLayer, Prune, Use};
-use crate::digest::{Chain, name_for};
+use crate::digest::{Digest, name_for};
 use crate::image::Image;
-use crate::layer::Owners;
 
-const LAYERS: &str = "layers.1";
 const SOURCES: &str = "sources.1";
 const KEEPERS: &str = "keepers.1";
 const STAGING: &str = "staging.1";
-/// In a layer's directory: its files, and what is known of it.
-const FILES: &str = "fs";
-const FACTS: &str = "layer.json";
+/// Whoever has a directory under `staging.1` shares a lock on this file.
+const STAGING_LOCK: &str = "staging.lock";
 
-/// One user's unpacked layers. Any number of processes may use it at once.
+/// One user's layers. Any number of processes may use it at once.
 pub struct Cache {
     root: PathBuf,
     owners: Owners,
@@ -51,23 +50,10 @@ struct Memo {
     image: Image,
 }
 
-/// A layer that is not pruned while this lasts.
-struct Held {
-    files: PathBuf,
-    lock: File,
-}
-
 /// A directory under `staging.1`, which is not swept away while this lasts.
 struct Staging {
     dir: TempDir,
     _lock: File,
-}
-
-/// Whether `dir` is, or lies in, a layer of some cache, which nothing may change.
-pub fn is_cached_layer(dir: &Path) -> bool {
-    let dir = dir.canonicalize().unwrap_or_else(|_| dir.into());
-    let names: Vec<_> = dir.iter().collect();
-    names.windows(3).any(|names| names[0] == LAYERS && names[2] == FILES)
 }
 
 impl Cache {
@@ -87,9 +73,11 @@ impl Cache {
             let found = root.metadata()?;
             ensure!(found.uid() == us, PermissionDenied, "it belongs to user {}", found.uid());
             ensure!(found.mode() & 0o002 == 0, PermissionDenied, "other users can write to it");
-            for part in [LAYERS, SOURCES, KEEPERS, STAGING] {
+            let old =
+                root.join(UNPACKED_LAYERS).symlink_metadata().is_ok().then_some(UNPACKED_LAYERS);
+            for part in [LAYERS, SOURCES, KEEPERS, STAGING].into_iter().chain(old) {
                 make_private(&root.join(part))?;
-                // The layers hold setuid programs, devices, and directories that anyone may write to.
+                // Whoever can change a layer decides what its users run.
                 ensure!(host::privacy::is_private(&root.join(part)), PermissionDenied,
                     "its {part} is not this user's alone"; "remove that directory");
             }
@@ -98,40 +86,24 @@ impl Cache {
         open().with_context(|| format!("cannot use the cache {}", root.display()))
     }
 
-    /// The names that `layer` may have: on its own, and completed from the layers `below`.
-    fn names(owners: Owners, layer: &Digest, below: &Chain) -> [String; 2] {
-        let form = match owners {
-            Owners::Real => "real",
-            Owners::Recorded => "recorded",
-        };
-        let alone = format!("{form}-{}", layer.digest());
-        let completed = format!("{alone}-on-{}", below.name());
-        [alone, completed]
-    }
-
-    fn hold(&self, name: &str) -> Result<Option<Held>> {
-        let path = self.root.join(LAYERS).join(name);
-        let hold = || {
-            let lock = File::open(&path)?;
-            lock.lock_shared()?;
-            // The layer may have been pruned while we waited.
-            let is_there = lock.metadata()?.ino() == path.metadata()?.ino();
-            io::Result::Ok(is_there.then(|| Held { files: path.join(FILES), lock }))
-        };
-        let held = match hold() {
-            Err(error) if error.kind() == ErrorKind::NotFound => None,
-            held => held.with_context(|| format!("cannot lock {}", path.display()))?,
-        };
-        ensure!(held.is_none() || path.join(FILES).is_dir() && path.join(FACTS).is_file(),
-            InvalidInput, "{} has been partly removed", path.display(); "remove the rest of it");
-        Ok(held)
+    /// The one in `$XDG_CACHE_HOME`, or else in `~/.cache`.
+    pub fn of_user() -> Result<Self> {
+        let absolute =
+            |name| std::env::var_os(name).map(PathBuf::from).filter(|it| it.is_absolute());
+        let home = absolute("XDG_CACHE_HOME").or_else(|| Some(absolute("HOME")?.join(".cache")));
+        let home =
+            home.context("it needs a cache; set HOME or XDG_CACHE_HOME to an absolute path")?;
+        let is_real_root = rustix::process::geteuid().is_root() && !in_user_namespace();
+        let owners = if is_real_root { Owners::Real } else { Owners::Recorded };
+        let cache = Self::open(&home.join("tricklefs"), owners);
+        cache.map_err(|error| error.remedy("set XDG_CACHE_HOME to a directory of this user's own"))
     }
 
     /// Also removes what killed processes have left, unless another is at work.
     fn stage(&self) -> Result<Staging> {
         let path = self.root.join(STAGING);
         let stage = || {
-            let lock = File::open(&path)?;
+            let lock = open_to_lock(&self.root.join(STAGING_LOCK), true)?;
             if lock.try_lock().is_ok() {
                 for entry in fs::read_dir(&path)? {
                     let entry = entry?;
@@ -143,7 +115,7 @@ impl Cache {
                     remove(entry.path()).or_log(format_args!("remove {}", entry.path().display()));
                 }
             }
-            lock.lock_shared()?;
+            lock_shared(&lock)?;
             io::Result::Ok(Staging { dir: tempfile::tempdir_in(&path)?, _lock: lock })
         };
         stage().with_context(|| format!("cannot write to {}", path.display()))
@@ -153,22 +125,17 @@ impl Cache {
         self.root.join(SOURCES).join(name_for(reference.as_bytes()))
     }
 
-    fn sync_layers(&self) -> io::Result<()> {
-        File::open(self.root.join(LAYERS))?.sync_all()
+    /// The directories that hold layers.
+    fn shelves(&self) -> impl Iterator<Item = PathBuf> {
+        [LAYERS, UNPACKED_LAYERS].map(|it| self.root.join(it)).into_iter().filter(|it| it.exists())
     }
 }
 
 fn make_private(path: &Path) -> io::Result<()> {
     match DirBuilder::new().mode(0o700).create(path) {
-        Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
-        Err(error) => return Err(error),
-        // Every unpacked file would inherit it.
-        Ok(()) => match rustix::fs::removexattr(path, "system.posix_acl_default") {
-            Ok(()) | Err(Errno::NODATA | Errno::NOTSUP) => {}
-            Err(errno) => return Err(errno.into()),
-        },
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
+        made => made,
     }
-    Ok(())
 }
 
 /// `None` for a file that is missing, or that a power cut has emptied.

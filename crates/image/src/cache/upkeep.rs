@@ -1,7 +1,7 @@
 //! Listing and pruning the cache.
 
-use std::collections::HashMap;
-use std::fs::{self, File, TryLockError};
+use std::collections::{HashMap, HashSet};
+use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
@@ -9,11 +9,10 @@ use std::path::{Path, PathBuf};
 use host::{Context, OrLog, Result};
 use serde::Serialize;
 
-use super::{Cache, FACTS, FILES, Facts, KEEPERS, LAYERS, Memo, SOURCES, read_json};
-use crate::digest::Chain;
-use crate::digest::name_for;
+use super::entry::{Entry, Owners};
+use super::{Cache, Facts, KEEPERS, Memo, SOURCES, read_json};
+use crate::digest::{Chain, name_for};
 use crate::image::Image;
-use crate::layer::Owners;
 use crate::limits;
 
 /// One layer in the cache.
@@ -23,7 +22,7 @@ pub struct CachedLayer {
     pub digest: String,
     /// The size of that archive.
     pub bytes: u64,
-    /// The directory that holds its files.
+    /// Its plain tar, or the directory that an earlier release unpacked it into.
     #[serde(skip)]
     pub path: PathBuf,
     /// What stands in the way of pruning it.
@@ -78,39 +77,41 @@ impl Cache {
 
     /// Every layer, largest first.
     pub fn list(&self) -> Result<Vec<CachedLayer>> {
-        let mut sources: HashMap<String, Vec<String>> = HashMap::new();
+        let mut sources: HashMap<Entry, Vec<String>> = HashMap::new();
         for memo in self.paths_in(SOURCES)?.iter().filter_map(|path| read_json::<Memo>(path)) {
-            for name in names_of(&memo.image) {
-                sources.entry(name).or_default().push(memo.image.source.clone());
+            for entry in self.entries_of(&memo.image) {
+                sources.entry(entry).or_default().push(memo.image.source.clone());
             }
         }
         let keepers = self.paths_in(KEEPERS)?;
         let kept = keepers.iter().filter_map(|link| read_keeper(link));
-        let kept: Vec<_> = kept.flat_map(|it| names_of(&it)).collect();
+        let kept: HashSet<_> = kept.flat_map(|it| self.entries_of(&it)).collect();
         let mut layers = Vec::new();
-        for dir in self.paths_in(LAYERS)? {
+        let dirs = self.shelves().map(|shelf| self.paths_in(shelf)).collect::<Result<Vec<_>>>()?;
+        for dir in dirs.concat() {
             let name = dir.file_name().unwrap_or_default().to_string_lossy().into_owned();
-            let usage = match lock_unless_used(&dir) {
+            let entry = Entry(dir.clone());
+            let usage = match entry.lock_unless_used() {
                 Err(error) if error.kind() == ErrorKind::NotFound => continue,
                 Err(error) => {
                     return Err(error).with_context(|| format!("cannot lock {}", dir.display()));
                 }
                 Ok(None) => Use::Mounted,
-                Ok(Some(_)) if kept.contains(&name) => Use::Kept,
+                Ok(Some(_)) if kept.contains(&entry) => Use::Kept,
                 Ok(Some(_)) => Use::Unused,
             };
-            let mut images = sources.remove(&name).unwrap_or_default();
+            let mut images = sources.remove(&entry).unwrap_or_default();
             images.sort();
             images.dedup();
-            let facts = read_json::<Facts>(&dir.join(FACTS));
+            let facts = read_json::<Facts>(&entry.facts());
             let (digest, bytes) = facts.map_or((name, 0), |it| (it.digest.to_string(), it.bytes));
-            layers.push(CachedLayer { digest, bytes, path: dir.join(FILES), usage, images });
+            layers.push(CachedLayer { digest, bytes, path: entry.content(), usage, images });
         }
         layers.sort_by(|a, b| (b.bytes, &a.path).cmp(&(a.bytes, &b.path)));
         Ok(layers)
     }
 
-    /// Removes layers, and what unpacks that were killed have left. Returns the layers removed.
+    /// Removes layers, and what loads that were killed have left. Returns the layers removed.
     pub fn prune(&self, which: Prune) -> Result<Vec<CachedLayer>> {
         let staging = self.stage()?;
         let mut removed = Vec::new();
@@ -119,7 +120,7 @@ impl Cache {
             if layer.usage == Use::Kept && which == Prune::Unused {
                 continue;
             }
-            let withdraw = || match lock_unless_used(dir)? {
+            let withdraw = || match Entry(dir.into()).lock_unless_used()? {
                 Some(_lock) => {
                     fs::rename(dir, staging.dir.path().join(removed.len().to_string())).map(Some)
                 }
@@ -134,7 +135,7 @@ impl Cache {
             }
         }
         // After a power cut, no layer may be back under its name without all of its files.
-        self.sync_layers()?;
+        self.shelves().try_for_each(|shelf| File::open(shelf)?.sync_all())?;
         let path = staging.dir.path().to_owned();
         staging.dir.close().with_context(|| format!("cannot remove {}", path.display()))?;
         self.forget_the_gone()?;
@@ -142,9 +143,7 @@ impl Cache {
     }
 
     fn forget_the_gone(&self) -> Result<()> {
-        let has_layer = |memo: Memo| {
-            names_of(&memo.image).iter().any(|name| self.root.join(LAYERS).join(name).exists())
-        };
+        let has_layer = |memo: Memo| self.entries_of(&memo.image).iter().any(|it| it.0.exists());
         let is_stale = |path: &PathBuf| !read_json(path).is_some_and(has_layer);
         let memos = self.paths_in(SOURCES)?.into_iter().filter(is_stale);
         let is_dead = |it: &PathBuf| matches!(it.try_exists(), Ok(false)) || is_last_link(it);
@@ -155,23 +154,25 @@ impl Cache {
         Ok(())
     }
 
-    fn paths_in(&self, part: &str) -> Result<Vec<PathBuf>> {
+    fn paths_in(&self, part: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
         let dir = self.root.join(part);
         let list = || fs::read_dir(&dir)?.map(|entry| Ok(entry?.path())).collect::<io::Result<_>>();
         list().with_context(|| format!("cannot list {}", dir.display()))
     }
-}
 
-/// Every name that one of the image's layers may have.
-fn names_of(image: &Image) -> Vec<String> {
-    let (mut names, mut below) = (Vec::new(), Chain::default());
-    for layer in &image.layers {
-        names.extend(
-            [Owners::Real, Owners::Recorded].map(|it| Cache::names(it, layer, &below)).concat(),
-        );
-        below.add(layer);
+    /// Every place that one of the image's layers may have.
+    fn entries_of(&self, image: &Image) -> Vec<Entry> {
+        let (mut entries, mut below) = (Vec::new(), Chain::default());
+        for layer in &image.layers {
+            for owners in [Owners::Real, Owners::Recorded] {
+                entries.extend(Entry::unpacked(&self.root, owners, layer, &below));
+            }
+            entries.extend(Entry::of_image(&self.root, layer, &below));
+            entries.push(Entry::of_lower(&self.root, layer));
+            below.add(layer);
+        }
+        entries
     }
-    names
 }
 
 /// Whether a keeper is a hard link to a file that its keep directory no longer has.
@@ -184,14 +185,4 @@ fn read_keeper(link: &Path) -> Option<Image> {
         found.is_file() && !is_last_link(link) && found.len() <= limits::DOCUMENT_BYTES
     })?;
     Image::from_json(&fs::read(link).ok()?).ok()
-}
-
-fn lock_unless_used(dir: &Path) -> io::Result<Option<File>> {
-    let lock = File::open(dir)?;
-    match lock.try_lock() {
-        // Since it was opened, it may have been pruned and unpacked again.
-        Ok(()) => Ok((lock.metadata()?.ino() == dir.metadata()?.ino()).then_some(lock)),
-        Err(TryLockError::WouldBlock) => Ok(None),
-        Err(TryLockError::Error(error)) => Err(error),
-    }
 }

@@ -1,31 +1,37 @@
 //! The output of `docker save` and `podman save`.
 
 use host::Result;
-use oci_spec::image::Digest;
-use serde::Deserialize;
+use serde_json::value::RawValue;
 
-use super::{Blob, Contents, Store, choose};
+use super::{Blob, Contents, Store, choose, oci};
+use crate::digest::Digest;
+use crate::json::Object;
 
 pub const MANIFEST: &str = "manifest.json";
 
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct Listed {
-    config: String,
-    repo_tags: Option<Vec<String>>,
-    layers: Option<Vec<String>>,
+/// Whether the file is Docker's list of images. Other programs have files of that name too.
+pub fn has_list(store: &Store) -> bool {
+    let names_config =
+        |list: Vec<Object>| list.first().map_or(Ok(String::new()), |it| it.text("Config"));
+    Blob::named(store, MANIFEST, None).read(names_config).is_ok_and(|config| !config.is_empty())
 }
 
 pub fn read(store: &Store, name: Option<&str>) -> Result<Contents> {
-    let list: Vec<Listed> = Blob::named(store, MANIFEST, None).parse()?;
-    let named = list.into_iter().map(|image| {
-        let tags = image.repo_tags.iter().flatten().cloned();
-        (tags.chain(config_digest(&image.config).map(|it| it.to_string())).collect(), image)
-    });
-    let image = choose(named.collect(), name)?;
-    let layers = image.layers.unwrap_or_default();
-    let config = Blob::named(store, &image.config, config_digest(&image.config));
-    Contents::new(config, layers.iter().map(|name| Blob::named(store, name, blob_digest(name))))
+    let manifest = || Blob::named(store, MANIFEST, None);
+    // `podman save --format docker-dir` has a registry's manifest there.
+    if manifest().read(|text: Box<RawValue>| Ok(text.get().starts_with('{')))? {
+        return oci::descend(store, manifest());
+    }
+    let describe = |image: Object| {
+        let (config, mut names) = (image.text("Config")?, image.words("RepoTags")?);
+        names.extend(config_digest(&config).map(|digest| digest.to_string()));
+        Ok((names, (config, image.words("Layers")?)))
+    };
+    let images = manifest().read(|list: Vec<Object>| list.into_iter().map(describe).collect())?;
+    let (config, layers) = choose(images, name)?;
+    Contents::check_count(layers.len())?;
+    let layers = layers.iter().map(|name| Blob::named(store, name, blob_digest(name))).collect();
+    Contents::new(Blob::named(store, &config, config_digest(&config)), layers)
 }
 
 fn blob_digest(name: &str) -> Option<Digest> {

@@ -2,30 +2,32 @@
 
 mod docker;
 mod oci;
+mod platform;
 mod registry;
 mod store;
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use archive::Slice;
 use host::{Context, Result, bail, ensure};
-use oci_spec::image::{Arch, Digest, ImageConfiguration, Os};
 use serde::de::DeserializeOwned;
 
-pub use self::store::Slice;
-use self::store::{Opened, Store};
-use crate::digest::Digesting;
+use self::platform::Platform;
+use self::store::{Opened, Store, slice_of};
+use crate::digest::{Digest, Digesting};
 use crate::image::Process;
+use crate::json::{self, Object};
 use crate::limits;
 
 const REGISTRY: &str = "docker://";
 /// skopeo and podman need these before a path, so people type them.
-const TRANSPORTS: [&str; 3] = ["oci:", "oci-archive:", "docker-archive:"];
+const TRANSPORTS: [&str; 5] = ["oci:", "oci-archive:", "docker-archive:", "dir:", "sif:"];
 
 pub enum Source {
     Registry(String),
@@ -49,6 +51,11 @@ pub struct Contents {
     /// Bottom first, each with the digest that it has without its compression, if that is known.
     pub layers: Vec<(Blob, Option<Digest>)>,
     pub process: Process,
+    platform: Platform,
+}
+
+pub fn cannot_use(reference: &OsStr) -> String {
+    format!("cannot use the image {}", reference.display())
 }
 
 impl Source {
@@ -104,28 +111,54 @@ impl Source {
 
     /// `scratch` is an empty directory that outlives the blobs.
     pub fn read(&self, scratch: &Path) -> Result<Contents> {
+        let mut contents = self.find_image(scratch)?;
+        let platform = &contents.platform;
+        ensure!(platform.is_linux(), Unsupported, "it is for {platform}, not for Linux");
+        if !platform.may_run_here() {
+            log::warn!("the image is for {platform}, and this machine is {}", Platform::native());
+        }
+        // An overlay needs a layer, and `FROM scratch` alone makes none.
+        if contents.layers.is_empty() {
+            let mut end_marker = tempfile::tempfile_in(scratch)?;
+            end_marker.write_all(&[0; 1024])?;
+            contents.layers = Contents::of_one_tar(slice_of(end_marker)?).layers;
+        }
+        Ok(contents)
+    }
+
+    fn find_image(&self, scratch: &Path) -> Result<Contents> {
         let (path, name) = match self {
             Self::Registry(name) => (&registry::pull(name, scratch)?, None),
             Self::Path { path, name } => (path, name.as_deref()),
         };
-        match Store::open(File::open(path)?, path, scratch)? {
+        match Store::open(File::open(path)?, path, scratch, docker::has_list)? {
             Opened::RootFilesystem(_) if name.is_some() => {
                 bail!(InvalidInput, "it is a tar of a root filesystem, which has no name";
                     "give the path alone")
             }
-            Opened::RootFilesystem(content) => {
-                let label = "it as a root filesystem".into();
-                let layer = Blob { label, content: Ok(content), digest: None };
-                Ok(Contents { layers: vec![(layer, None)], process: Process::default() })
-            }
-            // Docker writes both kinds of list, and only its own has the full names.
-            Opened::Image(store) if store.has(docker::MANIFEST) => docker::read(&store, name),
-            Opened::Image(store) if store.has(oci::INDEX) => oci::read(&store, name),
+            Opened::RootFilesystem(content) => Ok(Contents::of_one_tar(content)),
+            Opened::Image(store) if store.has(docker::MANIFEST) => read_saved(&store, name),
+            Opened::Image(store) if store.has(oci::INDEX) => oci::read_layout(&store, name),
             Opened::Image(_) => bail!(InvalidInput,
                 "it has neither {} nor {}, so it is no image, or one that is cut short",
                 oci::INDEX, docker::MANIFEST;
                 "a root filesystem in a directory is a layer as it is, for --lower"),
         }
+    }
+}
+
+/// Docker writes both kinds of list. Only its own has the full names, and only the other has every platform.
+fn read_saved(store: &Store, name: Option<&str>) -> Result<Contents> {
+    let listed = docker::read(store, name);
+    if listed.as_ref().is_ok_and(|it| it.platform.may_run_here()) || !store.has(oci::INDEX) {
+        return listed;
+    }
+    let is_whole = |it: &Contents| it.layers.iter().all(|(blob, _)| blob.content.is_ok());
+    match oci::read_layout(store, name) {
+        Ok(other) if listed.is_err() || other.platform.may_run_here() && is_whole(&other) => {
+            Ok(other)
+        }
+        _ => listed,
     }
 }
 
@@ -138,46 +171,61 @@ impl Blob {
         Self { label, content: store.file(name), digest }
     }
 
-    fn parse<T: DeserializeOwned>(self) -> Result<T> {
+    /// What `take` makes of the JSON in it.
+    pub fn read<T: DeserializeOwned, U>(self, take: impl FnOnce(T) -> Result<U>) -> Result<U> {
         let parse = || {
             let content = self.content?;
-            ensure!(content.len() <= limits::DOCUMENT_BYTES, InvalidInput,
+            ensure!(content.size() <= limits::DOCUMENT_BYTES, InvalidInput,
                 "it passes the limit of 8 MiB"; "save the image again");
             let (mut input, mut text) =
                 (Digesting::like(self.digest.as_ref(), content)?, Vec::new());
             input.read_to_end(&mut text)?;
             input.finish(self.digest.as_ref())?;
-            serde_json::from_slice(&text).context("it is not the JSON that an image has there")
+            take(json::parse(&text)?)
         };
         parse().with_context(|| format!("cannot use {}", self.label))
     }
 }
 
 impl Contents {
-    fn new(config: Blob, layers: impl ExactSizeIterator<Item = Blob>) -> Result<Self> {
-        let count = layers.len();
-        ensure!(count > 0, InvalidInput, "it has no layer");
+    pub fn of_one_tar(content: Slice) -> Self {
+        let layer = Blob { label: "it as a tar".into(), content: Ok(content), digest: None };
+        Self {
+            layers: vec![(layer, None)],
+            process: Process::default(),
+            platform: Platform::default(),
+        }
+    }
+
+    /// Comes before the layers are opened.
+    fn check_count(count: usize) -> Result<()> {
         ensure!(count <= limits::LAYERS, InvalidInput, "its {count} layers pass the limit of {}",
             limits::LAYERS; "squash some of them");
-        let label = config.label.clone();
-        let config: ImageConfiguration = config.parse()?;
-        ensure!(*config.os() == Os::Linux, Unsupported, "it is for {}, not for Linux", config.os());
-        if *config.architecture() != Arch::default() {
-            let (theirs, ours) = (config.architecture().to_string(), Arch::default());
-            log::warn!("the image is for {theirs:?}, and this machine is {ours}");
-        }
-        let digests = config.rootfs().diff_ids();
-        ensure!(digests.len() == count, InvalidInput,
-            "{label} lists {} layers, and its manifest {count}", digests.len();
-            "save or fetch the image again");
-        let pair = |(blob, digest): (Blob, &String)| {
-            let digest =
-                digest.parse().with_context(|| format!("{label} has a malformed digest"))?;
-            Ok((blob, Some(digest)))
-        };
-        Ok(Self {
-            layers: layers.zip(digests).map(pair).collect::<Result<_>>()?,
-            process: config.config().as_ref().map(Process::of).unwrap_or_default(),
+        Ok(())
+    }
+
+    fn new(config: Blob, layers: Vec<Blob>) -> Result<Self> {
+        config.read(|config: Object| {
+            let rootfs: Object = config.get("rootfs")?;
+            let (kind, listed) = (rootfs.text("type")?, rootfs.words("diff_ids")?);
+            ensure!(matches!(&*kind, "" | "layers"), Unsupported,
+                "its root filesystem is of the type {kind:?}, not \"layers\"";
+                "build the image with another builder");
+            // Without the list, only the manifest's digests can vouch for the layers.
+            let is_vouched_for = listed.is_empty() && layers.iter().all(|it| it.digest.is_some());
+            ensure!(listed.len() == layers.len() || is_vouched_for, InvalidInput,
+                "it lists {} layers, and its manifest {}", listed.len(), layers.len();
+                "save or fetch the image again");
+            let digests =
+                listed.iter().map(|it| it.parse().map(Some)).collect::<Result<Vec<_>>>()?;
+            Ok(Self {
+                layers: layers
+                    .into_iter()
+                    .zip(digests.into_iter().chain(std::iter::repeat(None)))
+                    .collect(),
+                process: Process::of(&config.get("config")?)?,
+                platform: Platform::of(&config)?,
+            })
         })
     }
 }

@@ -1,84 +1,144 @@
-//! The OCI image layout, in a directory or an archive.
+//! Indexes and manifests: the OCI image layout, and the directory that skopeo calls `dir:`.
+
+use std::collections::HashMap;
 
 use host::{Result, bail, ensure};
-use oci_spec::image::{
-    ANNOTATION_REF_NAME, Arch, Descriptor, ImageIndex, ImageManifest, MediaType, Os, Platform,
-};
 
+use super::platform::Platform;
 use super::{Blob, Contents, Store, choose};
+use crate::digest::Digest;
+use crate::json::Object;
 use crate::limits;
 
 pub const INDEX: &str = "index.json";
-const CONTAINERD_NAME: &str = "io.containerd.image.name";
-const DOCKER_INDEX: &str = "application/vnd.docker.distribution.manifest.list.v2+json";
+const NAMES: [&str; 2] = ["io.containerd.image.name", "org.opencontainers.image.ref.name"];
+/// Marks an attestation, and the like.
+const REFERENCE_TYPE: &str = "vnd.docker.reference.type";
+const IMAGE_TYPES: [&str; 8] = [
+    "",
+    "application/vnd.oci.image.index.v1+json",
+    "application/vnd.oci.image.manifest.v1+json",
+    "application/vnd.oci.image.config.v1+json",
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+    "application/vnd.docker.distribution.manifest.v2+json",
+    "application/vnd.docker.distribution.manifest.v1+prettyjws",
+    "application/vnd.docker.container.image.v1+json",
+];
 
-pub fn read(store: &Store, mut name: Option<&str>) -> Result<Contents> {
-    let mut index: ImageIndex = Blob::named(store, INDEX, None).parse()?;
+/// An entry of an index that is an image, or another index.
+struct Listed {
+    descriptor: Object,
+    digest: String,
+    names: Vec<String>,
+    platform: Platform,
+}
+
+pub fn read_layout(store: &Store, name: Option<&str>) -> Result<Contents> {
+    let mut images = group(Blob::named(store, INDEX, None).read(|index| entries(&index))?);
+    let may_run_here = |image: &[Listed]| image.iter().any(|it| it.platform.may_run_here());
+    if name.is_none() && images.iter().any(|(_, image)| may_run_here(image)) {
+        images.retain(|(_, image)| may_run_here(image));
+    }
+    let image = choose(images, name)?;
+    // An image that was saved alone is meant, whatever it is for.
+    let chosen = if let [only] = &image[..] { only } else { for_this_machine(&image)? };
+    descend(store, blob(store, &chosen.descriptor)?)
+}
+
+/// From an index or a manifest to this machine's image.
+pub fn descend(store: &Store, mut document: Blob) -> Result<Contents> {
     for _ in 0..limits::NESTED_INDEXES {
-        let chosen = choose(for_this_machine(index.manifests())?, name.take())?;
-        let kind = chosen.media_type();
-        if *kind != MediaType::ImageIndex && kind.to_string() != DOCKER_INDEX {
-            let manifest: ImageManifest = blob(store, chosen).parse()?;
-            let layers = manifest.layers().iter().map(|layer| blob(store, layer));
-            return Contents::new(blob(store, manifest.config()), layers);
+        let found: Object = document.read(Ok)?;
+        let listed = entries(&found)?;
+        if listed.is_empty() {
+            return read_manifest(store, &found);
         }
-        index = blob(store, chosen).parse()?;
+        document = blob(store, &for_this_machine(&listed)?.descriptor)?;
     }
     bail!(InvalidInput, "its indexes are nested past the limit of {}", limits::NESTED_INDEXES)
 }
 
-fn blob(store: &Store, descriptor: &Descriptor) -> Blob {
-    let digest = descriptor.digest();
-    let name = format!("blobs/{}/{}", digest.algorithm(), digest.digest());
-    let mut blob = Blob::named(store, &name, Some(digest.clone()));
+fn read_manifest(store: &Store, manifest: &Object) -> Result<Contents> {
+    ensure!(manifest.get::<Vec<Object>>("fsLayers")?.is_empty(), Unsupported,
+        "its manifest is of Docker's schema 1"; "convert it with `skopeo copy --format oci`");
+    let config: Object = manifest.get("config")?;
+    ensure!(!config.text("digest")?.is_empty(), NotFound, "it holds no image");
+    let layer = |descriptor: &Object| {
+        ensure!(!descriptor.text("mediaType")?.ends_with("+encrypted"), Unsupported,
+            "its layers are encrypted"; "decrypt it with `skopeo copy --decryption-key`");
+        blob(store, descriptor)
+    };
+    let layers = manifest.get::<Vec<Object>>("layers")?;
+    Contents::check_count(layers.len())?;
+    Contents::new(blob(store, &config)?, layers.iter().map(layer).collect::<Result<_>>()?)
+}
+
+fn blob(store: &Store, descriptor: &Object) -> Result<Blob> {
+    let digest: Digest = descriptor.text("digest")?.parse()?;
+    let in_layout = format!("blobs/{}/{}", digest.algorithm(), digest.hex());
+    let mut in_dir =
+        ["", ".manifest.json", ".tar"].map(|end| digest.hex().to_owned() + end).into_iter();
+    let name = if store.has(&in_layout) { None } else { in_dir.find(|name| store.has(name)) };
+    let mut blob = Blob::named(store, &name.unwrap_or(in_layout), Some(digest));
+    let stated: i64 = descriptor.get("size")?;
     blob.content = blob.content.and_then(|content| {
-        let (found, stated) = (content.len(), descriptor.size());
-        ensure!(found == stated, InvalidInput,
+        let found = content.size();
+        ensure!(stated <= 0 || found == stated as u64, InvalidInput,
             "it is damaged: it has {found} bytes, not {stated}"; "save or fetch the image again");
         Ok(content)
     });
-    blob
+    Ok(blob)
 }
 
-fn names(descriptor: &Descriptor) -> Vec<String> {
-    let annotation = |key| descriptor.annotations().as_ref()?.get(key).cloned();
-    [CONTAINERD_NAME, ANNOTATION_REF_NAME].into_iter().filter_map(annotation).collect()
-}
-
-/// Each image that can run here, once, with its names.
-fn for_this_machine(listed: &[Descriptor]) -> Result<Vec<(Vec<String>, &Descriptor)>> {
-    ensure!(listed.len() <= limits::INDEX_ENTRIES, InvalidInput,
+/// The specification has readers pass over what they do not know.
+fn entries(index: &Object) -> Result<Vec<Listed>> {
+    let (descriptors, mut listed) = (index.get::<Vec<Object>>("manifests")?, Vec::new());
+    ensure!(descriptors.len() <= limits::INDEX_ENTRIES, InvalidInput,
         "an index passes the limit of 2,000 entries"; "save only the image that is needed");
-    let is_native = |it: &Platform| *it.os() == Os::Linux && *it.architecture() == Arch::default();
-    let mut usable: Vec<_> =
-        listed.iter().filter(|it| it.platform().as_ref().is_none_or(is_native)).collect();
-    if usable.is_empty() && !listed.is_empty() {
-        let platforms = listed.iter().flat_map(Descriptor::platform).take(20);
-        let others: Vec<_> =
-            platforms.map(|it| format!("{}/{}", it.os(), it.architecture())).collect();
-        bail!(NotFound, "it has no image for linux/{}, only for {}", Arch::default(),
-            others.join(", "); "fetch the one for this machine");
-    }
-    // The oldest variant of an architecture runs on all of its processors.
-    let variant = |it: &Descriptor| it.platform().as_ref().map(|it| it.variant().clone());
-    usable.sort_by_key(|it| variant(it));
-    let mut images: Vec<(Vec<String>, &Descriptor)> = Vec::new();
-    for descriptor in usable {
-        let own_names = names(descriptor);
-        let is_same = |(known_names, known): &&mut (Vec<String>, &Descriptor)| {
-            known.digest() == descriptor.digest()
-                || known.platform().is_some()
-                    && *known_names == own_names
-                    && variant(known) != variant(descriptor)
-        };
-        match images.iter_mut().find(is_same) {
-            Some((known_names, known)) if known.digest() == descriptor.digest() => {
-                known_names.extend(own_names)
-            }
-            Some(_) => {}
-            None => images.push((own_names, descriptor)),
+    for descriptor in descriptors {
+        let annotations: Object = descriptor.get("annotations")?;
+        let kinds = [descriptor.text("mediaType")?, descriptor.text("artifactType")?];
+        if kinds.iter().all(|kind| IMAGE_TYPES.contains(&&**kind))
+            && annotations.text(REFERENCE_TYPE)?.is_empty()
+        {
+            let mut names =
+                NAMES.iter().map(|key| annotations.text(key)).collect::<Result<Vec<_>>>()?;
+            names.retain(|name| !name.is_empty());
+            let platform = Platform::of(&descriptor.get("platform")?)?;
+            listed.push(Listed { digest: descriptor.text("digest")?, descriptor, names, platform });
         }
     }
-    images.iter_mut().for_each(|(names, image)| names.push(image.digest().to_string()));
-    Ok(images)
+    Ok(listed)
+}
+
+/// The images of a layout, with their names. The entries of one have the same names, or the same
+/// digest, or no name and a platform.
+fn group(listed: Vec<Listed>) -> Vec<(Vec<String>, Vec<Listed>)> {
+    let (mut images, mut by_key) = (Vec::<(Vec<String>, Vec<Listed>)>::new(), HashMap::new());
+    for entry in listed {
+        let by_name =
+            (!entry.names.is_empty() || entry.platform.is_stated()).then(|| entry.names.clone());
+        let keys = Vec::from_iter(by_name.into_iter().chain([vec![entry.digest.clone()]]));
+        let at = keys.iter().find_map(|key| by_key.get(key).copied()).unwrap_or(images.len());
+        by_key.extend(keys.into_iter().map(|key| (key, at)));
+        images.resize_with(images.len().max(at + 1), Default::default);
+        let (names, entries) = &mut images[at];
+        names.extend(entry.names.iter().cloned());
+        if entries.iter().all(|known| known.digest != entry.digest) {
+            names.push(entry.digest.clone());
+            entries.push(entry);
+        }
+    }
+    images
+}
+
+/// The oldest variant of an architecture runs on all of its processors. Of equals, the first counts.
+fn for_this_machine(listed: &[Listed]) -> Result<&Listed> {
+    let usable = listed.iter().filter(|it| it.platform.may_run_here());
+    if let Some(best) = usable.min_by_key(|it| (!it.platform.is_stated(), &it.platform.variant)) {
+        return Ok(best);
+    }
+    let others: Vec<_> = listed.iter().take(20).map(|it| it.platform.to_string()).collect();
+    bail!(NotFound, "it has no image for {}, only for {}", Platform::native(), others.join(", ");
+        "fetch the one for this machine")
 }

@@ -9,6 +9,13 @@ use host::{Context, Result, ensure};
 
 const LAYOUT: &str = "layout";
 
+/// skopeo refuses `NAME:TAG@DIGEST`, in which the digest alone counts.
+fn without_needless_tag(reference: &str) -> String {
+    let Some((name, digest)) = reference.split_once('@') else { return reference.into() };
+    let untagged = name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/'));
+    format!("{}@{digest}", untagged.map_or(name, |(name, _)| name))
+}
+
 /// Returns the path of an OCI layout inside `scratch`.
 pub fn pull(reference: &str, scratch: &Path) -> Result<PathBuf> {
     let layout = scratch.join(LAYOUT);
@@ -26,7 +33,7 @@ pub fn pull(reference: &str, scratch: &Path) -> Result<PathBuf> {
     }
     destination.push(":image");
     // A layout cannot hold signatures. The policy has checked them by then.
-    skopeo.args(["copy", "--remove-signatures", reference]).arg(destination);
+    skopeo.args(["copy", "--remove-signatures", &without_needless_tag(reference)]).arg(destination);
     let progress = if io::stderr().is_terminal() { io::stderr().into() } else { Stdio::null() };
     let output =
         skopeo.stdin(Stdio::null()).stdout(progress).output().context("cannot run skopeo")?;

@@ -3,48 +3,21 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, BufReader, ErrorKind, Read, Write};
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use archive::limits::SYMLINKS_IN_PATH;
+use archive::tar::{Reader, Type, cut_short};
+use archive::{Kind, Slice};
+use host::fs::{FileType, Handle};
 use host::{Context, Result, bail, ensure};
 use rustix::fs::{Mode, OFlags};
-use tar::EntryType;
 
 use crate::limits;
-use crate::stream::{self, Compression, Observed};
-use archive::tar::{Reader, cut_short};
+use crate::stream::{self, Observed};
 
-/// A file, or part of one, with a position of its own.
-#[derive(Clone)]
-pub struct Slice {
-    file: Arc<File>,
-    start: u64,
-    end: u64,
-}
-
-impl Slice {
-    fn whole(file: File) -> io::Result<Self> {
-        Ok(Self { start: 0, end: file.metadata()?.len(), file: Arc::new(file) })
-    }
-
-    pub fn len(&self) -> u64 {
-        self.end - self.start
-    }
-
-    fn skip(&mut self, length: u64) -> io::Result<()> {
-        self.start = self.start.saturating_add(length).min(self.end);
-        Ok(())
-    }
-}
-
-impl Read for Slice {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let wanted = self.len().min(buffer.len() as u64) as usize;
-        let length = self.file.read_at(&mut buffer[..wanted], self.start)?;
-        self.start += length as u64;
-        Ok(length)
-    }
+pub fn slice_of(file: File) -> io::Result<Slice> {
+    Slice::whole(Arc::new(Handle::adopt(file.into())?))
 }
 
 pub enum Member {
@@ -67,8 +40,14 @@ pub enum Opened {
 }
 
 impl Store {
-    /// What cannot be read at any offset is first copied into `scratch`.
-    pub fn open(mut file: File, path: &Path, scratch: &Path) -> Result<Opened> {
+    /// What cannot be read at any offset is first copied into `scratch`. `is_image` decides on an
+    /// archive whose names do not.
+    pub fn open(
+        mut file: File,
+        path: &Path,
+        scratch: &Path,
+        is_image: fn(&Self) -> bool,
+    ) -> Result<Opened> {
         let kind = file.metadata()?.file_type();
         if kind.is_dir() {
             return Ok(Opened::Image(Self::Directory(path.into())));
@@ -76,7 +55,10 @@ impl Store {
         let temporary = || tempfile::tempfile_in(scratch).context("cannot write to the cache");
         if !kind.is_file() {
             let mut copy = temporary()?;
-            let (_, input) = stream::decompress(file)?;
+            let (kind, input) = stream::decompress(file)?;
+            ensure!(!matches!(kind, Kind::Squashfs | Kind::Sif), InvalidInput,
+                "a squashfs or a SIF is read where it is, so it cannot come through a pipe";
+                "save it to a file");
             let keep = |piece: &[u8]| copy.write_all(piece);
             let mut archive = Reader::new(BufReader::new(Observed(input, keep)), stream::discard);
             while archive.next_entry()?.is_some() {}
@@ -84,10 +66,10 @@ impl Store {
             drop(archive);
             file = copy;
         }
-        let whole = Slice::whole(file)?;
-        ensure!(whole.len() > 0, InvalidInput, "it is empty");
-        let (compression, input) = stream::decompress(whole.clone())?;
-        let found = if compression == Compression::None {
+        let whole = slice_of(file)?;
+        ensure!(whole.size() > 0, InvalidInput, "it is empty");
+        let (kind, input) = stream::decompress(whole.clone())?;
+        let found = if !matches!(kind, Kind::Compressed(_)) {
             members(&mut Reader::new(whole.clone(), Slice::skip))?.map(|it| (whole.clone(), it))
         } else {
             let mut copy = temporary()?;
@@ -96,11 +78,14 @@ impl Store {
             let mut archive = Reader::new(input, stream::discard);
             let members = members(&mut archive)?;
             drop(archive);
-            Some(Slice::whole(copy)?).zip(members)
+            Some(slice_of(copy)?).zip(members)
         };
-        Ok(match found {
-            Some((archive, members)) => Opened::Image(Self::Archive(archive, members)),
-            None => Opened::RootFilesystem(whole),
+        let store = found.map(|(archive, members)| {
+            (has_names_of_image(&members), Self::Archive(archive, members))
+        });
+        Ok(match store {
+            Some((has_names, store)) if has_names || is_image(&store) => Opened::Image(store),
+            _ => Opened::RootFilesystem(whole),
         })
     }
 
@@ -124,16 +109,15 @@ impl Store {
                     file => File::from(file.map_err(io::Error::from)?),
                 };
                 ensure!(file.metadata()?.is_file(), InvalidInput, "it is not a regular file");
-                Ok(Slice::whole(file)?)
+                Ok(slice_of(file)?)
             }
             Self::Archive(archive, members) => {
-                for _ in 0..limits::SYMLINKS_IN_PATH {
+                for _ in 0..SYMLINKS_IN_PATH {
                     match *members.get(name).context(missing)? {
                         Member::Link(ref other) => name = other,
-                        Member::Data { start, length } if start + length <= archive.end => {
-                            return Ok(Slice { start, end: start + length, ..archive.clone() });
+                        Member::Data { start, length } => {
+                            return archive.part(start, length).ok_or_else(cut_short);
                         }
-                        Member::Data { .. } => return Err(cut_short()),
                     }
                 }
                 bail!(InvalidInput, "its links form a loop")
@@ -175,27 +159,28 @@ fn members(archive: &mut Reader<impl Read>) -> Result<Option<HashMap<String, Mem
         }
         let link = String::from_utf8_lossy(&entry.link);
         let member = match entry.kind {
-            EntryType::Regular => Some(Member::Data {
-                start: archive.position(),
-                length: entry.size.min(limits::ARCHIVE_BYTES),
-            }),
-            EntryType::Link => normalize(&link).map(Member::Link),
-            EntryType::Symlink => normalize(&format!("{name}/../{link}")).map(Member::Link),
+            Type::New(FileType::RegularFile) => {
+                Some(Member::Data { start: archive.position(), length: entry.size })
+            }
+            Type::HardLink => normalize(&link).map(Member::Link),
+            Type::New(FileType::Symlink) => {
+                normalize(&format!("{name}/../{link}")).map(Member::Link)
+            }
             _ => None,
         };
         members.extend(member.map(|member| (name.clone(), member)));
         last = name;
     }
-    ensure!(archive.has_end_marker, InvalidInput, "it is cut short, in or after {last:?}";
-        "save or fetch the image again");
-    archive.finish()?;
-    let has = |name: &str| members.contains_key(name);
-    let has_blobs = members.keys().any(|name| name.starts_with("blobs/sha"));
-    let has_config = || {
-        members.keys().any(|name| {
-            name != "manifest.json" && (name.ends_with(".json") || name.starts_with("sha256:"))
-        })
+    archive.finish().map(|_| Some(members))
+}
+
+fn has_names_of_image(members: &HashMap<String, Member>) -> bool {
+    let is_digest = |name: &String| {
+        let start = name.trim_start_matches("sha256:").as_bytes().get(..64);
+        start.is_some_and(|start| start.iter().all(u8::is_ascii_hexdigit))
     };
-    let is_image = has("oci-layout") || has_blobs || has("manifest.json") && has_config();
-    Ok(is_image.then_some(members))
+    let has = |name: &str| members.contains_key(name);
+    has("oci-layout")
+        || members.keys().any(|name| name.starts_with("blobs/sha"))
+        || (has("manifest.json") || has("repositories")) && members.keys().any(is_digest)
 }

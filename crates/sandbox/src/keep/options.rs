@@ -86,7 +86,7 @@ fn items(mut text: &[u8]) -> Vec<&[u8]> {
             _ => {
                 let length = item_length(text);
                 let (whole, trimmed) = (&text[..length], text[..length].trim_ascii_end());
-                let item = if names_directory(whole) { whole } else { trimmed };
+                let item = if names_lowers(whole) { whole } else { trimmed };
                 items.extend(Some(item).filter(|item| !item.is_empty()));
                 length
             }
@@ -112,15 +112,15 @@ fn item_length(text: &[u8]) -> usize {
             _ => {}
         }
     }
-    first_line_end.filter(|_| !names_directory(&text[..end])).unwrap_or(end)
+    first_line_end.filter(|_| !names_lowers(&text[..end])).unwrap_or(end)
 }
 
 /// The format has no escape for a line end or a space, and a lower's name may have either.
-fn names_directory(item: &[u8]) -> bool {
+fn names_lowers(item: &[u8]) -> bool {
     let mut options = Options::new();
     item.starts_with(b"lowerdir=")
         && options.parse(OsStr::from_bytes(item)).is_ok()
-        && options.lower_dirs().iter().all(|lower| lower.is_dir())
+        && options.lower_dirs().iter().all(|lower| lower.exists())
 }
 
 fn escape(path: &Path) -> Vec<u8> {

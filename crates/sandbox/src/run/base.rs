@@ -2,15 +2,18 @@
 
 use std::path::{Path, PathBuf};
 
+use host::fs::Stat;
 use host::{Context, Result, ensure};
-use image_layers::{Cache, Owners, Unpacked};
+use image_layers::{Cache, Unpacked};
 use terminal::output;
 
 use super::job::Job;
 use super::kept::Kept;
+use super::root::MOUNT_POINTS;
 use crate::images;
 use crate::keep::{KeptOptions, Limits};
 
+#[derive(Default)]
 pub struct Base {
     /// The lowers in here lie above the image's.
     pub options: KeptOptions,
@@ -18,6 +21,12 @@ pub struct Base {
     /// The only directories that can be changed, unless there are none.
     pub writable: Vec<PathBuf>,
     pub limits: Limits,
+    /// What the layers have at `/` and at `/etc`.
+    pub root: Option<Stat>,
+    pub etc: Option<Stat>,
+    pub has_mount_points: bool,
+    /// See [`images::has_foreign_owners`].
+    pub has_foreign_owners: bool,
     /// A kept image's cache, opened outside the user namespace, where its owner shows.
     cache: Option<Cache>,
     pub kept: Option<Kept>,
@@ -36,21 +45,16 @@ impl Base {
             no_net: job.no_net.unwrap_or(earlier.no_net),
         };
         let image = job.image.map(images::load).transpose()?;
-        let mut base =
-            Self { options, image, writable: Vec::new(), limits, cache: None, kept: None };
+        let mut base = Self { options, image, limits, ..Self::default() };
         if let Some(kept) = kept {
             base.resume(&kept, &earlier_lowers)?;
-            if base.image.is_some() {
-                base.cache = Some(images::cache()?);
-            }
+            base.cache = images::cache_of(base.image.as_ref())?;
             base.kept = Some(kept);
         }
         if base.is_empty() {
             base.options.lowers.push("/".into());
         }
-        if base.image.is_some() && images::owners() == Owners::Recorded {
-            base.options.require(images::RECORD_OWNERS);
-        }
+        base.look_at_layers()?;
         if !job.writable.is_empty() {
             base.writable =
                 job.writable.iter().map(|dir| base.locate(dir)).collect::<Result<_>>()?;
@@ -59,6 +63,18 @@ impl Base {
             base.writable.clear();
         }
         Ok(base)
+    }
+
+    fn look_at_layers(&mut self) -> Result<()> {
+        let (lowers, image) = (&self.options.lowers, self.image.as_ref());
+        self.has_foreign_owners = images::has_foreign_owners(lowers, image);
+        let all = images::stack(fuse_overlay::Options::new(), lowers, image);
+        let [a, b, c] = MOUNT_POINTS;
+        let [root, etc, mount_points @ ..] =
+            images::look_at(all.lower_dirs(), ["", "etc", a, b, c])?;
+        (self.root, self.etc) = (root, etc);
+        self.has_mount_points = mount_points.iter().all(|it| it.is_some_and(|it| it.is_dir()));
+        Ok(())
     }
 
     fn is_empty(&self) -> bool {
@@ -105,11 +121,6 @@ impl Base {
         Ok(path)
     }
 
-    /// Topmost first.
-    pub fn lowers(&self) -> impl Iterator<Item = &PathBuf> {
-        self.options.lowers.iter().chain(self.image.iter().flat_map(|image| &image.lowers))
-    }
-
     /// Comes before the command, so that no kill leaves changes without their record.
     pub fn record(&mut self) -> Result<()> {
         let Some(kept) = &mut self.kept else { return Ok(()) };
@@ -123,8 +134,9 @@ fn resolve(lowers: &[PathBuf]) -> Result<Vec<PathBuf>> {
     let resolve = |lower: &PathBuf| {
         let shown = lower.display();
         let path = lower.canonicalize().with_context(|| format!("cannot use the lower {shown}"))?;
-        ensure!(path.is_dir(), InvalidInput, "the lower {shown} is not a directory";
-            "an archive goes with --image");
+        ensure!(path.is_dir() || path.is_file(), InvalidInput,
+            "the lower {shown} is neither a directory nor an archive in a file";
+            "a pipe goes with --image");
         Ok(path)
     };
     lowers.iter().map(resolve).collect()

@@ -1,7 +1,8 @@
 //! The directories of one run: where they come from, and what is left of them afterwards.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use fuse_overlay::{Change, Options};
@@ -36,15 +37,19 @@ impl Layers {
         let lock = File::open(scratch.path())?;
         // The lock waits for a run that is just looking for abandoned directories.
         lock.lock().or_debug(format_args!("lock {}", scratch.path().display()));
-        let layers = Self { base, scratch, _lock: lock };
+        let mut layers = Self { base, scratch, _lock: lock };
         fs::create_dir(layers.mountpoint())?;
         if layers.base.kept.is_none() {
             [layers.upper(), layers.work()].iter().try_for_each(fs::create_dir)?;
         }
         if layers.base.kept.as_ref().is_none_or(Kept::has_new_upper)
-            && let Some(top) = layers.base.lowers().next()
+            && let Some(root) = layers.base.root
         {
-            imitate(top, &layers.upper())?;
+            // The overlay's root takes its mode from the upper, which would otherwise follow the umask.
+            fs::set_permissions(layers.upper(), Permissions::from_mode(root.perm))?;
+        }
+        if layers.base.has_foreign_owners && images::can_record_owners(&layers.upper()) {
+            layers.base.options.require(images::RECORD_OWNERS);
         }
         Ok(layers)
     }
@@ -79,15 +84,16 @@ impl Layers {
     /// Adds the lowers, among them those that only a mount needs.
     pub fn for_mount(&self, mut options: Options) -> Result<Options> {
         let (mut dirs, image) = (self.base.options.lowers.clone(), self.base.image.as_ref());
-        if let Some(image) = image {
-            let resolver = resolver::make_layer(&self.temporary("resolver"), &image.lowers);
+        if image.is_some() {
+            let resolver = resolver::make_layer(&self.temporary("resolver"), self.base.etc);
             dirs.extend(resolver.context("cannot set up name resolution")?);
+        }
+        if self.base.has_foreign_owners {
             images::fit_owners(&mut options)?;
         }
         options = images::stack(options, &dirs, image);
         // A layer of their own keeps the mount points out of the changes.
-        let lacking = |name: &&str| !options.lower_dirs().iter().any(|it| it.join(name).is_dir());
-        if MOUNT_POINTS.iter().any(lacking) {
+        if !self.base.has_mount_points {
             let bottom = self.temporary("mount-points");
             MOUNT_POINTS.iter().try_for_each(|name| fs::create_dir_all(bottom.join(name)))?;
             options = options.lower(bottom);
@@ -109,11 +115,6 @@ impl Layers {
         let options = images::stack(options, &self.base.options.lowers, self.base.image.as_ref());
         fuse_overlay::Layers::new(&options)?.changes()
     }
-}
-
-/// The overlay's root takes its mode from the upper, which would otherwise follow the umask.
-fn imitate(lower: &Path, upper: &Path) -> io::Result<()> {
-    fs::set_permissions(upper, fs::metadata(lower)?.permissions())
 }
 
 /// Removes the temporary directories of this user's runs that were killed.

@@ -58,8 +58,10 @@ impl Program {
 
     /// Enters the working directory too. Call it inside the new root.
     pub fn command(&self, writable: &[PathBuf]) -> Result<Command> {
-        let mut command = Command::new(&self.words[0]);
-        command.args(&self.words[1..]);
+        let launcher = self.image.as_ref().map_or(Vec::new(), launcher);
+        let words = [&launcher[..], &self.words].concat();
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]);
         let account = match &self.image {
             Some(image) => Some(self.as_in_image(&mut command, image)?),
             None => {
@@ -106,4 +108,18 @@ impl Program {
         command.envs(image.environment.iter().filter_map(|entry| entry.split_once('=')));
         Ok(account)
     }
+}
+
+/// What goes before the command, so that a shell reads the image's scripts first. Call it inside the new root.
+fn launcher(image: &Process) -> Vec<OsString> {
+    const SCRIPT: &str =
+        r#"for script in "$0"/*.sh; do [ ! -f "$script" ] || . "$script"; done; exec "$@""#;
+    // Apptainer reads them with a shell of its own that has much of bash, such as `source`.
+    const SHELLS: [&[&str]; 2] = [&["/bin/bash", "--norc"], &["/bin/sh"]];
+    let scripts = &*image.environment_scripts;
+    let shell =
+        SHELLS.into_iter().find(|shell| !scripts.is_empty() && Path::new(shell[0]).exists());
+    shell.map_or(Vec::new(), |shell| {
+        shell.iter().chain(&["-c", SCRIPT, scripts]).map(Into::into).collect()
+    })
 }

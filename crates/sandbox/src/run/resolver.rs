@@ -2,18 +2,17 @@
 //!
 //! As a lower layer, its files are no change, and the command can still edit or replace them.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, Permissions};
 use std::io;
-use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
+use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
 use host::OrLog;
+use host::fs::{Handle, Stat};
 
-/// Makes the layer `dir`, unless the image's /etc is something that a directory would hide.
-pub fn make_layer(dir: &Path, image: &[PathBuf]) -> io::Result<Option<PathBuf>> {
-    let original =
-        image.iter().map(|layer| layer.join("etc")).find(|etc| etc.symlink_metadata().is_ok());
-    if original.as_ref().is_some_and(|etc| etc.is_symlink() || !etc.is_dir()) {
+/// Makes the layer `dir`, unless the `original` /etc is something that a directory would hide.
+pub fn make_layer(dir: &Path, original: Option<Stat>) -> io::Result<Option<PathBuf>> {
+    if original.is_some_and(|etc| !etc.is_dir()) {
         log::warn!("names may not resolve, because the image's /etc is not a directory");
         return Ok(None);
     }
@@ -45,11 +44,8 @@ fn hosts() -> Vec<u8> {
 }
 
 /// A merged directory shows the attributes of its topmost layer.
-fn imitate(original: &Path, etc: &Path) -> io::Result<()> {
-    let found = original.metadata()?;
-    let (uid, gid, mode) =
-        image_layers::recorded_owner(original).unwrap_or((found.uid(), found.gid(), found.mode()));
-    chown(etc, Some(uid), Some(gid)).or_debug("give away /etc");
-    File::open(etc)?.set_modified(found.modified()?)?;
-    fs::set_permissions(etc, Permissions::from_mode(mode))
+fn imitate(original: &Stat, etc: &Path) -> io::Result<()> {
+    chown(etc, Some(original.uid), Some(original.gid)).or_debug("give away /etc");
+    Handle::open_root(etc)?.restore_times(original)?;
+    fs::set_permissions(etc, Permissions::from_mode(original.perm))
 }

@@ -14,6 +14,8 @@ use crate::sys::{Errno, Result};
 
 /// A copy of more than this is worth a thread of its own.
 const QUICK_COPY: u64 = 1 << 20;
+const SEQUENTIAL_READ: usize = 128 << 10;
+const DECODED_AHEAD: u64 = 512 << 10;
 
 impl Handlers {
     /// `is_sync` is O_DSYNC on a direct write, for which the kernel sends no FSYNC.
@@ -83,7 +85,40 @@ impl Handlers {
 }
 
 impl Serving<'_> {
-    pub fn read(mut self, call: Call<ReplyData>, offset: u64, size: usize) {
+    pub fn read(self, call: Call<ReplyData>, offset: u64, size: usize) {
+        let may_decode = self.tree.layers.lowers.has_compressed_layer()
+            && call.node.state().lower_file().is_some();
+        // The read itself reports an error.
+        let data = may_decode.then(|| self.tree.data(&call.node).ok()).flatten();
+        let (Some(data), end) = (data, offset.saturating_add(size as u64)) else {
+            return self.read_now(call, offset, size);
+        };
+        // The kernel asks for less while a program skips about in a file.
+        let ahead =
+            end..end.saturating_add(if size >= SEQUENTIAL_READ { DECODED_AHEAD } else { 0 });
+        let decode_ahead = || self.transport.decoders.run_ahead(|| data.decoding_jobs(ahead));
+        if !data.must_decode(offset..end) {
+            decode_ahead();
+            return self.read_now(call, offset, size);
+        }
+        // Read-ahead takes only what is decoded, and the next files are often in this one's block.
+        let jobs = data.decoding_jobs(offset..end);
+        let decode_and_read = move |serving: Serving<'_>| {
+            jobs.into_iter().for_each(|job| job());
+            serving.read_now(call, offset, size);
+        };
+        if self.transport.hand_over_reading() {
+            decode_ahead();
+            return decode_and_read(self);
+        }
+        let handlers = self.handlers.clone();
+        self.transport.decoders.pool.run(move || {
+            decode_and_read(Serving { handlers: &handlers, entered: handlers.tree.enter() });
+        });
+        decode_ahead();
+    }
+
+    fn read_now(mut self, call: Call<ReplyData>, offset: u64, size: usize) {
         thread_local!(static BUFFER: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
         let (this, node) = (self.handlers, call.node.clone());
         BUFFER.with_borrow_mut(|buffer| {

@@ -94,12 +94,12 @@ impl PageCache {
         let device = Arc::new(device.try_clone()?);
         Ok(Self {
             tree,
-            transport,
+            transport: transport.clone(),
             root,
             notifier: OnceLock::new(),
             notifying: Pool::default(),
             dirty: dirty::DirtyPages::new(is_restart),
-            read_ahead: read_ahead::ReadAhead::new(device.clone())?,
+            read_ahead: read_ahead::ReadAhead::new(device.clone(), transport)?,
             device,
             has_coherent_direct_writes: host::kernel_version() >= [6, 19, 0],
         })

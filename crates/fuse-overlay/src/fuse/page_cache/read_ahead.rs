@@ -25,6 +25,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::fetched::{self, Fetched};
 use super::guesses::{MOST_GUESSES, Scans};
+use crate::fuse::transport::Transport;
 use crate::fuse::workarounds;
 use crate::lower::Seen;
 use crate::node::{Node, Pages};
@@ -50,6 +51,7 @@ struct Guessing {
 
 pub struct ReadAhead {
     device: Arc<OwnedFd>,
+    transport: Arc<Transport>,
     /// Locked by the one thread that reads ahead.
     guessing: Mutex<Guessing>,
     wants_to_fetch: AtomicBool,
@@ -69,14 +71,17 @@ pub struct ReadAhead {
 fn local_device(tree: &Tree, node: &Node) -> Option<u64> {
     let _entered = tree.enter();
     let data = tree.data(node).ok()?;
-    let (place, stat) = (data.whole_file()?.place(), data.stat_cached().ok()?);
-    place.filesystem(&stat).is_ok_and(Filesystem::is_local).then_some(stat.dev)
+    let stat = data.stat_cached().ok()?;
+    let filesystem =
+        data.whole_file().map_or_else(|| data.filesystem(), |it| it.place().filesystem(&stat));
+    filesystem.is_ok_and(Filesystem::is_local).then_some(stat.dev)
 }
 
 impl ReadAhead {
-    pub fn new(device: Arc<OwnedFd>) -> io::Result<Self> {
+    pub fn new(device: Arc<OwnedFd>, transport: Arc<Transport>) -> io::Result<Self> {
         Ok(Self {
             device,
+            transport,
             guessing: Mutex::default(),
             wants_to_fetch: false.into(),
             storing: NO_NODE.into(),
@@ -272,7 +277,15 @@ impl ReadAhead {
     /// Reads a small file into the buffer, and shows it to `look`. The caller holds the pause lock.
     fn read(&self, tree: &Tree, node: &Node, look: impl FnOnce(&[u8])) -> Result<Option<usize>> {
         let fill = |file: &dyn Inode, size: u64| {
-            let Some(whole) = file.whole_file() else { return Ok(Seen::Nothing) };
+            let Some(whole) = file.whole_file() else {
+                let mut data = vec![0; size as usize];
+                if !file.read_cached_at(&mut data, 0)? {
+                    self.transport.decoders.run_ahead(|| file.decoding_jobs(0..size));
+                    return Ok(Seen::Nothing);
+                }
+                look(&data);
+                return self.buffer.copy_from(&data).map(|_| Seen::whole(&data));
+            };
             self.buffer.fill(whole.as_fd(), size as usize, |data| {
                 look(data);
                 // A short store would leave its last page unusable.

@@ -121,7 +121,7 @@ fn no_store_goes_to_a_file_that_is_being_changed() {
     }
     let bench = Bench::new(true);
     let _unanswered = bench.begin(0, Intent::Write(write(WritePath::Direct)));
-    assert_eq!(bench.stored_while_reading(), []);
+    assert_eq!(bench.stored_while_reading(), [0; 0]);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod busy_poll;
 mod callers;
+mod decoders;
 mod gate;
 mod held;
 mod pool;
@@ -36,6 +37,7 @@ pub struct Transport {
     pub callers: callers::Callers,
     /// For requests that may wait for the disk.
     pub pool: Pool,
+    pub decoders: decoders::Decoders,
     pub held: std::sync::Arc<held::HeldReplies>,
     busy_poll: busy_poll::BusyPoll,
     gate: gate::Gate,
@@ -60,6 +62,7 @@ impl Transport {
             readers: readers::Readers::new(threads)?,
             callers,
             pool,
+            decoders: decoders::Decoders::new(processors as usize),
             held,
             busy_poll,
             gate,
@@ -94,6 +97,12 @@ impl Transport {
     /// program comes meanwhile, the watchdog recalls a thread for that one.
     pub fn may_wait_here(&self) -> bool {
         self.threads > 1 && self.callers.is_one() && self.readers.serving() == 1
+    }
+
+    /// Whether the thread that has read a request can stay busy with it, because another reads meanwhile.
+    /// That costs the request no wake-up, as the pool would.
+    pub fn hand_over_reading(&self) -> bool {
+        self.readers.serving() == 1 && self.readers.keep_one_reading()
     }
 
     /// To be called on the thread that has read `request`.

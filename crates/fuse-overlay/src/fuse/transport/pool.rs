@@ -8,15 +8,29 @@ use tokio::runtime::{Builder, Runtime};
 const MOST_THREADS: usize = 256;
 
 /// Has no thread until it is used, and none again a little later.
-#[derive(Default)]
-pub struct Pool(Mutex<Option<Runtime>>);
+pub struct Pool {
+    runtime: Mutex<Option<Runtime>>,
+    most_threads: usize,
+}
+
+impl Default for Pool {
+    fn default() -> Self {
+        Self::of(MOST_THREADS)
+    }
+}
 
 impl Pool {
+    pub fn of(most_threads: usize) -> Self {
+        Self { runtime: Mutex::default(), most_threads }
+    }
+
     pub fn run(&self, job: impl FnOnce() + Send + 'static) {
-        let mut runtime = self.0.lock();
+        let mut runtime = self.runtime.lock();
         if runtime.is_none() {
             let mut builder = Builder::new_current_thread();
-            builder.max_blocking_threads(MOST_THREADS).thread_keep_alive(Duration::from_secs(2));
+            builder
+                .max_blocking_threads(self.most_threads)
+                .thread_keep_alive(Duration::from_secs(2));
             *runtime = builder.thread_name("slow-request").build().ok();
         }
         let pool = runtime.as_ref().map(|runtime| runtime.handle().clone());
@@ -33,7 +47,7 @@ impl Pool {
 
     /// Waits for the jobs that are running.
     pub fn finish(&self) {
-        let runtime = self.0.lock().take();
+        let runtime = self.runtime.lock().take();
         drop(runtime);
     }
 }

@@ -125,6 +125,11 @@ impl Readers {
         true
     }
 
+    /// False if no thread reads, and none rests.
+    pub fn keep_one_reading(&self) -> bool {
+        self.reading.load(SeqCst) > 0 || self.recall_one(0)
+    }
+
     pub fn recall_all(&self) {
         while self.recall_one(0) {}
     }

@@ -4,10 +4,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use host::{Result, bail, failure};
-use layer::Layer;
+use layer::{DirLayer, Layer};
 use serde::{Deserialize, Serialize};
 
-use crate::lower::Lowers;
+use crate::overlay::Overlay;
 use crate::sys::Handle;
 use crate::tools::Selection;
 
@@ -42,13 +42,23 @@ pub fn is_machine_root(layer: &Layer) -> bool {
     root.is_ok_and(|root| root.identity() == layer.root_stat.identity())
 }
 
-pub fn check(lowers: &Lowers, shared: SharedLower, selection: &Selection) -> Result<()> {
-    let [top, others @ ..] = lowers.roots() else { return Ok(()) };
+pub fn top_lower(overlay: &Overlay) -> Result<&DirLayer> {
+    overlay.top_lower.as_ref().ok_or_else(|| {
+        failure!(InvalidInput, "the topmost lower is an archive, which cannot be changed";
+            "`tricklefs export` makes a new layer of the changes")
+    })
+}
+
+pub fn check(overlay: &Overlay, shared: SharedLower, selection: &Selection) -> Result<()> {
+    top_lower(overlay)?;
+    let [top, others @ ..] = overlay.tree.layers.lowers.roots() else { return Ok(()) };
     let (path, top) = (top.describe(), top.layer());
     let overlaps = |other: PathBuf| {
         other.is_absolute() && (other.starts_with(&path) || path.starts_with(&other))
     };
-    if let Some(other) = others.iter().find(|other| overlaps(other.describe())) {
+    // An archive stays open, and an apply replaces a file rather than write to it.
+    let mut others = others.iter().filter(|other| other.layer().archive.is_none());
+    if let Some(other) = others.find(|other| overlaps(other.describe())) {
         bail!(InvalidInput, "changing the lower {:?} would also change {:?}", top.path,
             other.layer().path; "use separate directories, side by side");
     }

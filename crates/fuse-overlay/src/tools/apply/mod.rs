@@ -149,7 +149,8 @@ fn apply_paused(
 ) -> Result<Applied> {
     let (tree, root) = (&*overlay.tree, Path::new("/"));
     let upper = tree.writable().map_err(|_| read_only())?;
-    let _exclusive = lock_top_lower(&overlay.top_lower, request.selection)?;
+    let top = guard::top_lower(overlay)?;
+    let _exclusive = lock_top_lower(top, request.selection)?;
     // The paths may name just what an interrupted apply has deleted.
     if !tidy_after_interruption(overlay)? {
         request.selection.check(tree)?;
@@ -177,7 +178,6 @@ fn apply_paused(
     let attempt = |plan: &Plan, movable, outdated: &mut _| {
         let session = upper.session.get().map_err(cannot_write_workdir)?;
         let journal = Journal::begin(&session.state_dir).map_err(cannot_write_workdir)?;
-        let top = &overlay.top_lower;
         let mut attempt = Attempt {
             overlay,
             upper,

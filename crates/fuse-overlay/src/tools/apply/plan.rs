@@ -69,7 +69,7 @@ impl<'a> Request<'a> {
     /// Refuses a lower that is not to be written to.
     pub fn check(self, overlay: &Overlay) -> Result<()> {
         overlay.tree.upper_layer().map_err(|_| no_upper())?;
-        let allowed = guard::check(&overlay.tree.layers.lowers, self.shared, self.selection);
+        let allowed = guard::check(overlay, self.shared, self.selection);
         // `--force` would overwrite them too, so they must be heard of first.
         if allowed.is_err()
             && let Ok(plan) = Plan::draft(overlay, self.selection, self.outside)

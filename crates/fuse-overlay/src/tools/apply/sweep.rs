@@ -61,7 +61,7 @@ struct Sweep<'a> {
 /// Removes the journal too. After an error, another call goes on. The apply's `own` staging
 /// directories are found even if the user has moved them with their parents.
 pub fn sweep(overlay: &Overlay, journal: &Journal, own: &[Staging], slots: Slots) -> Result<()> {
-    let (root, top) = (Path::new("/"), &overlay.top_lower);
+    let (root, top) = (Path::new("/"), super::guard::top_lower(overlay)?);
     let upper = overlay.tree.writable().doing("write to", root)?;
     let entries = journal.entries().doing("read the journal of", root)?;
     let mut sweep = Sweep { overlay, upper, top, journal, real: Cursor::new(top), saved: None };

@@ -58,7 +58,7 @@ impl Bases {
         for (at, record) in contents.records.iter().enumerate() {
             by_key.entry(record.key).or_default().push(at);
         }
-        let roots = [&upper.root_stat, &overlay.top_lower.root_stat];
+        let roots = [&upper.root_stat, &overlay.baseline.top_lower];
         let [upper_is_copy, lower_is_copy] =
             [0, 1].map(|at| contents.header.is_some_and(|it| it.roots[at] != inode_key(roots[at])));
         let lower_born = roots[1].btime.map(nanoseconds);
