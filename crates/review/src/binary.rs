@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use flate2::Compression;
 use flate2::write::ZlibEncoder;
 use fuse_overlay::FileVersion;
-use sha1::{Digest, Sha1};
+use sha1::Digest;
 
 const PIECE: u64 = 256 << 10;
 const LINE_BYTES: usize = 52;
@@ -26,8 +26,8 @@ fn each_piece(
 }
 
 /// All zeros for a file that is missing.
-pub fn object_id(file: Option<&FileVersion>) -> io::Result<String> {
-    let mut hasher = Sha1::new_with_prefix(format!("blob {}\0", size(file)));
+pub fn object_id<H: Digest>(file: Option<&FileVersion>) -> io::Result<String> {
+    let mut hasher = H::new_with_prefix(format!("blob {}\0", size(file)));
     each_piece(file, |piece| {
         hasher.update(piece);
         Ok(())

@@ -30,6 +30,9 @@ pub struct Review {
     pub patch: bool,
     /// The directory of the tree at which the names start.
     pub base: OsString,
+    /// Whether a patch names objects by SHA-256, and not by SHA-1.
+    #[serde(default)]
+    pub sha256: bool,
 }
 
 impl Review {
@@ -58,7 +61,7 @@ impl Review {
                         log::warn!("not shown: the change to {}, a sparse file", escape_path(path));
                         Ok(())
                     }
-                    false => patch::write(&mut out, name, old, new),
+                    false => patch::write(&mut out, name, [old, new], self.sha256),
                 }
             })?;
         }

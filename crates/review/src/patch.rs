@@ -5,6 +5,8 @@ use std::ops::Range;
 
 use fuse_overlay::FileVersion;
 use imara_diff::Token;
+use sha1::Sha1;
+use sha2::Sha256;
 
 use crate::binary;
 use crate::contents::{Contents, git_mode, hole_bytes, quoted};
@@ -25,14 +27,16 @@ pub fn is_too_sparse(old: Option<&FileVersion>, new: Option<&FileVersion>) -> io
 pub fn write(
     out: &mut impl Write,
     name: &[u8],
-    old: Option<&FileVersion>,
-    new: Option<&FileVersion>,
+    [old, new]: [Option<&FileVersion>; 2],
+    sha256: bool,
 ) -> io::Result<()> {
     let modes = (old.map(git_mode), new.map(git_mode));
     if let (Some(from), Some(to)) = modes
         && (from ^ to) & libc::S_IFMT != 0
     {
-        return write(out, name, old, None).and_then(|()| write(out, name, None, new));
+        return [[old, None], [None, new]]
+            .into_iter()
+            .try_for_each(|it| write(out, name, it, sha256));
     }
     let contents = Contents::of(old, new)?;
     if matches!(contents, Contents::Same) && modes.0 == modes.1 {
@@ -40,7 +44,8 @@ pub fn write(
     }
     // All is read before the first line, so that a file which fails leaves no half of a patch.
     let has_index = !matches!(contents, Contents::Same) || old.is_none() || new.is_none();
-    let ids = has_index.then(|| [old, new].map(binary::object_id));
+    let object_id = if sha256 { binary::object_id::<Sha256> } else { binary::object_id::<Sha1> };
+    let ids = has_index.then(|| [old, new].map(object_id));
     let ids = ids.map(|[old, new]| io::Result::Ok((old?, new?))).transpose()?;
     let (a, b) = (quoted("a/", name), quoted("b/", name));
     writeln!(out, "diff --git {a} {b}")?;

@@ -72,8 +72,9 @@ pub fn run(mut args: Args) -> Result<()> {
     let target = args.target.open(Intent::Read)?;
     let choice = args.part.choice(&target)?;
     if args.stat || args.patch {
-        let base = target.roots().patch_base(|| Ok(target.changes(&choice)?.changes))?.into();
-        let review = Review { stat: args.stat, patch: args.patch, base };
+        let base = target.roots().patch_base(|| Ok(target.changes(&choice)?.changes))?;
+        let sha256 = args.patch && target.roots().uses_sha256(&base);
+        let review = Review { stat: args.stat, patch: args.patch, base: base.into(), sha256 };
         let has_colour =
             anstream::AutoStream::choice(&io::stdout()) != anstream::ColorChoice::Never;
         if has_colour || io::stdout().is_terminal() {

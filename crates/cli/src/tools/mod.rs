@@ -9,5 +9,6 @@ pub mod export;
 pub mod flatten;
 mod partial;
 mod paths;
+mod repository;
 mod target;
 mod target_args;

@@ -7,6 +7,8 @@ use host::{Context, Result, bail, ensure, failure};
 use review::Choice;
 use terminal::output;
 
+use super::repository;
+
 /// The directories that stand for the root of one tree: its mountpoint and its layers.
 pub struct Roots {
     dirs: Vec<PathBuf>,
@@ -79,6 +81,16 @@ impl Roots {
             here: self.here().map(Into::into),
             overlaid: Vec::new(),
         })
+    }
+
+    /// Whether a patch whose names start at `base` is for a repository that uses SHA-256.
+    pub fn uses_sha256(&self, base: &Path) -> bool {
+        let in_layers = self.dirs.iter().map(|dir| dir.iter().chain(base.iter().skip(1)).collect());
+        let above = self.cwd.iter().flat_map(|(cwd, _)| cwd.ancestors()).map(Into::into);
+        in_layers
+            .chain(above)
+            .find_map(|dir: PathBuf| repository::uses_sha256(&dir))
+            .unwrap_or(false)
     }
 
     /// Where the names in a patch start, so that `git apply` takes it in the working directory.
