@@ -3,6 +3,7 @@
 #[macro_use]
 mod harness;
 
+mod archives;
 mod behaviour;
 mod cap;
 mod commands;

@@ -17,8 +17,8 @@ mod log;
 pub const SYSTEM_PATH: &str = "/usr/sbin:/sbin";
 pub const MISSING_TOOLS: &str = "/run/missing";
 /// `newuidmap` is not among them: `run` always looks for it, and must work without it.
-const OPTIONAL_TOOLS: &str = "buildah busybox fsx fuse-overlayfs fuse2fs fusermount3 git mkfs.btrfs \
-    mkfs.erofs mkfs.ext4 mkfs.xfs mksquashfs mount.fuse3 pjdfstest podman runc skopeo strace xfs_io zstd";
+const OPTIONAL_TOOLS: &str = "buildah busybox bzip2 fsx fuse-overlayfs fuse2fs fusermount3 git mkfs.btrfs \
+    mkfs.erofs mkfs.ext4 mkfs.xfs mksquashfs mount.fuse3 pjdfstest podman runc skopeo squashfuse_ll strace xfs_io xz zstd";
 
 /// The payload with which a test unwinds when it cannot run.
 pub enum Skip {

@@ -55,7 +55,7 @@ fn what_is_no_image_gets_a_reason() {
         refused("headers-only", "cut short");
         refused("no-end", "cut short");
         refused("short.gz", "short.gz");
-        refused("root.xz", "unxz");
+        refused("root.xz", "cut short");
         assert_eq!(cached(), []);
     });
 }

@@ -98,12 +98,28 @@ pub fn gzip(data: &[u8]) -> Vec<u8> {
 
 /// Two frames with a skippable one between them, as in zstd:chunked.
 pub fn zstd(data: &[u8]) -> Vec<u8> {
-    let frame = |part: &[u8]| {
-        write("frame", part);
-        Command::new(require_tool("zstd")).args(["-1c", "frame"]).output().unwrap().stdout
-    };
+    let frame = |part| filtered("zstd", part);
     let (first, second) = data.split_at(700);
     [frame(first), b"\x50\x2a\x4d\x18\x01\0\0\0x".to_vec(), frame(second)].concat()
+}
+
+fn filtered(program: &str, data: &[u8]) -> Vec<u8> {
+    write("plain", data);
+    Command::new(require_tool(program)).args(["-1c", "plain"]).output().unwrap().stdout
+}
+
+pub fn xz(data: &[u8]) -> Vec<u8> {
+    filtered("xz", data)
+}
+
+pub fn bzip2(data: &[u8]) -> Vec<u8> {
+    filtered("bzip2", data)
+}
+
+/// Two members, and the zeros that bsdtar adds.
+pub fn padded_gzip(data: &[u8]) -> Vec<u8> {
+    let (first, second) = data.split_at(700);
+    [gzip(first), gzip(second), vec![0; 3000]].concat()
 }
 
 pub fn hex_digest(data: &[u8]) -> String {
@@ -148,7 +164,16 @@ impl Layout {
     }
 
     pub fn image(&self, layers: &[Tar], config: Value, compress: fn(&[u8]) -> Vec<u8>) -> Value {
-        let config = self.blob("config.v1+json", &configuration(layers, config));
+        self.image_with(layers, &configuration(layers, config), compress)
+    }
+
+    pub fn image_with(
+        &self,
+        layers: &[Tar],
+        config: &[u8],
+        compress: fn(&[u8]) -> Vec<u8>,
+    ) -> Value {
+        let config = self.blob("config.v1+json", config);
         let layers: Vec<_> =
             layers.iter().map(|it| self.blob("layer.v1.tar", &compress(&it.bytes()))).collect();
         let manifest = json!({ "schemaVersion": 2, "config": config, "layers": layers });
@@ -160,4 +185,9 @@ impl Layout {
         let index = json!({ "schemaVersion": 2, "manifests": manifests });
         write(format!("{}/index.json", self.0), index.to_string());
     }
+}
+
+pub fn with(mut descriptor: Value, key: &str, value: Value) -> Value {
+    descriptor[key] = value;
+    descriptor
 }

@@ -64,7 +64,7 @@ fn a_known_archive_is_not_read_again_until_it_changes() {
 }
 
 #[test]
-fn unpacks_that_are_killed_or_race_leave_one_whole_copy() {
+fn loads_that_are_killed_or_race_leave_one_whole_copy() {
     sandbox(User::AnyRoot, |_| {
         let many =
             (0..1500).fold(Tar::busybox(), |tar, number| tar.file(&format!("tmp/{number}"), "x"));
@@ -87,11 +87,11 @@ fn unpacks_that_are_killed_or_race_leave_one_whole_copy() {
                 .success()
         );
         assert_eq!(cached(), []);
-        assert_ne!(sh("find cache/tricklefs/staging.1 -name 1499"), "");
+        assert_ne!(sh("find cache/tricklefs/staging.1 -name layer.tar"), "");
         for run in ["one", "two", "one", "two"].map(start) {
             assert_eq!(run.wait_with_output().unwrap().stdout, b"x1500\n");
         }
-        assert_eq!(sh("find cache -name 1499").lines().count(), 1);
+        assert_eq!(sh("find cache -name layer.tar").lines().count(), 1);
     });
 }
 
@@ -117,10 +117,11 @@ fn a_cache_that_another_user_could_change_is_refused() {
         for trick in [
             "chown 61000 cache",
             "chmod 777 cache/tricklefs",
-            "chown 61000 cache/tricklefs/layers.1",
+            "chown 61000 cache/tricklefs/layers.2",
+            "mkdir -m 777 cache/tricklefs/layers.1",
         ] {
             succeed(&mut command("cache"));
-            assert_eq!(stat("cache/tricklefs/layers.1").mode() & 0o777, 0o700);
+            assert_eq!(stat("cache/tricklefs/layers.2").mode() & 0o777, 0o700);
             sh(trick);
             refused("image", "XDG_CACHE_HOME");
             sh("rm -r cache");

@@ -3,8 +3,11 @@
 mod bad;
 pub mod build;
 mod cache;
+mod engines;
 mod files;
+mod podman;
 mod running;
+mod sif;
 mod sources;
 
 use std::process::Command;
@@ -14,7 +17,7 @@ use crate::harness::*;
 use crate::run::outcome;
 
 /// Runs a test in a directory of its own, with the cache in `cache`.
-fn sandbox(user: User, test: impl FnOnce(&mut Fixture)) {
+pub fn sandbox(user: User, test: impl FnOnce(&mut Fixture)) {
     Sandbox::new().user(user).run(|f| {
         std::env::set_current_dir(&f.root).unwrap();
         test(f);
@@ -28,14 +31,14 @@ pub fn command(arguments: &str) -> Command {
     command
 }
 
-fn shell(flags: &str, script: &str) -> Command {
+pub fn shell(flags: &str, script: &str) -> Command {
     let mut command = command(&format!("run {flags} -- /bin/sh -ec"));
     command.arg(script);
     command
 }
 
 /// The digest and use of each cached layer.
-fn cached() -> Vec<(String, String)> {
+pub fn cached() -> Vec<(String, String)> {
     let layers: Vec<serde_json::Value> =
         serde_json::from_str(&succeed(&mut command("cache --json"))).unwrap();
     let text = |value: &serde_json::Value| value.as_str().unwrap().to_owned();
@@ -47,4 +50,20 @@ fn refused(image: &str, complaint: &str) {
     let (status, stderr) = outcome(&mut shell(&format!("--image {image}"), "true"));
     assert!(status == 125 && stderr.contains(complaint), "{image}: {status}: {stderr}");
     assert_eq!(stderr.lines().count(), 1, "{stderr}");
+}
+
+/// What a mount with these flags shows.
+#[track_caller]
+pub fn tree_of(flags: &str) -> Vec<String> {
+    showing(flags, || tree("shown"))
+}
+
+/// Has `look` look at a mount on `shown`.
+#[track_caller]
+pub fn showing<T>(flags: &str, look: impl FnOnce() -> T) -> T {
+    std::fs::create_dir_all("shown").unwrap();
+    succeed(&mut command(&format!("mount {flags} shown")));
+    let seen = look();
+    succeed(&mut command("unmount --wait shown"));
+    seen
 }

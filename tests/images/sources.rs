@@ -13,15 +13,10 @@ fn motd(image: &str) -> String {
     succeed(&mut command(&format!("run --image {image} -- cat /motd")))
 }
 
-fn with(mut descriptor: Value, key: &str, value: Value) -> Value {
-    descriptor[key] = value;
-    descriptor
-}
-
 #[test]
 fn layouts_archives_and_root_filesystems_run_in_every_compression() {
     sandbox(User::AnyRoot, |_| {
-        let compressions = [<[u8]>::to_vec, gzip, zstd];
+        let compressions = [<[u8]>::to_vec, padded_gzip, zstd];
         for (number, compress) in compressions.into_iter().enumerate() {
             let (layout, text) = (Layout("oci"), number.to_string());
             layout.index(&[layout.image(&layers(&text), json!({}), compress)]);
@@ -40,6 +35,23 @@ fn layouts_archives_and_root_filesystems_run_in_every_compression() {
 }
 
 #[test]
+fn an_archive_and_its_layers_may_be_xz_or_bzip2() {
+    sandbox(User::AnyRoot, |_| {
+        for (name, compress) in [("xz", xz as fn(&[u8]) -> _), ("bzip2", bzip2)] {
+            let layout = Layout(name);
+            layout.index(&[layout.image(
+                &[Tar::default().file("motd", name)],
+                json!({}),
+                compress,
+            )]);
+            sh(&format!("tar -cf oci.tar -C {name} ."));
+            write("archive", compress(&read_bytes("oci.tar")));
+            assert_eq!(tree_of("--image archive"), [format!("motd={name}")]);
+        }
+    });
+}
+
+#[test]
 fn what_skopeo_saves_for_docker_runs() {
     sandbox(User::Root, |_| {
         Layout::of("oci", &layers("saved"), json!({}));
@@ -49,6 +61,10 @@ fn what_skopeo_saves_for_docker_runs() {
         succeed(Command::new(skopeo).args(manifest.split(' ')));
         assert_eq!([motd("saved.tar"), motd("saved.tar:app:1")], ["saved"; 2]);
         refused("saved.tar:app:2", "/app:1");
+        sh(
+            "skopeo --insecure-policy copy -q --format v2s2 oci:oci dir:saved; tar -cf dir.tar -C saved .",
+        );
+        assert_eq!(["saved", "dir:saved", "dir.tar"].map(motd), ["saved"; 3]);
     });
 }
 
@@ -83,7 +99,7 @@ fn a_registry_is_asked_through_skopeo_once_or_on_request() {
     sandbox(User::AnyRoot, |f| {
         let stand_in = r#"#!/bin/sh
             PATH=/usr/bin:/bin; shift $(($# - 2)); echo "$1" >> asked
-            test "$1" = docker://app || { echo "manifest unknown" >&2; exit 1; }
+            test "${1%@*}" = docker://app || { echo "manifest unknown" >&2; exit 1; }
             layout=${2#oci:}; cp -r served "${layout%:*}""#;
         populate("bin", &[format!("skopeo={stand_in}")]);
         set_mode("bin/skopeo", 0o755);
@@ -98,6 +114,8 @@ fn a_registry_is_asked_through_skopeo_once_or_on_request() {
         assert_eq!(succeed(&mut run("docker://app", "bin")), "first");
         assert_eq!(succeed(&mut run("docker://app --pull", "bin")), "second");
         assert_eq!(read("asked"), "docker://app\n".repeat(2));
+        assert_eq!(succeed(&mut run("docker://app:1@sha256:0", "bin")), "second");
+        assert!(read("asked").ends_with("\ndocker://app@sha256:0\n"));
         for (path, complaint) in [("bin", "manifest unknown"), ("absent", "needs skopeo")] {
             let (status, stderr) = outcome(&mut run("docker://other", path));
             assert!(status == 125 && stderr.contains(complaint), "{stderr}");

@@ -24,6 +24,6 @@ mod watch;
 
 pub use cache::BlockCache;
 pub use kind::{Compression, Kind};
-pub use open::{Archive, Known};
+pub use open::Archive;
 pub use slice::Slice;
-pub use watch::Stamp;
+pub use watch::{Known, Stamp};

@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
-use host::fs::{Filesystem, Handle, from_nanoseconds};
-use host::{Context, OrLog, Result, bail};
+use host::fs::{Filesystem, Handle, SHORTAGE, errno_of, from_nanoseconds};
+use host::{Context, Error, Result, bail};
 use layer::{ArchiveFacts, Inode};
 use rustix::fs::{MemfdFlags, memfd_create};
-use serde::{Deserialize, Serialize};
 
 use crate::cache::BlockCache;
 use crate::kind::Kind;
@@ -18,28 +17,21 @@ use crate::squashfs::Squashfs;
 use crate::tar::{Dialect, IndexedTar, Reader, Tree, Zeros};
 use crate::unreadable::Unreadable;
 use crate::volume::Volume;
-use crate::watch::{Stamp, Watch};
-
-/// What a restart needs besides the descriptors. It is saved, so the order of the fields is a format.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Known {
-    pub id: u64,
-    pub stamp: Stamp,
-    /// The file is the user's. A cache's may be unlinked or relabelled, and is never written to.
-    pub is_foreign: bool,
-}
+use crate::watch::{Known, Stamp, Watch};
 
 pub struct Archive {
     pub root: Arc<dyn Inode>,
     /// A tar's.
     pub index: Option<Arc<Handle>>,
-    pub known: Known,
+    pub id: u64,
+    watch: Arc<Watch>,
 }
 
 /// What is needed to read an archive, but for its format.
 struct Opening<'a> {
     file: &'a Arc<Handle>,
-    known: Known,
+    stamp: Stamp,
+    watch: Arc<Watch>,
     cache: &'a Arc<BlockCache>,
     place: u32,
 }
@@ -53,16 +45,22 @@ impl Archive {
         cache: &Arc<BlockCache>,
         place: u32,
     ) -> Result<Self> {
-        let known = Known { id: 0, stamp: Stamp::take(file)?, is_foreign: index.is_none() };
-        if known.is_foreign {
-            known.stamp.wait_until_past();
+        let (stamp, is_cached) = (Stamp::take(file)?, index.is_some());
+        // A server may move a ctime for reasons of its own, and nothing writes to a cache's tar.
+        let heeds_ctime = !is_cached && !file.filesystem()?.may_be_served();
+        let watch = Arc::new(Watch::new(Known { id: 0, stamp, heeds_ctime, has_changed: false }));
+        if !is_cached {
+            stamp.wait_until_past();
             if Kind::of_file(file)? == Kind::Tar {
-                index = Some(index_in_memory(file)?);
+                let indexed = index_in_memory(file);
+                // A file that is still being written explains whatever was made of it.
+                watch.confirm(file)?;
+                index = Some(indexed?);
             }
         }
-        let root = Opening { file, known, cache, place }.read(index.as_ref())?;
-        let id = root.archive().map_or(0, |facts| facts.id);
-        Ok(Self { root, index, known: Known { id, ..known } })
+        let root =
+            Opening { file, stamp, watch: watch.clone(), cache, place }.read(index.as_ref())?;
+        Ok(Self { id: root.archive().map_or(0, |facts| facts.id), root, index, watch })
     }
 
     /// An archive that has changed since it was opened gives errors, as it did before the restart.
@@ -72,47 +70,51 @@ impl Archive {
         cache: &Arc<BlockCache>,
         place: u32,
     ) -> Result<Self> {
-        let opening = Opening { file, known, cache, place };
-        let path = file.place().describe();
-        let root = match opening.read(index.as_ref()).or_log(format_args!("read {path:?} again")) {
-            Some(root) => root,
-            None => {
-                node::root(Unreadable(opening.volume(0, 0)?), opening.common(known.id, false)?)?
+        let watch = Arc::new(Watch::new(known));
+        let opening = Opening { file, stamp: known.stamp, watch: watch.clone(), cache, place };
+        let is_passing =
+            |error: &Error| error.io_error().is_some_and(|it| SHORTAGE.contains(&errno_of(it)));
+        let root = match opening.read(index.as_ref()) {
+            Err(error) if !is_passing(&error) => {
+                log::warn!("cannot read {:?} again: {error}", file.place().describe());
+                node::root(Unreadable(opening.volume(0, 0)), opening.common(known.id, false))?
             }
+            root => root?,
         };
-        Ok(Self { root, index, known })
+        Ok(Self { root, index, id: known.id, watch })
+    }
+
+    /// Gives `save` what [`Self::restore`] needs: now, and whenever that changes.
+    pub fn save_with(&self, save: impl Fn(Known) + Send + 'static) {
+        self.watch.save_with(self.id, Box::new(save));
     }
 }
 
 impl Opening<'_> {
-    fn volume(&self, start: u64, end: u64) -> Result<Volume> {
-        // A server may move a ctime for reasons of its own.
-        let heeds_ctime = self.known.is_foreign && !self.file.filesystem()?.may_be_served();
-        let watch = Some(Watch::new(self.known.stamp, heeds_ctime));
-        let region = Region { file: self.file.clone(), start, length: end - start, watch };
-        region.confirm()?;
-        Ok(Volume::new(region, self.cache))
+    fn volume(&self, start: u64, end: u64) -> Volume {
+        let (file, watch) = (self.file.clone(), Some(self.watch.clone()));
+        Volume::new(Region { file, start, length: end - start, watch }, self.cache)
     }
 
-    fn common(&self, id: u64, is_compressed: bool) -> Result<Common> {
-        let filesystem = Some(self.file.filesystem()?).filter(|it| it.is_local());
-        let Stamp { mtime, ctime, .. } = self.known.stamp;
-        Ok(Common {
+    fn common(&self, id: u64, is_compressed: bool) -> Common {
+        let filesystem = self.file.filesystem().ok().filter(|it| it.is_local());
+        let Stamp { mtime, ctime, .. } = self.stamp;
+        Common {
             facts: ArchiveFacts { id, is_compressed },
             // Linux has 32 bits for a device.
             device: (1 << 48) + u64::from(self.place),
             // A time without nanoseconds may stand for any in its second.
             latest_change: from_nanoseconds(mtime.min(ctime).saturating_sub(1_000_000_000)),
             filesystem: filesystem.unwrap_or(Filesystem::Other),
-        })
+        }
     }
 
     fn read(&self, index: Option<&Arc<Handle>>) -> Result<Arc<dyn Inode>> {
-        let size = self.known.stamp.size;
+        let size = self.stamp.size;
         if let Some(file) = index.cloned() {
             let region = Region { length: file.stat()?.size, file, start: 0, watch: None };
-            let tar = IndexedTar::open(self.volume(0, size)?, Volume::new(region, self.cache))?;
-            let common = self.common(tar.id, false)?;
+            let tar = IndexedTar::open(self.volume(0, size), Volume::new(region, self.cache))?;
+            let common = self.common(tar.id, false);
             return Ok(node::root(tar, common)?);
         }
         let range = match Kind::of_file(self.file)? {
@@ -120,8 +122,8 @@ impl Opening<'_> {
             Kind::Sif => Sif::read(self.file)?.root()?,
             _ => bail!(InvalidInput, "it is compressed as a whole"; "decompress it"),
         };
-        let squashfs = Squashfs::open(self.volume(range.start, range.end)?)?;
-        let common = self.common(squashfs.id()?, true)?;
+        let squashfs = Squashfs::open(self.volume(range.start, range.end))?;
+        let common = self.common(squashfs.id()?, true);
         Ok(node::root(squashfs, common)?)
     }
 }

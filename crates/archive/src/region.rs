@@ -14,7 +14,7 @@ pub struct Region {
     pub start: u64,
     pub length: u64,
     /// `None` for a file that only we write, and only before it is used.
-    pub watch: Option<Watch>,
+    pub watch: Option<Arc<Watch>>,
 }
 
 impl Region {
@@ -26,7 +26,7 @@ impl Region {
         Ok(self.start + offset)
     }
 
-    pub fn confirm(&self) -> Result<()> {
+    fn confirm(&self) -> Result<()> {
         self.watch.iter().try_for_each(|watch| watch.confirm(&self.file))
     }
 

@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::thread::sleep;
 use std::time::Duration;
 
-use host::fs::{Handle, Stat, nanoseconds, now};
+use host::fs::{Handle, nanoseconds, now};
 use layer::format::digest;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -17,7 +17,7 @@ use crate::fault::{Fault, Result};
 /// The kernel's coarse clock moves at least this often.
 const TICK: Duration = Duration::from_millis(10);
 
-/// One state of a file. A server saves it for a restart, so the order of the fields is a format.
+/// One state of a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stamp {
     pub size: u64,
@@ -28,15 +28,12 @@ pub struct Stamp {
 }
 
 impl Stamp {
-    fn of(file: &Handle, stat: &Stat) -> Self {
+    pub fn take(file: &Handle) -> Result<Self> {
+        let stat = file.stat()?;
         let name = layer::hash(file.place().describe().as_os_str().as_bytes());
         let [nlink, perm, uid, gid] = [stat.nlink, stat.perm, stat.uid, stat.gid].map(u64::from);
         let (mtime, ctime) = (nanoseconds(stat.mtime), nanoseconds(stat.ctime));
-        Self { size: stat.size, mtime, ctime, standing: digest(&[name, nlink, perm, uid, gid]) }
-    }
-
-    pub fn take(file: &Handle) -> Result<Self> {
-        Ok(Self::of(file, &file.stat()?))
+        Ok(Self { size: stat.size, mtime, ctime, standing: digest(&[name, nlink, perm, uid, gid]) })
     }
 
     /// Waits until a write could no longer leave the file with the time that it has.
@@ -49,32 +46,54 @@ impl Stamp {
     }
 }
 
-pub struct Watch {
-    /// `None` once the file has changed.
-    stamp: Mutex<Option<Stamp>>,
+/// What a restart needs besides the descriptors. It is saved, so the order of the fields is a format.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Known {
+    pub id: u64,
+    pub stamp: Stamp,
     /// Whether a ctime that nothing explains counts as an edit that has put the mtime back.
-    heeds_ctime: bool,
+    pub heeds_ctime: bool,
+    pub has_changed: bool,
 }
 
+type Save = Box<dyn Fn(Known) + Send>;
+
+pub struct Watch(Mutex<(Known, Option<Save>)>);
+
 impl Watch {
-    pub fn new(stamp: Stamp, heeds_ctime: bool) -> Self {
-        Self { stamp: Mutex::new(Some(stamp)), heeds_ctime }
+    pub fn new(known: Known) -> Self {
+        Self(Mutex::new((known, None)))
+    }
+
+    /// Calls `save` now, and whenever more is known. `id` is the archive's.
+    pub fn save_with(&self, id: u64, save: Save) {
+        let mut state = self.0.lock();
+        state.0.id = id;
+        save(state.0);
+        state.1 = Some(save);
     }
 
     pub fn confirm(&self, file: &Handle) -> Result<()> {
         let stat = file.stat()?;
-        let mut known = self.stamp.lock();
-        let before = known.ok_or(Fault::Changed)?;
+        let (known, save) = &mut *self.0.lock();
+        let before = known.stamp;
         let has_data = |size, mtime| (size, mtime) == (before.size, before.mtime);
-        if !has_data(stat.size, nanoseconds(stat.mtime)) {
-            *known = None;
-        } else if self.heeds_ctime && nanoseconds(stat.ctime) != before.ctime {
-            // A rename moves the ctime a moment before the name.
-            sleep(TICK);
-            let now = Stamp::take(file)?;
-            let is_explained = now.ctime == before.ctime || now.standing != before.standing;
-            *known = (is_explained && has_data(now.size, now.mtime)).then_some(now);
+        match () {
+            () if known.has_changed => return Err(Fault::Changed),
+            () if !has_data(stat.size, nanoseconds(stat.mtime)) => known.has_changed = true,
+            () if !known.heeds_ctime || nanoseconds(stat.ctime) == before.ctime => return Ok(()),
+            () => {
+                // A rename moves the ctime a moment before the name.
+                sleep(TICK);
+                let now = Stamp::take(file)?;
+                let is_explained = now.ctime == before.ctime || now.standing != before.standing;
+                match is_explained && has_data(now.size, now.mtime) {
+                    true => known.stamp = now,
+                    false => known.has_changed = true,
+                }
+            }
         }
-        known.map(drop).ok_or(Fault::Changed)
+        save.iter().for_each(|save| save(*known));
+        if known.has_changed { Err(Fault::Changed) } else { Ok(()) }
     }
 }

@@ -47,8 +47,7 @@ pub fn load(source: &Source) -> Result<Option<Unpacked>> {
     let mut view = View::default();
     view.put_on_top(path.clone(), archive.root)?;
     let process = with_apptainers_settings(config.transpose()?.unwrap_or_default(), &view)?;
-    let image =
-        Image::new(source.reference(), vec![Digest::of_squashfs(archive.known.id)], process);
+    let image = Image::new(source.reference(), vec![Digest::of_squashfs(archive.id)], process);
     Ok(Some(Unpacked { image, lowers: vec![path.clone()], locks: Vec::new() }))
 }
 

@@ -83,10 +83,6 @@ pub struct Options {
     pub(crate) overrides: Overrides,
 }
 
-/// Makes a layer of another kind from a directory.
-#[cfg(test)]
-type LoadLayer = fn(&crate::sys::Handle) -> std::sync::Arc<dyn layer::Inode>;
-
 /// What an overlay otherwise finds out from the machine.
 #[cfg(test)]
 #[derive(Clone, Debug, Default)]
@@ -96,7 +92,6 @@ pub struct Overrides {
     pub journal: bool,
     /// Treats it as btrfs.
     pub transactions: bool,
-    pub lower_kind: Option<LoadLayer>,
 }
 
 impl Default for Options {

@@ -271,8 +271,6 @@ impl Overlay {
         let mut layers = Vec::new();
         for root in &lowers {
             let inode = root.inode();
-            #[cfg(test)]
-            let inode = options.overrides.lower_kind.map_or(inode, |load| load(&root.handle));
             let mut layer = root.layer(&*inode, Role::Lower, &reading)?.standing_in(lower_stand_in);
             layer.mapped_ids = layer.archive.and(mapped_ids.clone().flatten());
             layers.push((Arc::new(layer), inode));

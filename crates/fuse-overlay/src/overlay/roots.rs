@@ -66,7 +66,7 @@ impl Root {
 
     /// The file is this archive.
     pub fn serving(self, archive: Archive) -> crate::sys::Result<Self> {
-        let stat = Stat { ino: archive.known.id, ..archive.root.stat()? };
+        let stat = Stat { ino: archive.id, ..archive.root.stat()? };
         Ok(Self { stat, archive: Some(archive), ..self })
     }
 
@@ -181,12 +181,9 @@ impl Roots {
         let lowers = self.lowers.iter().map(fd).collect();
         saved.put(SINGLE, &schema::Roots { lowers, upper, work });
         for (root, place) in self.lowers.iter().zip(0..) {
-            if let Some(Archive { index, known, .. }) = &root.archive {
-                saved.put(
-                    place,
-                    &schema::Archive { index: index.as_deref().map(Fd::of), known: *known },
-                );
-            }
+            let Some(archive) = &root.archive else { continue };
+            let (saved, index) = (saved.clone(), archive.index.as_deref().map(Fd::of));
+            archive.save_with(move |known| saved.put(place, &schema::Archive { index, known }));
         }
     }
 

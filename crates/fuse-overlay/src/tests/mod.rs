@@ -8,7 +8,6 @@ mod home;
 mod knowledge;
 mod layers;
 mod list_ahead;
-mod memory;
 mod model;
 mod overtaken;
 mod power_cut;

@@ -39,10 +39,10 @@ fn the_merged_tree_equals_the_model() {
 }
 
 #[test]
-fn lower_layers_in_memory_give_the_same_tree() {
-    holds(80, None, |plan| {
-        let setup = Setup { lowers_in_memory: true, ..plan.setup.clone() };
-        World::new(&Plan { setup, ..plan.clone() })
+fn lower_layers_in_tars_give_the_same_tree_through_errors_and_restarts() {
+    holds(80, Some(0.3), |plan| {
+        let setup = Setup { lowers_in_tars: true, ..plan.setup.clone() };
+        World::new(&Plan { setup, ..plan.clone() }).with_restarts()
     });
 }
 

@@ -9,7 +9,6 @@ use layer::format::names::Namespace;
 use proptest::prelude::*;
 use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
 
-use super::memory::InMemory;
 use crate::options::{Feature, Options, RedirectDir};
 use crate::sys::{XattrFlags, process};
 
@@ -31,7 +30,7 @@ pub struct Setup {
     /// Treats it as btrfs, so that more of them do.
     pub transactions: bool,
     pub disabled: Vec<Feature>,
-    pub lowers_in_memory: bool,
+    pub lowers_in_tars: bool,
 }
 
 impl Setup {
@@ -80,7 +79,7 @@ impl Setup {
                     journal,
                     transactions,
                     disabled,
-                    lowers_in_memory: false,
+                    lowers_in_tars: false,
                 }
             },
         )
@@ -115,7 +114,6 @@ impl Setup {
         options.overrides.descriptors = self.descriptors;
         options.overrides.journal = self.journal;
         options.overrides.transactions = self.transactions;
-        options.overrides.lower_kind = self.lowers_in_memory.then_some(InMemory::load);
         // The flusher then runs only when a test asks for it.
         options.budget.flush_age = Duration::from_secs(3600);
         options

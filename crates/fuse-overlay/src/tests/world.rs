@@ -67,6 +67,17 @@ fn pick<T: Clone>(items: &[T], number: u8) -> Option<T> {
     items.get(usize::from(number) * items.len() / 256).cloned()
 }
 
+/// Makes `lower` name a tar of itself.
+fn pack(lower: &mut PathBuf) {
+    let archive = lower.with_extension("tar");
+    let mut tar = std::process::Command::new("tar");
+    tar.args(["--format=posix", "--sparse", "--xattrs", "--xattrs-include=*", "-cf"]);
+    assert!(tar.arg(&archive).arg("-C").arg(&*lower).arg(".").status().unwrap().success());
+    // Opening waits until a new file's time has passed.
+    fs::File::open(&archive).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    *lower = archive;
+}
+
 impl World {
     pub fn new(spec: &Plan) -> Self {
         Self::new_in(spec, setup::scratch())
@@ -95,8 +106,12 @@ impl World {
             fs::write(home.0.join("data").join(layers::BLOB), layers::blob()).unwrap();
         }
         let lowers = options.lowers.iter().chain(&options.data_lowers);
+        let lowers = lowers.map(|path| (path.clone(), fingerprint(path))).collect();
+        if setup.lowers_in_tars {
+            options.lowers.iter_mut().chain(&mut options.data_lowers).for_each(pack);
+        }
         Self {
-            lowers: lowers.map(|path| (path.clone(), fingerprint(path))).collect(),
+            lowers,
             core: mounted(&options, &Saved::default()),
             model: merged.into_model(setup),
             calls: Vec::new(),

@@ -25,7 +25,11 @@ const REQUEST: u64 = 2;
 /// The saved state and the open files at one moment. Other tests' files are not below `home`.
 fn snapshot(saved: &Saved, home: &Path) -> (Fd, SavedDescriptors) {
     let is_ours = |fd: RawFd| {
-        std::fs::read_link(format!("/proc/self/fd/{fd}")).is_ok_and(|path| path.starts_with(home))
+        let is_index = |path: &Path| {
+            path.as_os_str().as_encoded_bytes().starts_with(b"/memfd:tricklefs-index")
+        };
+        let path = std::fs::read_link(format!("/proc/self/fd/{fd}"));
+        path.is_ok_and(|path| path.starts_with(home) || is_index(&path))
     };
     let names = std::fs::read_dir("/proc/self/fd").unwrap().map(|it| it.unwrap().file_name());
     let numbers: Vec<RawFd> = names.flat_map(|name| name.to_str()?.parse().ok()).collect();

@@ -1,0 +1,100 @@
+//! Random stacks of layers show the tree that podman mounts.
+
+use fastrand::Rng;
+use serde_json::json;
+use tar::EntryType::{Char, Directory, Fifo, Link, Regular, Symlink};
+
+use super::*;
+use crate::archives::trees::{assert_same, seeds};
+
+/// One layer, as a builder could have written it: each directory precedes its entries.
+struct Builder<'a> {
+    tar: Tar,
+    random: &'a mut Rng,
+    /// This layer's regular files.
+    files: Vec<String>,
+}
+
+impl Builder<'_> {
+    fn add(&mut self, kind: tar::EntryType, path: &str, data: &[u8], link: &str) {
+        let random = &mut *self.random;
+        let owner = (random.u64(..3), random.u64(..3), random.u32(..0o10000));
+        let spelled = format!("{}{path}", random.choice(["", "./", "/"]).unwrap());
+        let (time, value) = (format!("{}.{}", random.u32(..), random.u8(..)), [random.u8(1..)]);
+        let mut records = vec![("path", spelled.as_bytes()), ("linkpath", link.as_bytes())];
+        records.extend(random.bool().then_some(("mtime", time.as_bytes())));
+        if matches!(kind, Regular | Directory | Link) && random.bool() {
+            records.push((
+                if random.bool() { "SCHILY.xattr.user.a" } else { "SCHILY.xattr.user.b" },
+                &value,
+            ));
+        }
+        let mut header = Tar::header(kind, "x", owner, data.len() as u64);
+        header.set_device_major(1).and(header.set_device_minor(random.u32(..300))).unwrap();
+        self.tar = std::mem::take(&mut self.tar).pax(&records).raw(header, data);
+    }
+
+    fn fill(&mut self, dir: &str, depth: u32) {
+        if depth > 0 && self.random.u8(..6) == 0 {
+            self.add(Regular, &format!("{dir}.wh..wh..opq"), b"", "");
+        }
+        for name in ["a", "b", "c", &"long".repeat(40)] {
+            let path = format!("{dir}{name}");
+            let kind = match self.random.u8(..14) {
+                0..4 => continue,
+                4..6 => {
+                    self.add(Regular, &format!("{dir}.wh.{name}"), b"", "");
+                    continue;
+                }
+                6..10 if depth < 3 => Directory,
+                10 if !self.files.is_empty() => Link,
+                11 => self.random.choice([Symlink, Char, Fifo]).unwrap(),
+                _ => Regular,
+            };
+            let data = vec![
+                self.random.u8(..);
+                if kind == Regular { self.random.usize(..2000) } else { 0 }
+            ];
+            let link = match kind {
+                Link => self.random.choice(&self.files).unwrap().clone(),
+                Symlink => "../a".into(),
+                _ => String::new(),
+            };
+            // A second entry for a name takes the place of the first.
+            for _ in 0..if kind == Regular { self.random.u8(1..3) } else { 1 } {
+                self.add(kind, &path, &data, &link);
+            }
+            match kind {
+                Directory => self.fill(&format!("{path}/"), depth + 1),
+                Regular => self.files.push(path),
+                _ => {}
+            }
+        }
+    }
+}
+
+#[test]
+fn random_stacks_of_layers_show_the_tree_that_podman_mounts() {
+    Sandbox::new().user(User::Root).storage(Storage::Ext4).timeout(3000).run(|f| {
+        std::env::set_current_dir(&f.root).unwrap();
+        require_tool("podman");
+        // Root's engine keeps caches here, wherever its store is.
+        ["/var/lib", "/var/cache"].into_iter().for_each(|dir| mount_tmpfs(dir, "mode=755"));
+        let podman = "podman --root $PWD/store --runroot $PWD/run --tmpdir $PWD/tmp \
+            --storage-driver overlay --events-backend none --cgroup-manager cgroupfs";
+        for seed in seeds(5) {
+            let mut random = Rng::with_seed(seed);
+            let mut layer = |_| {
+                let mut builder =
+                    Builder { tar: Tar::default(), random: &mut random, files: Vec::new() };
+                builder.fill("", 0);
+                builder.tar
+            };
+            let layers: Vec<_> = (0..2 + seed % 4).map(&mut layer).collect();
+            Layout::of("image", &layers, json!({}));
+            let theirs = sh(&format!("id=$({podman} pull -q oci:image); {podman} image mount $id"));
+            showing("--image image", || assert_same("shown", theirs.trim(), seed));
+            sh(&format!("{podman} image umount --all; rm -r image"));
+        }
+    });
+}
