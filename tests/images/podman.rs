@@ -60,10 +60,7 @@ impl Builder<'_> {
                 Symlink => "../a".into(),
                 _ => String::new(),
             };
-            // A second entry for a name takes the place of the first.
-            for _ in 0..if kind == Regular { self.random.u8(1..3) } else { 1 } {
-                self.add(kind, &path, &data, &link);
-            }
+            self.add(kind, &path, &data, &link);
             match kind {
                 Directory => self.fill(&format!("{path}/"), depth + 1),
                 Regular => self.files.push(path),

@@ -47,14 +47,31 @@ fn every_scenario_is_measured_with_and_without_root() {
             }
             scenarios.dedup();
             let density = if kernel_is_at_least(6, 5) { " density" } else { "" };
+            let archive = if host::find_program("mksquashfs").is_some() { " archive" } else { "" };
             let others = "storm replace loggers files mounts walk unpack copy-up crowd";
-            assert_eq!(scenarios.join(" "), format!("{others}{density}"));
+            assert_eq!(scenarios.join(" "), format!("{others}{density}{archive}"));
             let median = |name: &str| figure(&report, "unpack")[name]["median"].as_f64().unwrap();
             let ratio = figure(&report, "unpack")["plain"]["ratio"].as_f64().unwrap();
             assert!((ratio - median("plain") / median("tricklefs")).abs() < 1e-9);
             assert_eq!(list("a:dir"), [""; 0]);
         });
     }
+}
+
+#[test]
+fn the_others_read_an_archive_through_squashfuse() {
+    Sandbox::new().user(User::Root).run(|f| {
+        ["mksquashfs", "squashfuse_ll"].into_iter().for_each(|tool| drop(require_tool(tool)));
+        let report =
+            report(&mut bench(f, &["--rounds", "1", "--only", "tricklefs,kernel", "archive"]));
+        for name in ["tricklefs", "kernel"] {
+            assert!(
+                figure(&report, "archive_read")[name]["median"].as_f64() > Some(0.0),
+                "{report}"
+            );
+        }
+        assert_eq!(list("a:dir"), [""; 0]);
+    });
 }
 
 #[test]

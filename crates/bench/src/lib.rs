@@ -1,6 +1,7 @@
 //! `tricklefs bench`: measures overlay implementations side by side.
 #![allow(missing_docs, reason = "the crate is internal, and promises no stable interface")]
 
+mod archive;
 mod args;
 mod causes;
 mod chart;

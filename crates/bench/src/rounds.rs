@@ -9,6 +9,7 @@ use host::fs::remove_tree;
 use host::{Context, Result, ensure};
 use terminal::output;
 
+use crate::archive;
 use crate::args::Args;
 use crate::causes::Disk;
 use crate::contender::{Contender, SAMPLE, await_daemons};
@@ -31,6 +32,12 @@ pub fn run(args: &Args, candidates: Vec<Contender>, results: &mut Results) -> Re
         .context("cannot write the lower layers")?;
     if scenarios.contains(&Scenario::Density) {
         workload::make_libraries(scale).context("cannot write the lower layers")?;
+    }
+    if scenarios.contains(&Scenario::Archive)
+        && let Err(error) = archive::make_image(scale)
+    {
+        results.skip(&Scenario::Archive.name(), &error.to_string());
+        scenarios.retain(|&scenario| scenario != Scenario::Archive);
     }
     let contenders = usable(candidates, results)?;
     match in_isolation(|| Disk::examine(&contenders))? {

@@ -12,7 +12,7 @@ use crate::sample::Sample;
 use crate::workload::{
     self, EMPTY, FILE_SIZES, MIB, SIZED, Scale, TREE, Tree, count_files, fill, read_whole, timed,
 };
-use crate::{fleet, stalls};
+use crate::{archive, fleet, stalls};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub enum Scenario {
@@ -36,6 +36,8 @@ pub enum Scenario {
     Crowd,
     /// Mounts of one image read its libraries, and their memory is counted
     Density,
+    /// A squashfs is listed and read: by tricklefs itself, and by the others through squashfuse
+    Archive,
 }
 
 impl Scenario {
@@ -47,10 +49,13 @@ impl Scenario {
         matches!(self, Self::Mounts | Self::Walk | Self::CopyUp | Self::Crowd)
     }
 
-    /// A plain directory has no mounts and no copy-ups.
+    /// A plain directory has no mounts, no copy-ups and no archives.
     pub fn applies_to(self, contender: &Contender) -> bool {
         contender.family != Family::Plain
-            || !matches!(self, Self::Storm | Self::Mounts | Self::CopyUp | Self::Density)
+            || !matches!(
+                self,
+                Self::Storm | Self::Mounts | Self::CopyUp | Self::Density | Self::Archive
+            )
     }
 
     pub fn measure(self, contender: &Contender, scale: Scale) -> Result<Vec<Sample>> {
@@ -65,6 +70,7 @@ impl Scenario {
             Self::CopyUp => copy_up,
             Self::Crowd => fleet::crowd,
             Self::Density => fleet::density,
+            Self::Archive => archive::measure,
         };
         measure(contender, scale)
     }
