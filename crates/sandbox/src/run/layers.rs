@@ -112,6 +112,10 @@ impl Layers {
 
     /// What `tricklefs diff` would list. Call it once the overlay is unmounted.
     pub fn changes(&self, options: Options) -> Result<Vec<Change>> {
+        // Many runs change nothing, and opening the layers again takes a share of a short one's time.
+        if fs::read_dir(self.upper()).is_ok_and(|mut entries| entries.next().is_none()) {
+            return Ok(Vec::new());
+        }
         let options = images::stack(options, &self.base.options.lowers, self.base.image.as_ref());
         fuse_overlay::Layers::new(&options)?.changes()
     }
