@@ -52,6 +52,22 @@ fn changes_and_numbers_outlive_a_restart_an_upgrade_and_the_archives_name() {
 }
 
 #[test]
+fn the_index_knows_an_archives_file_under_any_layers_and_no_other_archives() {
+    sandbox(User::AnyRoot, |_| {
+        make_archives();
+        let read_twin = |lowers: &str| {
+            showing(&format!("{lowers} --upper upper -o index=on"), || read("shown/two"))
+        };
+        showing("--lower a.tar --upper upper -o index=on", || append("shown/one", "s"));
+        write("empty.tar", Tar::default().bytes());
+        assert_eq!(read_twin("--lower empty.tar --lower a.tar"), "twins");
+        write("source/one", "other");
+        pack("source", "b.tar");
+        assert_eq!(read_twin("--lower b.tar"), "other");
+    });
+}
+
+#[test]
 fn archives_stack_with_directories_and_keep_their_markers() {
     for user in [User::AnyRoot, User::OrdinaryWithoutSubordinateIds] {
         sandbox(user, |_| {

@@ -58,6 +58,10 @@ impl OpenLower<'_> {
             Errno::OVERFLOW,
         ];
         let root = self.lower.dir_in_layer().layer_root();
+        if let Some(archive) = root.archive() {
+            let (uuid, ino) = (u128::from(archive.id), self.inode.stat()?.ino);
+            return Ok(index::origin(NUMBER, uuid.to_le_bytes(), &ino.to_le_bytes()));
+        }
         if let Some((file, root)) = self.inode.whole_file().zip(root.whole_file()) {
             let exported = file.export_handle().unless(&never)?.filter(|it| it.1.len() <= 100);
             if let Some(((kind, handle), uuid)) =
@@ -66,8 +70,6 @@ impl OpenLower<'_> {
                 return Ok(index::origin(kind as u8, uuid, &handle));
             }
         }
-        // Another archive in the layer's place has other files under the same numbers.
-        let uuid = u128::from(root.archive().map_or(0, |archive| archive.id)).to_le_bytes();
-        Ok(index::origin(NUMBER, uuid, &number.to_le_bytes()))
+        Ok(index::origin(NUMBER, [0; 16], &number.to_le_bytes()))
     }
 }
