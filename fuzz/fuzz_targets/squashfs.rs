@@ -4,7 +4,7 @@
 mod walk;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    if let Some(root) = walk::open(input, None) {
+    if let Some(root) = walk::open(input, false) {
         walk::read_all(&*root, walk::Errors::Allowed, &mut 300);
     }
 });

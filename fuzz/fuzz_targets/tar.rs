@@ -24,7 +24,7 @@ fn index_as_image(bytes: &[u8]) -> Option<Vec<u8>> {
         input.split_off(..length as usize).map(drop).ok_or(io::ErrorKind::UnexpectedEof.into())
     }
     let tree = Tree::read(&mut Reader::new(bytes, skip), Dialect::Image, Zeros::BecomeHoles);
-    tree.ok()?.into_index(bytes.len() as u64).ok()
+    tree.ok()?.into_index(bytes.len() as u64, 0).ok()
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
@@ -32,15 +32,19 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     if archive::Kind::of(&bytes) != archive::Kind::Tar {
         return;
     }
-    if let Some(root) = walk::open(&bytes, None) {
+    if let Some(root) = walk::open(&bytes, false) {
         walk::read_all(&*root, Errors::Forbidden, &mut 300);
     }
     let Some(mut index) = index_as_image(&bytes) else { return };
-    walk::read_all(&*walk::open(&bytes, Some(&index)).unwrap(), Errors::Forbidden, &mut 300);
+    walk::read_all(
+        &*walk::open(&[&bytes[..], &index].concat(), true).unwrap(),
+        Errors::Forbidden,
+        &mut 300,
+    );
     let noise = layer::hash(input);
     let at = noise as usize % index.len();
     index[at] ^= (noise >> 56) as u8;
-    if let Some(root) = walk::open(&bytes, Some(&index)) {
+    if let Some(root) = walk::open(&[bytes, index].concat(), true) {
         walk::read_all(&*root, Errors::Allowed, &mut 300);
     }
 });

@@ -31,8 +31,8 @@ fn in_memory(bytes: &[u8]) -> Arc<Handle> {
     file.into()
 }
 
-pub fn open(bytes: &[u8], index: Option<&[u8]>) -> Option<Arc<dyn Inode>> {
-    let opened = Archive::open(&in_memory(bytes), index.map(in_memory), &Arc::default(), 0);
+pub fn open(bytes: &[u8], is_cached: bool) -> Option<Arc<dyn Inode>> {
+    let opened = Archive::open(&in_memory(bytes), is_cached, &Arc::default(), 0);
     opened.inspect_err(|error| assert!(!error.to_string().contains('\n'))).ok().map(|it| it.root)
 }
 

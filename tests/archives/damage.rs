@@ -114,10 +114,10 @@ fn what_is_cut_or_no_archive_is_refused_with_its_cause() {
     sandbox(User::AnyRoot, |_| {
         populate("source", &[format!("a={}", pattern(5000)), "b=".into()]);
         squash("source", "a.sqsh", "-nopad");
-        sh("tar -cf a.tar -C source a b; gzip -k a.tar; mkfifo pipe; echo text > text; cat a.tar a.tar > twice
+        sh("tar -cf a.tar -C source a b a; gzip -k a.tar; mkfifo pipe; echo text > text; cat a.tar a.tar > twice
             head -c -1 a.sqsh > cut.sqsh; head -c 50 a.sqsh > stub.sqsh; head -c -9 a.tar.gz > cut.tar.gz
             head -c 3000 a.tar > in-data.tar; head -c 5632 a.tar > after-entry.tar
-            cp a.tar wiped.tar; dd if=/dev/zero of=wiped.tar count=1 conv=notrunc 2>/dev/null");
+            cp a.tar wiped.tar; dd if=/dev/zero of=wiped.tar seek=11 count=1 conv=notrunc 2>/dev/null");
         for archive in ["cut.sqsh", "stub.sqsh", "in-data.tar", "after-entry.tar"] {
             refused(archive, "cut short");
         }
@@ -125,6 +125,12 @@ fn what_is_cut_or_no_archive_is_refused_with_its_cause() {
         refused("wiped.tar", "damaged");
         refused("twice", "more follows");
         refused("text", "a squashfs, a SIF, or a tar");
+        sh(
+            "head -c 9000 /dev/zero | cat - text > disk; cp a.tar page.tar; printf text | dd of=page.tar bs=1 seek=9000 conv=notrunc 2>/dev/null",
+        );
+        refused("disk", "a squashfs, a SIF, or a tar");
+        let (status, stderr) = outcome(&mut command("mount --image page.tar m"));
+        assert!(status == 1 && stderr.contains("more follows"), "{stderr}");
         refused("pipe", "regular file");
     });
 }

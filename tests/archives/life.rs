@@ -61,9 +61,9 @@ fn the_index_knows_an_archives_file_under_any_layers_and_no_other_archives() {
         showing("--lower a.tar --upper upper -o index=on", || append("shown/one", "s"));
         write("empty.tar", Tar::default().bytes());
         assert_eq!(read_twin("--lower empty.tar --lower a.tar"), "twins");
-        write("source/one", "other");
+        sh("touch -r source/one times; echo -n TWIN > source/one; touch -r times source/one");
         pack("source", "b.tar");
-        assert_eq!(read_twin("--lower b.tar"), "other");
+        assert_eq!(read_twin("--lower b.tar"), "TWIN");
     });
 }
 

@@ -166,3 +166,21 @@ fn a_long_sparse_file_and_a_long_directory_are_read_anywhere() {
         }
     });
 }
+
+#[test]
+fn a_tar_keeps_the_acls_the_xattr_names_and_the_owners_that_gnu_tar_would_extract() {
+    sandbox(User::Root, |_| {
+        use layer::format::acl::{GROUP, MASK, NAMED_GROUP, NAMED_USER, OTHER, OWNER, encode};
+        populate("source", &["dir/file=1"]);
+        let unnamed = [(OWNER, 6), (GROUP, 0), (MASK, 6), (OTHER, 0)]
+            .map(|(tag, rights)| (tag, rights, u32::MAX));
+        let acl = encode([&unnamed[..], &[(NAMED_USER, 6, 0), (NAMED_GROUP, 4, 54_321)]].concat());
+        set_xattr("source/dir/file", "system.posix_acl_access", &acl);
+        set_xattr("source/dir", "system.posix_acl_default", &acl);
+        set_xattr("source/dir/file", "user.a=b%c", "v");
+        sh("tar --format=posix --acls --xattrs --xattrs-include='user.*' --pax-option=uid=77 -cf a.tar -C source dir
+            mkdir extracted; tar --acls --xattrs --numeric-owner -xf a.tar -C extracted");
+        assert_eq!(owner("extracted/dir"), (77, 0));
+        showing("--lower a.tar", || assert_same("shown", "extracted", ()));
+    });
+}

@@ -125,8 +125,11 @@ impl Maker {
     }
 }
 
-/// The file's bytes, of which only those that `lseek` calls data are read.
+/// The file's bytes. Of ours, only those that `lseek` calls data are read.
 fn content(path: &Path) -> Vec<u8> {
+    if !path.starts_with("shown") {
+        return read_bytes(path);
+    }
     let (file, size) = (fs::File::open(path).unwrap(), stat(path).len());
     let mut bytes = vec![0; size as usize];
     for range in host::fs::data_ranges(size, |whence: SeekFrom| rustix::fs::seek(&file, whence)) {

@@ -112,8 +112,9 @@ pub fn xz(data: &[u8]) -> Vec<u8> {
     filtered("xz", data)
 }
 
+/// With the zeros that bsdtar adds.
 pub fn bzip2(data: &[u8]) -> Vec<u8> {
-    filtered("bzip2", data)
+    [filtered("bzip2", data), vec![0; 100]].concat()
 }
 
 /// Two members, and the zeros that bsdtar adds.

@@ -128,3 +128,14 @@ fn a_cache_that_another_user_could_change_is_refused() {
         }
     });
 }
+
+#[test]
+fn a_layer_takes_two_descriptors() {
+    sandbox(User::AnyRoot, |_| {
+        let layers = Vec::from_iter((0..100).map(|it| Tar::default().file(&it.to_string(), "")));
+        Layout::of("image", &layers, json!({}));
+        let script = "mkdir m; ulimit -n 290; XDG_CACHE_HOME=$PWD/cache tricklefs mount --image image --upper u m
+            ls m | wc -l; tricklefs unmount --wait m";
+        assert_eq!(sh(script), "100\n");
+    });
+}

@@ -38,6 +38,8 @@ fn a_sif_runs_with_its_environment_and_its_runscript_and_needs_no_cache() {
         sandbox(user, |_| {
             let root = make_root(&[
                 ".singularity.d/env/10-first.sh=export WORD=one",
+                ".singularity.d/env/20-absent.sh=source /absent",
+                ".singularity.d/env/30-bash.sh=list=(1 2)",
                 ".singularity.d/env/90-second.sh=export WORD=\"$WORD two\"",
                 ".singularity.d/runscript=#!/bin/sh\necho script $WORD",
             ]);
@@ -64,6 +66,16 @@ fn a_sif_without_scripts_has_the_settings_of_its_oci_image() {
         write("lab.sif", sif(&make_root(&[]), settings));
         assert_eq!(succeed(&mut command("run --image lab.sif")), "set\n");
         assert_eq!(succeed(&mut shell("--lower lab.sif", "grep -c . /etc/group")), "3\n");
+    });
+}
+
+#[test]
+fn a_keep_directory_finds_a_squashfs_whose_path_is_not_text() {
+    sandbox(User::AnyRoot, |_| {
+        make_root(&[]);
+        let script = r#"name=$(printf 'a\377'); mv root.sqsh "$name"; export XDG_CACHE_HOME=$PWD/cache
+            tricklefs run --image "$name" --keep box -- touch /new; tricklefs diff box"#;
+        assert_eq!(sh(script), "A /new\n");
     });
 }
 

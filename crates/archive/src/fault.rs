@@ -25,7 +25,7 @@ impl From<Fault> for Error {
             Fault::Damaged(why) => {
                 failure!(InvalidInput, "it is damaged: {why}"; "build or fetch it again")
             }
-            Fault::Changed => failure!(InUse, "it has been changed in place";
+            Fault::Changed => failure!(InUse, "it has been changed in place, or touched";
                 "mount it again, and replace an archive by renaming a new one over it"),
             Fault::Io(errno) => errno.into(),
         }

@@ -8,8 +8,10 @@ pub const TRAILING_BYTES: u64 = 16 << 20;
 pub const ENTRIES: usize = 4_000_000;
 /// Of the names, link targets, xattrs and maps of holes in one tar, or of one squashfs listing.
 pub const METADATA_BYTES: usize = 256 << 20;
-/// Of all that precedes one entry's data: long names, xattrs and the map of its holes.
+/// Of all that precedes one entry's data: long names and xattrs.
 pub const HEADER_BYTES: u64 = 1 << 20;
+/// Of the map of one file's holes, where that is not among its headers.
+pub const MAP_BYTES: u64 = 16 << 20;
 pub const PATH_BYTES: usize = 4095;
 pub const PATH_DEPTH: usize = 256;
 pub const SYMLINKS_IN_PATH: usize = 40;

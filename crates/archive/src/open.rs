@@ -21,7 +21,7 @@ use crate::watch::{Known, Stamp, Watch};
 
 pub struct Archive {
     pub root: Arc<dyn Inode>,
-    /// A tar's.
+    /// In memory, for a tar that is not a cache's.
     pub index: Option<Arc<Handle>>,
     pub id: u64,
     watch: Arc<Watch>,
@@ -30,37 +30,43 @@ pub struct Archive {
 /// What is needed to read an archive, but for its format.
 struct Opening<'a> {
     file: &'a Arc<Handle>,
-    stamp: Stamp,
+    known: Known,
     watch: Arc<Watch>,
     cache: &'a Arc<BlockCache>,
     place: u32,
 }
 
 impl Archive {
-    /// `index` is that of a tar in a cache. Any other tar is indexed now, and a squashfs costs the
-    /// same at any size. `place` tells the archive from the others in its stack.
+    /// A tar that `is_cached` has its index after it. Any other is indexed now, and a squashfs costs
+    /// the same at any size. `place` tells the archive from the others in its stack.
     pub fn open(
         file: &Arc<Handle>,
-        mut index: Option<Arc<Handle>>,
+        is_cached: bool,
         cache: &Arc<BlockCache>,
         place: u32,
     ) -> Result<Self> {
-        let (stamp, is_cached) = (Stamp::take(file)?, index.is_some());
         // A server may move a ctime for reasons of its own, and nothing writes to a cache's tar.
-        let heeds_ctime = !is_cached && !file.filesystem()?.may_be_served();
-        let watch = Arc::new(Watch::new(Known { id: 0, stamp, heeds_ctime, has_changed: false }));
+        let (stamp, heeds_ctime) =
+            (Stamp::take(file)?, !is_cached && file.filesystem()?.is_local());
+        let known = Known { id: 0, stamp, heeds_ctime, has_changed: false, is_cached };
+        let opening = Opening { file, known, watch: Arc::new(Watch::new(known)), cache, place };
+        let mut index = None;
         if !is_cached {
             stamp.wait_until_past();
             if Kind::of_file(file)? == Kind::Tar {
-                let indexed = index_in_memory(file);
+                let indexed = opening.index_in_memory();
                 // A file that is still being written explains whatever was made of it.
-                watch.confirm(file)?;
+                opening.watch.confirm(file)?;
                 index = Some(indexed?);
             }
         }
-        let root =
-            Opening { file, stamp, watch: watch.clone(), cache, place }.read(index.as_ref())?;
-        Ok(Self { id: root.archive().map_or(0, |facts| facts.id), root, index, watch })
+        let root = opening.read(index.as_ref())?;
+        Ok(Self {
+            id: root.archive().map_or(0, |facts| facts.id),
+            root,
+            index,
+            watch: opening.watch,
+        })
     }
 
     /// An archive that has changed since it was opened gives errors, as it did before the restart.
@@ -71,7 +77,7 @@ impl Archive {
         place: u32,
     ) -> Result<Self> {
         let watch = Arc::new(Watch::new(known));
-        let opening = Opening { file, stamp: known.stamp, watch: watch.clone(), cache, place };
+        let opening = Opening { file, known, watch: watch.clone(), cache, place };
         let is_passing =
             |error: &Error| error.io_error().is_some_and(|it| SHORTAGE.contains(&errno_of(it)));
         let root = match opening.read(index.as_ref()) {
@@ -98,7 +104,7 @@ impl Opening<'_> {
 
     fn common(&self, id: u64, is_compressed: bool) -> Common {
         let filesystem = self.file.filesystem().ok().filter(|it| it.is_local());
-        let Stamp { mtime, ctime, .. } = self.stamp;
+        let Stamp { mtime, ctime, .. } = self.known.stamp;
         Common {
             facts: ArchiveFacts { id, is_compressed },
             // Linux has 32 bits for a device.
@@ -109,16 +115,30 @@ impl Opening<'_> {
         }
     }
 
-    fn read(&self, index: Option<&Arc<Handle>>) -> Result<Arc<dyn Inode>> {
-        let size = self.stamp.size;
+    /// A tar's data, and its index.
+    fn tar_volumes(&self, index: Option<&Arc<Handle>>) -> Result<Option<(Volume, Volume)>> {
+        let size = self.known.stamp.size;
         if let Some(file) = index.cloned() {
             let region = Region { length: file.stat()?.size, file, start: 0, watch: None };
-            let tar = IndexedTar::open(self.volume(0, size), Volume::new(region, self.cache))?;
+            return Ok(Some((self.volume(0, size), Volume::new(region, self.cache))));
+        }
+        if !self.known.is_cached {
+            return Ok(None);
+        }
+        let mut length = [0; 8];
+        self.file.read_at(&mut length, size.saturating_sub(8))?;
+        let length = u64::from_le_bytes(length).min(size);
+        Ok(Some((self.volume(0, length), self.volume(length, size))))
+    }
+
+    fn read(&self, index: Option<&Arc<Handle>>) -> Result<Arc<dyn Inode>> {
+        if let Some((archive, index)) = self.tar_volumes(index)? {
+            let tar = IndexedTar::open(archive, index)?;
             let common = self.common(tar.id, false);
             return Ok(node::root(tar, common)?);
         }
         let range = match Kind::of_file(self.file)? {
-            Kind::Squashfs => 0..size,
+            Kind::Squashfs => 0..self.known.stamp.size,
             Kind::Sif => Sif::read(self.file)?.root()?,
             _ => bail!(InvalidInput, "it is compressed as a whole"; "decompress it"),
         };
@@ -126,18 +146,17 @@ impl Opening<'_> {
         let common = self.common(squashfs.id()?, true);
         Ok(node::root(squashfs, common)?)
     }
-}
 
-fn index_in_memory(file: &Arc<Handle>) -> Result<Arc<Handle>> {
-    let whole = Slice::whole(file.clone())?;
-    let size = whole.size();
-    let mut reader = Reader::new(whole, Slice::skip);
-    let tree = Tree::read(&mut reader, Dialect::Plain, Zeros::Stay)?;
-    reader.require_end_marker()?;
-    let index = tree.into_index(size)?;
-    let keep = || {
-        let memory = Handle::adopt(memfd_create("tricklefs-index", MemfdFlags::CLOEXEC)?)?;
-        memory.write_all_at(&index, 0).map(|()| Arc::new(memory))
-    };
-    keep().context("cannot keep its index")
+    fn index_in_memory(&self) -> Result<Arc<Handle>> {
+        let mut reader = Reader::new(Slice::whole(self.file.clone())?, Slice::skip);
+        let tree = Tree::read(&mut reader, Dialect::Plain, Zeros::Stay)?;
+        reader.require_clean_end()?;
+        let size = self.known.stamp.size;
+        let index = tree.into_index(size, self.volume(0, size).region.sample()?)?;
+        let keep = || {
+            let memory = Handle::adopt(memfd_create("tricklefs-index", MemfdFlags::CLOEXEC)?)?;
+            memory.write_all_at(&index, 0).map(|()| Arc::new(memory))
+        };
+        keep().context("cannot keep its index")
+    }
 }

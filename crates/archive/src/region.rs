@@ -13,7 +13,7 @@ pub struct Region {
     pub file: Arc<Handle>,
     pub start: u64,
     pub length: u64,
-    /// `None` for a file that only we write, and only before it is used.
+    /// `None` for an index in memory.
     pub watch: Option<Arc<Watch>>,
 }
 
@@ -40,6 +40,17 @@ impl Region {
     pub fn read_cached(&self, buffer: &mut [u8], offset: u64) -> Result<bool> {
         let is_filled = self.file.read_cached_at(buffer, self.locate(offset, buffer.len())?)?;
         self.confirm().map(|()| is_filled)
+    }
+
+    /// A hash of pieces from all over it. Archives that are built reproducibly may differ in their data alone.
+    pub fn sample(&self) -> Result<u64> {
+        const PIECES: u64 = 16;
+        const PIECE: usize = 4 << 10;
+        let starts =
+            (0..self.length).step_by(self.length.div_ceil(PIECES).max(PIECE as u64) as usize);
+        let pieces =
+            starts.map(|start| self.read_up_to(PIECE, start)).collect::<Result<Vec<_>>>()?;
+        Ok(layer::hash(&pieces.concat()))
     }
 
     /// `most` bytes, or as many as there are. It fails if there are none.

@@ -54,6 +54,8 @@ pub struct Known {
     /// Whether a ctime that nothing explains counts as an edit that has put the mtime back.
     pub heeds_ctime: bool,
     pub has_changed: bool,
+    /// The file is a cache's tar, which has its index after it.
+    pub is_cached: bool,
 }
 
 type Save = Box<dyn Fn(Known) + Send>;

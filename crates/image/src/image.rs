@@ -1,6 +1,8 @@
 //! What is remembered of an image once its layers are ready to be served.
 
+use std::ffi::OsString;
 use std::fs::File;
+use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
 use host::{Result, ensure};
@@ -27,6 +29,9 @@ pub struct Image {
     version: u32,
     /// Where it came from: `docker://NAME`, or an absolute path and perhaps `:NAME`.
     pub source: String,
+    /// The same, where that is not UTF-8.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    source_bytes: Option<Vec<u8>>,
     /// The digests of the layers without their compression, bottom first.
     pub(crate) layers: Vec<Digest>,
     /// How to run it.
@@ -52,8 +57,15 @@ pub struct Process {
 }
 
 impl Image {
-    pub(crate) fn new(source: String, layers: Vec<Digest>, process: Process) -> Self {
-        Self { version: VERSION, source, layers, process }
+    pub(crate) fn new(reference: OsString, layers: Vec<Digest>, process: Process) -> Self {
+        let source = reference.display().to_string();
+        let source_bytes = reference.into_string().err().map(OsString::into_vec);
+        Self { version: VERSION, source, source_bytes, layers, process }
+    }
+
+    /// What loads it again.
+    pub fn reference(&self) -> OsString {
+        self.source_bytes.clone().map_or_else(|| self.source.clone().into(), OsString::from_vec)
     }
 
     /// Reads what [`Self::to_json`] wrote.

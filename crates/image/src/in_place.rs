@@ -39,7 +39,7 @@ pub fn load(source: &Source) -> Result<Option<Unpacked>> {
     };
     ensure!(name.is_none(), InvalidInput, "it holds one image, which has no name";
         "give the path alone");
-    let archive = Archive::open(&file, None, &Arc::default(), 0)?;
+    let archive = Archive::open(&file, false, &Arc::default(), 0)?;
     let config = config.map(|content| {
         let label = format!("its {OCI_CONFIG}");
         Blob { label, content: Ok(content), digest: None }.read(|it: Object| Process::of(&it))

@@ -10,18 +10,15 @@ use layer::View;
 
 use crate::cache::{self, Cache, Progress};
 
-/// The archive for `file`, and its index if it has one. For a compressed tar those are in the
-/// user's cache, from which they are not pruned while the archive is open.
-pub fn locate_archive(
-    file: Arc<Handle>,
-    progress: Progress,
-) -> Result<(Arc<Handle>, Option<Arc<Handle>>)> {
+/// The archive for `file`, and whether that is a cache's. For a compressed tar it is in the user's
+/// cache, from which it is not pruned while it is open.
+pub fn locate_archive(file: Arc<Handle>, progress: Progress) -> Result<(Arc<Handle>, bool)> {
     let path = file.place().describe();
-    if let Some(index) = cache::open_index(&file, &path)? {
-        return Ok((file, Some(index)));
+    if cache::hold_if_cached(&file, &path)? {
+        return Ok((file, true));
     }
     if !matches!(Kind::of_file(&file)?, Kind::Compressed(_)) {
-        return Ok((file, None));
+        return Ok((file, false));
     }
     let cached = Cache::of_user()?.load_lower(&path, progress)?;
     locate_archive(Handle::open_root_or_file(&cached.lowers[0])?.into(), progress)
@@ -40,9 +37,11 @@ pub fn view<'a>(
             continue;
         }
         let add = || -> Result<()> {
-            let (file, index) = locate_archive(opened.into(), progress)?;
-            Ok(view
-                .put_on_top(path.into(), archive::Archive::open(&file, index, &blocks, 0)?.root)?)
+            let (file, is_cached) = locate_archive(opened.into(), progress)?;
+            Ok(view.put_on_top(
+                path.into(),
+                archive::Archive::open(&file, is_cached, &blocks, 0)?.root,
+            )?)
         };
         add().with_context(|| format!("cannot use the lower {path:?}"))?;
     }

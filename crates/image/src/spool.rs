@@ -1,15 +1,15 @@
-//! Writing one layer as a plain tar, with its index. One thread decompresses and verifies it, while
+//! Writing one layer as a plain tar, with its index after it. One thread decompresses and verifies it, while
 //! another writes it and reads its headers.
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use archive::Slice;
 use archive::tar::{Dialect, Reader, Tree, Zeros, cut_short};
 use host::fs::Handle;
-use host::{Context, ErrorKind, OrLog, Result};
+use host::{Context, OrLog, Result};
 use layer::View;
 
 use crate::digest::{Digest, Digesting};
@@ -35,10 +35,6 @@ pub struct Expected {
     pub plain: Option<Digest>,
 }
 
-fn create(path: &Path) -> io::Result<File> {
-    File::options().read(true).write(true).create_new(true).mode(0o600).open(path)
-}
-
 impl Spooled {
     /// Makes the file `path`. `advance` is told of each piece of `content` that is read, and can
     /// end the work with an error.
@@ -48,7 +44,9 @@ impl Spooled {
         path: &Path,
         advance: impl Fn(u64) -> io::Result<()> + Send,
     ) -> Result<Self> {
-        let (archive, mut bytes) = (Handle::adopt(create(path)?.into())?, 0);
+        let file =
+            File::options().read(true).write(true).create_new(true).mode(0o600).open(path)?;
+        let (archive, mut bytes) = (Handle::adopt(file.into())?, 0);
         let (producer, consumer) =
             stream::channel(|chunk: &[u8]| append(&archive, &mut bytes, chunk));
         let (read, indexed) = std::thread::scope(|scope| {
@@ -59,7 +57,7 @@ impl Spooled {
             let mut reader = Reader::new(consumer, stream::discard);
             let indexed = Tree::read(&mut reader, dialect, Zeros::BecomeHoles).and_then(|tree| {
                 let is_vouched_for = expected.plain.is_some() || expected.compressed.is_some();
-                if is_vouched_for { Ok(tree) } else { reader.require_end_marker().map(|()| tree) }
+                if is_vouched_for { Ok(tree) } else { reader.require_clean_end().map(|()| tree) }
             });
             drop(reader);
             let read = reading.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
@@ -67,10 +65,7 @@ impl Spooled {
         })?;
         // Damage explains whatever was made of it.
         let digest = read?;
-        let tree = indexed.map_err(|error| match error.kind() {
-            ErrorKind::NoSpace => error.remedy("prune the cache, or move it"),
-            _ => error,
-        })?;
+        let tree = indexed?;
         Ok(Self { digest: digest.ok_or_else(cut_short)?, bytes, tree, archive })
     }
 
@@ -79,18 +74,13 @@ impl Spooled {
         self.tree.needs_layers_below()
     }
 
-    /// Takes what it needs from the layers `below`, makes the file `index`, and makes both durable.
-    pub fn finish(mut self, below: &View, index: &Path) -> Result<()> {
+    /// Takes what it needs from the layers `below`, adds the index, and makes all of it durable.
+    pub fn finish(mut self, below: &View) -> Result<()> {
         let mut length = self.bytes;
         self.tree.borrow(below, &self.archive, &mut length)?;
-        let bytes = self.tree.into_index(length)?;
-        let write = || {
-            self.archive.truncate(length)?;
-            let mut file = create(index)?;
-            file.write_all(&bytes)?;
-            self.archive.fsync()?;
-            file.sync_all()
-        };
+        let index = self.tree.into_index(length, layer::hash(self.digest.hex().as_bytes()))?;
+        let write =
+            || self.archive.write_all_at(&index, length).and_then(|()| self.archive.fsync());
         write().context("cannot write it to the disk")
     }
 }

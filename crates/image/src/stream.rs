@@ -4,6 +4,7 @@ use std::io::{self, BufRead, BufReader, Cursor, Read};
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 
 use archive::{Compression, Kind};
+use bzip2::bufread::BzDecoder;
 use flate2::bufread::GzDecoder;
 use host::Result;
 
@@ -19,28 +20,54 @@ pub fn decompress<'a>(mut input: impl Read + 'a) -> Result<(Kind, Box<dyn Read +
     let Kind::Compressed(compression) = kind else { return Ok((kind, Box::new(input))) };
     let input = BufReader::with_capacity(CHUNK, input);
     let output: Box<dyn Read> = match compression {
-        Compression::Gzip => Box::new(Gzip(Some(GzDecoder::new(input)))),
+        Compression::Gzip => Box::new(Members(Some(GzDecoder::new(input)))),
         Compression::Zstd => Box::new(zstd::Decoder::with_buffer(input)?),
         Compression::Xz => {
             Box::new(lzma_rust2::XzReader::new_mem_limit(input, true, limits::XZ_MEMORY_KIB))
         }
-        Compression::Bzip2 => Box::new(bzip2::bufread::MultiBzDecoder::new(input)),
+        Compression::Bzip2 => Box::new(Members(Some(BzDecoder::new(input)))),
     };
     Ok((kind, output))
 }
 
-/// flate2's reader for several members refuses the zeros with which bsdtar pads the last.
-struct Gzip<R>(Option<GzDecoder<R>>);
+/// A decoder that stops at the end of one of the streams in its input.
+trait Member: Read + Sized {
+    fn rest(&mut self) -> &mut impl BufRead;
+    fn next(self) -> Self;
+}
 
-impl<R: BufRead> Read for Gzip<R> {
+impl<R: BufRead> Member for GzDecoder<R> {
+    fn rest(&mut self) -> &mut impl BufRead {
+        self.get_mut()
+    }
+
+    fn next(self) -> Self {
+        Self::new(self.into_inner())
+    }
+}
+
+impl<R: BufRead> Member for BzDecoder<R> {
+    fn rest(&mut self) -> &mut impl BufRead {
+        self.get_mut()
+    }
+
+    fn next(self) -> Self {
+        Self::new(self.into_inner())
+    }
+}
+
+/// The crates' own readers for several members refuse the zeros with which bsdtar pads the last.
+struct Members<M>(Option<M>);
+
+impl<M: Member> Read for Members<M> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while let Some(member) = &mut self.0 {
             let length = member.read(buffer)?;
             if length > 0 || buffer.is_empty() {
                 return Ok(length);
             }
-            let has_more = skip_zeros(member.get_mut())?;
-            self.0 = self.0.take().filter(|_| has_more).map(|it| GzDecoder::new(it.into_inner()));
+            let has_more = skip_zeros(member.rest())?;
+            self.0 = self.0.take().filter(|_| has_more).map(M::next);
         }
         Ok(0)
     }

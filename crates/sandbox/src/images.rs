@@ -50,7 +50,7 @@ pub fn load((reference, pull): (&OsStr, Pull)) -> Result<Unpacked> {
 
 pub fn reload(image: &Image) -> Result<Unpacked> {
     if image.is_in_place() {
-        return image.confirm(load((image.source.as_ref(), Pull::IfMissing))?);
+        return image.confirm(load((&image.reference(), Pull::IfMissing))?);
     }
     showing_progress(|progress| Cache::of_user()?.reload(image, progress))
 }

@@ -83,6 +83,14 @@ pub fn list(tables: &Tables, dir: &Inode) -> Result<Vec<RawEntry>> {
         (address(tables.directories, dir.body.start), Vec::<RawEntry>::new());
     let Some(mut listing) = Listing::open(tables, dir, start, 0)? else { return Ok(entries) };
     while let Some(Listed { name, ino, kind, .. }) = listing.next()? {
+        // The format allows one byte more than Linux does.
+        if name.len() == LONGEST_NAME {
+            log::warn!(
+                "leaving out a name of 256 bytes, which starts with {}",
+                name[..20].escape_ascii()
+            );
+            continue;
+        }
         check_name(name)?;
         let is_sorted = entries.last().is_none_or(|last| last.name.as_bytes() < name);
         check(is_sorted, "a listing is out of order")?;

@@ -83,10 +83,10 @@ impl Tables {
         Ok(tables)
     }
 
-    /// A hash of the superblock, and of both ends of the metadata.
+    /// A hash of both ends of the metadata, and of a sample of the rest.
     pub fn id(&self) -> Result<u64> {
         let region = &self.volume.region;
-        let mut sample = region.read_up_to(SUPERBLOCK, 0)?;
+        let mut sample = region.sample()?.to_le_bytes().to_vec();
         for start in [self.inodes, region.length.saturating_sub(METADATA as u64)] {
             sample.extend(region.read_up_to(METADATA, start)?);
         }

@@ -16,6 +16,20 @@ const RECORDS: [&[u8]; 3] =
     [b"user.containers.override_", b"user.fuseoverlayfs.", b"security.fuseoverlayfs."];
 
 impl Dialect {
+    /// In a name, GNU tar writes `%` and `=` as `%25` and `%3D`, and bsdtar also all that is not printable ASCII.
+    pub(super) fn unquoted(self, mut name: &[u8]) -> Vec<u8> {
+        let mut plain = Vec::new();
+        while let [byte, rest @ ..] = name {
+            let quoted =
+                rest.get(..2).and_then(|it| u8::from_str_radix(str::from_utf8(it).ok()?, 16).ok());
+            let quoted = quoted.filter(|it| !it.is_ascii_graphic() || b"%=".contains(it));
+            let quoted = quoted.filter(|_| *byte == b'%' && self == Self::Plain);
+            plain.push(quoted.unwrap_or(*byte));
+            name = if quoted.is_some() { &rest[2..] } else { rest };
+        }
+        plain
+    }
+
     /// The name that a layer has for an xattr of a file of this `kind`. `None` for one that is left out.
     pub(super) fn stored_xattr(self, name: &[u8], kind: FileType) -> Option<Vec<u8>> {
         let (space, rest) = name.split_at(name.iter().position(|&byte| byte == b'.')? + 1);

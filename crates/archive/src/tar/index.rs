@@ -5,7 +5,8 @@ use host::fs::{FileType, Timespec};
 use crate::cursor::field;
 
 pub const MAGIC: &[u8; 16] = b"tricklefs-index1";
-/// The magic, the id, and the length of the archive. The records follow, the root's first.
+/// The magic, the id, and the length of the archive. The records follow, the root's first. The index
+/// ends with that length again, by which it is found after the archive in a cache's file.
 pub const HEADER: usize = 64;
 pub const RECORD: usize = 64;
 /// Of a directory: where the name is, the number of its record, the name's length, and the type.

@@ -37,11 +37,12 @@ fn ino(record: u64) -> u64 {
 
 impl IndexedTar {
     pub fn open(archive: Volume, index: Volume) -> host::Result<Self> {
-        let mut header = Cursor::raw(&index, 0)?;
-        let (magic, id, length) = (header.array()?, header.u64()?, header.u64()?);
-        ensure!(magic == *MAGIC && length == archive.region.length, InvalidInput,
-            "it does not match its index"; "run `tricklefs cache prune --all`");
-        Ok(Self { archive, index, id })
+        let header = (index.region.length >= HEADER as u64)
+            .then(|| Cursor::raw(&index, 0)?.array::<HEADER>());
+        let header = header.transpose()?.unwrap_or([0; HEADER]);
+        ensure!(header.starts_with(MAGIC) && field::<8>(&header, 24) == archive.region.length, InvalidInput,
+            "the cache's copy of it is damaged"; "run `tricklefs cache prune --all`");
+        Ok(Self { archive, index, id: field::<8>(&header, 16) })
     }
 
     fn at(&self, table: u64, row: u64, bytes: usize) -> Result<Cursor<'_, Volume>> {

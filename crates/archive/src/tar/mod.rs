@@ -7,6 +7,7 @@ mod index;
 mod indexed;
 mod pax;
 mod reader;
+mod text_acl;
 mod tree;
 
 pub use dialect::Dialect;

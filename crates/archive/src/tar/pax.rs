@@ -4,6 +4,8 @@ use host::fs::Timespec;
 
 use super::header::until_nul;
 
+const LONGEST_NUMBER: usize = 64;
+
 #[derive(Default)]
 pub struct Extensions(Vec<(Vec<u8>, Vec<u8>)>);
 
@@ -23,6 +25,15 @@ impl Extensions {
 
     pub fn add_name(&mut self, key: &str, name: &[u8]) {
         self.0.push((key.into(), until_nul(name).into()));
+    }
+
+    /// Takes from `other` the records that may stand for a whole archive, where this has none.
+    pub fn fall_back_on(&mut self, other: &Self) {
+        for key in ["uid", "gid", "mtime"] {
+            if let (None, Some(value)) = (self.get(key), other.get(key)) {
+                self.0.push((key.into(), value.iter().take(LONGEST_NUMBER).copied().collect()));
+            }
+        }
     }
 
     pub fn is_empty(&self) -> bool {

@@ -28,6 +28,8 @@ pub struct Entry {
     pub mtime: Timespec,
     pub rdev: u64,
     pub xattrs: Vec<(Vec<u8>, Vec<u8>)>,
+    /// The access ACL and the default ACL as text, or empty.
+    pub text_acls: [Vec<u8>; 2],
     /// With the holes.
     pub size: u64,
     /// The offset and length of each piece of data that the archive has for it, in order.
@@ -41,6 +43,9 @@ pub struct Reader<R> {
     next_header: u64,
     /// Whether a block of zeros has ended the archive, rather than the end of the input.
     has_end_marker: bool,
+    has_more_after_end: bool,
+    /// `None` where global headers count for nothing, as for the engines.
+    global: Option<Extensions>,
 }
 
 fn explain(error: io::Error) -> Error {
@@ -50,8 +55,13 @@ fn explain(error: io::Error) -> Error {
     }
 }
 
-fn malformed(what: &str) -> Error {
+pub fn malformed(what: &str) -> Error {
     failure!(InvalidInput, "its {what} is malformed"; "build or fetch the archive again")
+}
+
+fn no_archive() -> Error {
+    failure!(InvalidInput, "it is not a tar archive";
+        "a layer is a directory, a squashfs, a SIF, or a tar with gzip, zstd, xz, bzip2 or no compression")
 }
 
 /// The record `key`, or else the header's `field`.
@@ -66,7 +76,19 @@ fn number<T: TryFrom<i64>>(
 impl<R: Read> Reader<R> {
     /// `skip` passes over data that is not wanted.
     pub fn new(input: R, skip: fn(&mut R, u64) -> io::Result<()>) -> Self {
-        Self { input, skip, position: 0, next_header: 0, has_end_marker: false }
+        Self {
+            input,
+            skip,
+            position: 0,
+            next_header: 0,
+            has_end_marker: false,
+            has_more_after_end: false,
+            global: None,
+        }
+    }
+
+    pub fn heed_global_headers(&mut self) {
+        self.global.get_or_insert_default();
     }
 
     /// After [`Self::next_entry`], where that entry's data starts.
@@ -81,24 +103,30 @@ impl<R: Read> Reader<R> {
         Ok(())
     }
 
-    /// Without a digest, only the marker shows that no entry is missing.
-    pub fn require_end_marker(&self) -> Result<()> {
+    /// Without a digest, only a marker with nothing but zeros after it shows that no entry is missing.
+    pub fn require_clean_end(&self) -> Result<()> {
+        ensure!(!self.has_more_after_end, InvalidInput,
+            "more follows the end of the tar archive, at byte {}", self.position;
+            "if it is several archives, give each as a layer, and else fetch it again");
         if self.has_end_marker { Ok(()) } else { Err(cut_short()) }
     }
 
     /// Reads what follows the last entry, so that digests and checksums cover all the input.
-    /// Returns whether that is all zeros.
-    pub fn finish(&mut self) -> Result<bool> {
+    pub fn finish(&mut self) -> Result<()> {
         let mut rest = Vec::new();
         let mut input = self.input.by_ref().take(limits::TRAILING_BYTES + 1);
         input.read_to_end(&mut rest).map_err(explain)?;
-        let is_zeros = |bytes: &[u8]| bytes.iter().all(|&byte| byte == 0);
-        ensure!(is_zeros(&rest[..rest.len().min(BLOCK as usize)]), InvalidInput,
-            "it is damaged: the tar header before byte {} is all zeros", self.position;
-            "save or fetch it again");
+        match rest.iter().position(|&byte| byte != 0) {
+            // Images of disks start with zeros.
+            Some(_) if self.position == BLOCK => return Err(no_archive()),
+            Some(at) if at < BLOCK as usize => bail!(InvalidInput,
+                "it is damaged: the tar header before byte {} is all zeros", self.position;
+                "save or fetch it again"),
+            found => self.has_more_after_end = found.is_some(),
+        }
         ensure!(rest.len() as u64 <= limits::TRAILING_BYTES, InvalidInput,
             "more than 16 MiB follow the end of the archive"; "save it again");
-        Ok(is_zeros(&rest))
+        Ok(())
     }
 
     pub fn next_entry(&mut self) -> Result<Option<Entry>> {
@@ -108,6 +136,7 @@ impl<R: Read> Reader<R> {
                 return if extensions.is_empty() { Ok(None) } else { Err(cut_short()) };
             };
             if !b"xXgLKV".contains(&header.flag()) {
+                self.global.iter().for_each(|global| extensions.fall_back_on(global));
                 let path = extensions.get("GNU.sparse.name").or(extensions.get("path"));
                 let path = path.map_or_else(|| header.path(), <[u8]>::to_vec);
                 let entry = self.entry(&path, &header, &extensions, start);
@@ -121,6 +150,12 @@ impl<R: Read> Reader<R> {
             match header.flag() {
                 b'x' | b'X' => {
                     extensions.add_records(&data).ok_or_else(|| malformed("PAX header"))?
+                }
+                b'g' if self.global.is_some() => {
+                    let (mut read, mut kept) = (Extensions::default(), Extensions::default());
+                    read.add_records(&data).ok_or_else(|| malformed("PAX header"))?;
+                    [&read].into_iter().chain(&self.global).for_each(|it| kept.fall_back_on(it));
+                    self.global = Some(kept);
                 }
                 b'L' => extensions.add_name("path", &data),
                 b'K' => extensions.add_name("linkpath", &data),
@@ -144,8 +179,7 @@ impl<R: Read> Reader<R> {
         }
         match block.first_chunk() {
             Some(block) if is_header(block) => Ok(Some(Header(*block))),
-            _ if at == 0 => bail!(InvalidInput, "it is not a tar archive";
-                "a layer is a directory, a squashfs, a SIF, or a tar with gzip, zstd, xz, bzip2 or no compression"),
+            _ if at == 0 => Err(no_archive()),
             Some(_) => bail!(InvalidInput,
                 "it is damaged: the tar header at byte {} has a wrong checksum", at + padding;
                 "save or fetch it again"),
@@ -158,6 +192,14 @@ impl<R: Read> Reader<R> {
         ensure!(total <= limits::HEADER_BYTES, InvalidInput,
             "an entry's headers pass the limit of 1 MiB"; "give the entry fewer xattrs");
         Ok(())
+    }
+
+    /// Reads one more block of a map of holes.
+    fn map_block(&mut self, start: u64) -> Result<[u8; BLOCK as usize]> {
+        ensure!(self.position - start < limits::MAP_BYTES, InvalidInput,
+            "the map of its holes passes the limit of 16 MiB"; "pack it without --sparse");
+        let mut block = [0; BLOCK as usize];
+        self.read_data(&mut block).map(|()| block)
     }
 
     fn expect_data(&mut self, size: u64) -> Result<()> {
@@ -220,6 +262,8 @@ impl<R: Read> Reader<R> {
             mtime,
             rdev,
             xattrs: pax.under("SCHILY.xattr.").map(|it| (it.0.into(), it.1.into())).collect(),
+            text_acls: ["SCHILY.acl.access", "SCHILY.acl.default"]
+                .map(|key| pax.get(key).unwrap_or_default().into()),
             size,
             extents,
         })
@@ -268,10 +312,7 @@ impl<R: Read> Reader<R> {
             if part.last() == Some(&0) {
                 return Ok(numbers.into_iter().map(|it| it?.try_into().ok()).collect());
             }
-            self.expect_header_bytes(start, BLOCK)?;
-            let mut block = [0; BLOCK as usize];
-            self.read_data(&mut block)?;
-            part = block[MORE_SPARSE_MAP].to_vec();
+            part = self.map_block(start)?[MORE_SPARSE_MAP].to_vec();
         }
     }
 
@@ -279,10 +320,7 @@ impl<R: Read> Reader<R> {
     fn leading_map(&mut self, start: u64) -> Result<Option<Vec<u64>>> {
         let (mut numbers, mut line) = (Vec::<u64>::new(), Vec::new());
         while self.position + BLOCK <= self.next_header {
-            self.expect_header_bytes(start, BLOCK)?;
-            let mut block = [0; BLOCK as usize];
-            self.read_data(&mut block)?;
-            for byte in block {
+            for byte in self.map_block(start)? {
                 if byte != b'\n' {
                     line.push(byte);
                     continue;

@@ -67,7 +67,7 @@ impl TargetArgs {
     }
 
     pub fn open(&self, intent: Intent) -> Result<Target> {
-        // Each layer of an image takes three.
+        // Each layer of an image takes two.
         host::process::raise_descriptor_limit();
         let Some(path) = &self.target else {
             let (options, image) = self.named_layers(intent)?;

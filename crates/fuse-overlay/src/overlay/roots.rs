@@ -33,6 +33,7 @@ fn cannot_open(role: &str, path: &Path, errno: Errno) -> Error {
         Errno::NOTDIR if role == "lower" => "name a directory, or an archive in a regular file",
         Errno::NOTDIR => "name a directory",
         Errno::ACCESS => "give this user access to it",
+        Errno::MFILE => "raise `ulimit -n`",
         _ => "check the path",
     };
     Error::io(format!("cannot open the {role} directory {path:?}"), errno).remedy(remedy)
@@ -57,8 +58,9 @@ impl Root {
             return Ok(root);
         }
         let open = || -> Result<Self> {
-            let (handle, index) = image_layers::locate_archive(root.handle.clone(), &|_, _| ())?;
-            let archive = Archive::open(&handle, index, blocks, place)?;
+            let (handle, is_cached) =
+                image_layers::locate_archive(root.handle.clone(), &|_, _| ())?;
+            let archive = Archive::open(&handle, is_cached, blocks, place)?;
             Ok(Self { handle, ..root }.serving(archive)?)
         };
         open().with_context(|| format!("cannot use the lower {path:?}"))

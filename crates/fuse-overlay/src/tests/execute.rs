@@ -95,7 +95,8 @@ pub fn execute_as(
             match core.copy_file_range(from, to, length as u64, Writer::ROOT) {
                 // The kernel then reads and writes.
                 Err(Errno::XDEV)
-                    if core.top_lower.is_none() && core.options.allows(Feature::CopyFileRange) =>
+                    if core.options.lowers.iter().any(|lower| lower.is_file())
+                        && core.options.allows(Feature::CopyFileRange) =>
                 {
                     let mut data = vec![0; length];
                     let count = crate::ops::read(&core.tree, from.0, from.1, &mut data)?;

@@ -19,7 +19,6 @@ use crate::digest::{Chain, Digest};
 
 pub const LAYERS: &str = "layers.2";
 const TAR: &str = "layer.tar";
-const INDEX: &str = "index";
 const FACTS: &str = "layer.json";
 /// Has the layers that earlier releases unpacked, each in a directory `fs`.
 pub const UNPACKED_LAYERS: &str = "layers.1";
@@ -49,12 +48,9 @@ pub fn is_cached_layer(path: &Path) -> bool {
     path.ancestors().any(|it| Entry::around(it).is_some())
 }
 
-/// The index of `file`, if that is a cache's tar by its `path`. It is then not pruned while it is open.
-pub fn open_index(file: &Handle, path: &Path) -> Result<Option<Arc<Handle>>> {
-    let Some(entry) = Entry::around(path) else { return Ok(None) };
-    lock_shared(file)?;
-    let index = Handle::open_root_or_file(&entry.index()).context("cannot open its index")?;
-    Ok(Some(index.into()))
+/// Whether `file` is a cache's tar, by its `path`. It is then not pruned while it is open.
+pub fn hold_if_cached(file: &Handle, path: &Path) -> io::Result<bool> {
+    Entry::around(path).map_or(Ok(false), |_| lock_shared(file).map(|()| true))
 }
 
 /// NFS takes an exclusive lock only on a file that is open for writing, and locks a directory only
@@ -109,10 +105,6 @@ impl Entry {
         self.0.join(if self.is_on(UNPACKED_LAYERS) { FILES } else { TAR })
     }
 
-    pub fn index(&self) -> PathBuf {
-        self.0.join(INDEX)
-    }
-
     pub fn facts(&self) -> PathBuf {
         self.0.join(FACTS)
     }
@@ -122,7 +114,7 @@ impl Entry {
         if self.is_on(UNPACKED_LAYERS) {
             return Ok(content);
         }
-        Ok(Archive::open(&content, open_index(&content, &self.content())?, blocks, 0)?.root)
+        Ok(Archive::open(&content, true, blocks, 0)?.root)
     }
 
     /// The tar, or the directory where there is none.
@@ -145,8 +137,7 @@ impl Entry {
             Err(error) if error.kind() == ErrorKind::NotFound => None,
             lock => lock.with_context(|| format!("cannot lock {}", self.0.display()))?,
         };
-        let has_index = || self.is_on(UNPACKED_LAYERS) || self.index().is_file();
-        ensure!(lock.is_none() || self.content().exists() && self.facts().is_file() && has_index(),
+        ensure!(lock.is_none() || self.content().exists() && self.facts().is_file(),
             InvalidInput, "{} has been partly removed", self.0.display(); "remove the rest of it");
         Ok(lock.map(|lock| Held { entry: self, lock }))
     }

@@ -110,7 +110,7 @@ impl Cache {
         if let Some(unpacked) = loader.hold_all(image)? {
             return Ok(unpacked);
         }
-        let found = self.load(image.source.as_ref(), Pull::IfMissing, progress);
+        let found = self.load(&image.reference(), Pull::IfMissing, progress);
         found.and_then(|found| image.confirm(found)).context("its layers are not in the cache")
     }
 
@@ -124,12 +124,9 @@ impl Cache {
 impl Loader<'_> {
     fn load(&self, source: &Source, pull: Pull) -> Result<Unpacked> {
         let (cache, reference, stamp) = (self.cache, source.reference(), source.stamp());
+        let shown = reference.display().to_string();
         // No image's reference starts like this.
-        let key = if self.dialect == Dialect::Plain {
-            format!("lower {reference}")
-        } else {
-            reference.clone()
-        };
+        let key = if self.dialect == Dialect::Plain { format!("lower {shown}") } else { shown };
         let memo_path = cache.memo_path(&key);
         let is_valid = |memo: &Memo| {
             let may_be_asked = matches!(source, Source::Path { .. });
@@ -290,7 +287,14 @@ impl Loader<'_> {
     fn write(&self, job: Job, advance: impl Fn(u64) -> io::Result<()> + Send) -> Result<Slot> {
         fs::create_dir(&job.staged.0)?;
         let input = (job.content.clone(), &job.expected);
-        let layer = Spooled::write(input, self.dialect, &job.staged.content(), advance)?;
+        let layer = Spooled::write(input, self.dialect, &job.staged.content(), advance);
+        let layer = layer.map_err(|error| match error.kind() {
+            host::ErrorKind::NoSpace => error.remedy(format!(
+                "run `tricklefs cache prune`, or move the cache {}",
+                self.cache.root.display()
+            )),
+            _ => error,
+        })?;
         if layer.needs_layers_below() {
             return Ok(Slot::Incomplete(Box::new((job, layer))));
         }
@@ -311,7 +315,7 @@ impl Loader<'_> {
         if let Some(held) = entry.clone().hold()? {
             return Ok((facts.digest, held));
         }
-        layer.finish(below.view()?, &staged.index())?;
+        layer.finish(below.view()?)?;
         write_json(&staged.facts(), &facts)?.sync_all()?;
         File::open(&staged.0)?.sync_all()?;
         let lock = File::open(staged.content())?;

@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
 use self::entry::{LAYERS, UNPACKED_LAYERS, lock_shared, open_to_lock};
-pub use self::entry::{Owners, is_cached_layer, open_index};
+pub use self::entry::{Owners, hold_if_cached, is_cached_layer};
 pub use self::load::{Progress, Pull};
 pub use self::upkeep::{CachedLayer, Prune, Use};
 use crate::digest::{Digest, name_for};

@@ -6,7 +6,7 @@ mod platform;
 mod registry;
 mod store;
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::os::unix::ffi::OsStrExt;
@@ -88,17 +88,19 @@ impl Source {
     }
 
     /// A reference that means the same in any working directory.
-    pub fn reference(&self) -> String {
+    pub fn reference(&self) -> OsString {
         match self {
-            Self::Registry(name) => name.clone(),
-            Self::Path { path, name: None } => path.display().to_string(),
-            Self::Path { path, name: Some(name) } => format!("{}:{name}", path.display()),
+            Self::Registry(name) => name.into(),
+            Self::Path { path, name: None } => path.into(),
+            Self::Path { path, name: Some(name) } => {
+                [path.as_os_str(), name.as_ref()].join(":".as_ref())
+            }
         }
     }
 
     /// While this stays the same, the source need not be read again.
     pub fn stamp(&self) -> Option<String> {
-        let Self::Path { path, .. } = self else { return Some(self.reference()) };
+        let Self::Path { path, .. } = self else { return self.reference().into_string().ok() };
         let file = fs::metadata(path).ok().filter(fs::Metadata::is_file)?;
         let (seconds, nanoseconds) = (file.ctime(), file.ctime_nsec());
         // A write within one tick of the filesystem's clock would leave the ctime as it is.

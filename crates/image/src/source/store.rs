@@ -171,7 +171,7 @@ fn members(archive: &mut Reader<impl Read>) -> Result<Option<HashMap<String, Mem
         members.extend(member.map(|member| (name.clone(), member)));
         last = name;
     }
-    archive.finish().map(|_| Some(members))
+    archive.finish().map(|()| Some(members))
 }
 
 fn has_names_of_image(members: &HashMap<String, Member>) -> bool {

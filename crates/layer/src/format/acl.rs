@@ -2,12 +2,12 @@
 
 const HEADER: usize = 4;
 const VERSION: u32 = 2;
-const OWNER: u16 = 0x01;
-const NAMED_USER: u16 = 0x02;
-const GROUP: u16 = 0x04;
-const NAMED_GROUP: u16 = 0x08;
-const MASK: u16 = 0x10;
-const OTHER: u16 = 0x20;
+pub const OWNER: u16 = 0x01;
+pub const NAMED_USER: u16 = 0x02;
+pub const GROUP: u16 = 0x04;
+pub const NAMED_GROUP: u16 = 0x08;
+pub const MASK: u16 = 0x10;
+pub const OTHER: u16 = 0x20;
 
 fn entries(acl: &[u8]) -> impl Iterator<Item = (u16, u16, u32)> {
     acl.get(HEADER..).unwrap_or_default().as_chunks().0.iter().map(
@@ -20,6 +20,11 @@ fn entries(acl: &[u8]) -> impl Iterator<Item = (u16, u16, u32)> {
 
 fn permission(acl: &[u8], wanted: u16) -> Option<u32> {
     entries(acl).find(|(tag, ..)| *tag == wanted).map(|(_, perm, _)| u32::from(perm & 7))
+}
+
+/// Whether `acl` says more than a mode can.
+pub fn is_extended(acl: &[u8]) -> bool {
+    permission(acl, MASK).is_some()
 }
 
 /// The nine mode bits that `acl` amounts to.
@@ -100,6 +105,11 @@ pub fn with_entries(acl: &[u8], perm: u32, named: &[[u8; 8]]) -> Vec<u8> {
             all.push((tag, (perm >> shift & 7) as u16, u32::MAX));
         }
     }
+    encode(all)
+}
+
+/// From each entry's tag, rights and id. Of two for one user or group, the first counts.
+pub fn encode(mut all: Vec<(u16, u16, u32)>) -> Vec<u8> {
     all.sort_by_key(|&(tag, _, id)| (tag, id));
     all.dedup_by_key(|&mut (tag, _, id)| (tag, id));
     let encode = |(tag, perm, id): (u16, u16, u32)| {

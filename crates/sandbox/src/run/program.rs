@@ -112,14 +112,15 @@ impl Program {
 
 /// What goes before the command, so that a shell reads the image's scripts first. Call it inside the new root.
 fn launcher(image: &Process) -> Vec<OsString> {
-    const SCRIPT: &str =
-        r#"for script in "$0"/*.sh; do [ ! -f "$script" ] || . "$script"; done; exec "$@""#;
-    // Apptainer reads them with a shell of its own that has much of bash, such as `source`.
+    // Apptainer reads them with a shell of its own that has much of bash, and goes on after an error.
+    const SCRIPT: &str = r#"alias source='command .'
+        read_all() { for script in "$1"/*.sh; do [ ! -f "$script" ] || command . "$script"; done; }
+        read_all "$1"; shift; exec "$@""#;
     const SHELLS: [&[&str]; 2] = [&["/bin/bash", "--norc"], &["/bin/sh"]];
     let scripts = &*image.environment_scripts;
     let shell =
         SHELLS.into_iter().find(|shell| !scripts.is_empty() && Path::new(shell[0]).exists());
     shell.map_or(Vec::new(), |shell| {
-        shell.iter().chain(&["-c", SCRIPT, scripts]).map(Into::into).collect()
+        shell.iter().chain(&["-c", SCRIPT, "tricklefs", scripts]).map(Into::into).collect()
     })
 }

@@ -9,13 +9,15 @@ use std::io::Read;
 
 use host::fs::{FileType, NAME_MAX};
 use host::{Context, Result, bail, ensure};
-use layer::format::names::{CAPABILITY, OPAQUE_FILE};
+use layer::format::acl;
+use layer::format::names::{ACCESS_ACL, CAPABILITY, DEFAULT_ACL, OPAQUE_FILE};
 
 use self::nodes::{Content, Id, Missing, Node, Nodes, ROOT, split};
 use super::dialect::Dialect;
 use super::header::Type;
 use super::index::{Extent, Status};
-use super::reader::{Entry, Reader, at_entry};
+use super::reader::{Entry, Reader, at_entry, malformed};
+use super::text_acl::Accounts;
 use crate::limits;
 
 const WHITEOUT: &[u8] = b".wh.";
@@ -36,6 +38,7 @@ pub struct Tree {
     dialect: Dialect,
     /// The files that hard links name and this archive lacks, by their paths.
     borrowed: HashMap<Vec<u8>, Id>,
+    accounts: Accounts,
 }
 
 impl Tree {
@@ -43,17 +46,18 @@ impl Tree {
     pub fn read(archive: &mut Reader<impl Read>, dialect: Dialect, zeros: Zeros) -> Result<Self> {
         // An image's root does not take after the layers below, which are often packed from a private one.
         let nodes = Nodes::new(dialect == Dialect::Plain);
-        let (mut tree, mut buffer) =
-            (Self { nodes, dialect, borrowed: HashMap::new() }, Vec::new());
+        if dialect == Dialect::Plain {
+            archive.heed_global_headers();
+        }
+        let (mut tree, mut buffer) = (
+            Self { nodes, dialect, borrowed: HashMap::new(), accounts: Accounts::default() },
+            Vec::new(),
+        );
         while let Some(entry) = archive.next_entry()? {
             let mut add = || tree.add(&entry, extents(&entry, archive, zeros, &mut buffer)?);
             add().with_context(|| at_entry(&entry.path))?;
         }
-        // Engines pass over what follows the end. Without a digest, it may be the rest of a damaged tar.
-        ensure!(archive.finish()? || dialect == Dialect::Image, InvalidInput,
-            "more follows the end of the tar archive, at byte {}", archive.position();
-            "if it is several archives, give each as a layer, and else fetch it again");
-        Ok(tree)
+        archive.finish().map(|()| tree)
     }
 
     fn add(&mut self, entry: &Entry, extents: Vec<Extent>) -> Result<()> {
@@ -149,8 +153,22 @@ impl Tree {
         }
         (node.status, node.is_implied) = (Status { perm, uid, gid, mtime }, false);
         let kind = node.kind();
-        for (name, value) in &entry.xattrs {
-            let Some(name) = self.dialect.stored_xattr(name, kind) else { continue };
+        // Engines take only the xattrs, which have the same ACLs by number if they have them.
+        let texts = [ACCESS_ACL, DEFAULT_ACL].into_iter().zip(&entry.text_acls);
+        let mut acls = Vec::new();
+        for (name, text) in texts.filter(|it| self.dialect == Dialect::Plain && !it.1.is_empty()) {
+            let value = self.accounts.acl(text).ok_or_else(|| malformed("ACL"))?;
+            if name == ACCESS_ACL {
+                node.status.perm = perm & !0o777 | acl::mode_bits(&value);
+            }
+            acls.extend(
+                (name == DEFAULT_ACL || acl::is_extended(&value)).then(|| (name.into(), value)),
+            );
+        }
+        for (name, value) in acls.iter().chain(&entry.xattrs) {
+            let Some(name) = self.dialect.stored_xattr(&self.dialect.unquoted(name), kind) else {
+                continue;
+            };
             ensure!(value.len() <= limits::XATTR_BYTES, InvalidInput,
                 "an xattr passes the limit of 64 KiB"; "shorten it in the archive");
             self.nodes.set_xattr(id, &name, value)?;

@@ -91,7 +91,7 @@ pub fn split(path: &[u8]) -> Result<Vec<&[u8]>> {
     for name in path.split(|&byte| byte == b'/') {
         match name {
             b"" | b"." => {}
-            b".." => ensure!(names.pop().is_some(), InvalidInput,
+            b".." => ensure!(names.pop().is_some() || path.starts_with(b"/"), InvalidInput,
                 "{:?} leads out of the layer", String::from_utf8_lossy(path);
                 "build the archive again"),
             name => names.push(name),
@@ -232,6 +232,8 @@ impl Nodes {
                     ensure!(*symlinks <= limits::SYMLINKS_IN_PATH, InvalidInput,
                         "the symlinks on its path form a loop"; "build the archive again");
                     let target = target.clone();
+                    // That also bounds the time that long targets take.
+                    self.spend(target.len())?;
                     if target.starts_with(b"/") {
                         trail.truncate(1);
                     }

@@ -16,8 +16,8 @@ struct Numbered {
 }
 
 impl Tree {
-    /// `length` is that of the archive's file.
-    pub fn into_index(self, length: u64) -> Result<Vec<u8>> {
+    /// `length` is that of the archive, and `data` a hash that stands for its data.
+    pub fn into_index(self, length: u64, data: u64) -> Result<Vec<u8>> {
         if let Some(target) = self.borrowed.keys().min() {
             return Err(no_such_file(target));
         }
@@ -28,9 +28,10 @@ impl Tree {
                 self.write_node(&self.nodes[id], numbers[id as usize].names, &numbers, &mut index);
             index[HEADER + at * RECORD..][..RECORD].copy_from_slice(&record.encode());
         }
-        let id = layer::hash(&index);
+        let id = layer::format::digest(&[layer::hash(&index), data]);
         index[..32]
             .copy_from_slice(&[&MAGIC[..], &id.to_le_bytes(), &length.to_le_bytes()].concat());
+        index.extend(length.to_le_bytes());
         Ok(index)
     }
 
