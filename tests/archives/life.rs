@@ -179,8 +179,38 @@ fn mounting_a_squashfs_and_finding_a_name_read_little_of_it() {
         f.lowers = vec![f.root.join("a.sqsh")];
         f.mount();
         stat(format!("many/{:0100}", 12_345));
-        let counts = read(format!("/proc/{}/io", f.daemon()));
-        let bytes: u64 = counts.lines().next().unwrap()["rchar: ".len()..].parse().unwrap();
+        let bytes = bytes_read(f);
         assert!(bytes < 200_000 && stat(&f.lowers[0]).len() > 2_000_000, "{bytes}");
     });
+}
+
+#[test]
+fn readers_that_race_get_the_right_bytes_and_each_block_is_read_once() {
+    sandbox(User::AnyRoot, |f| {
+        // Small files share their blocks, and the kernel cannot know.
+        let content = |number: usize| {
+            let mut random = fastrand::Rng::with_seed(number as u64);
+            String::from_iter((0..4000 + number * 10).map(|_| random.alphanumeric())).repeat(2)
+        };
+        populate("source", &Vec::from_iter((0..240).map(|it| format!("{it}={}", content(it)))));
+        squash("source", "a.sqsh", "-comp lz4");
+        f.lowers = vec![f.root.join("a.sqsh")];
+        f.mount();
+        let before = bytes_read(f);
+        std::thread::scope(|scope| {
+            for first in 0..12 {
+                let check =
+                    move |number: usize| assert!(read(number.to_string()) == content(number));
+                scope.spawn(move || (first..240).step_by(12).for_each(check));
+            }
+        });
+        // The count has the requests in it too.
+        let (bytes, size) = (bytes_read(f) - before, stat(&f.lowers[0]).len());
+        assert!(bytes < size + 100_000 && size > 1_000_000, "{bytes} of {size}");
+    });
+}
+
+fn bytes_read(f: &Fixture) -> u64 {
+    let counts = read(format!("/proc/{}/io", f.daemon()));
+    counts.lines().next().unwrap()["rchar: ".len()..].parse().unwrap()
 }

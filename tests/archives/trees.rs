@@ -144,10 +144,8 @@ fn describe(root: &Path) -> BTreeMap<PathBuf, (String, Vec<u8>)> {
     let (mut all, mut waiting) = (BTreeMap::new(), vec![PathBuf::new()]);
     let mut first_names = HashMap::new();
     while let Some(dir) = waiting.pop() {
-        let mut entries: Vec<_> = fs::read_dir(root.join(&dir))
-            .expect(root.to_str().unwrap())
-            .map(Result::unwrap)
-            .collect();
+        let mut entries: Vec<_> =
+            fs::read_dir(root.join(&dir)).unwrap().map(Result::unwrap).collect();
         entries.sort_by_key(fs::DirEntry::file_name);
         for entry in entries {
             let (name, path) = (dir.join(entry.file_name()), entry.path());
