@@ -10,7 +10,7 @@ use nix::mount::{MsFlags, mount};
 
 use super::device::Device;
 use super::log::Image;
-use crate::harness::{eventually, require_tool, succeed};
+use crate::harness::{eventually, require_tool};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Filesystem {
@@ -55,7 +55,9 @@ impl Filesystem {
         let (kind, arguments, _) = self.recipe();
         device.load(Image::new());
         let mut mkfs = Command::new(format!("mkfs.{kind}"));
-        succeed(mkfs.arg("-q").args(arguments.split(' ')).arg(&device.path));
+        mkfs.arg("-q").args(arguments.split(' ')).arg(&device.path);
+        // A child of another worker may hold the device for a moment.
+        eventually("mkfs gets the device", || mkfs.status().unwrap().success());
         device.sync().unwrap();
         device.image()
     }

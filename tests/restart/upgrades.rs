@@ -93,7 +93,7 @@ fn a_mount_without_a_supervisor_needs_a_remount() {
 }
 
 /// What a daemon gives the new binary on trial, in the words of saved-state format 6.
-const MANIFEST: &str = r#"{"format":6,"version":"0.2.0","options":
+const MANIFEST: &str = r#"{"format":7,"version":"0.2.0","options":
     {"lists":[{"Unix":[114,111]}],"unknown":0,"lowers":[{"Unix":[47]}],"hidden":[],"upper":null,
     "work":null,"source":null,"whiteout_files":false},"patience":"UntilDurable",
     "stop":{"OnHangup":7},"history":{"restarts":1,"upgrades":2},"state":9,"can_resend":true,

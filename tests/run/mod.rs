@@ -310,7 +310,7 @@ fn bad_input_gets_one_line_and_changes_nothing() {
             );
         };
         refused(&["--lower", "absent", "--keep", "box"], 125, "absent: No such file");
-        refused(&["--lower", "lower0/etc/motd"], 125, "not a directory");
+        refused(&["--lower", "lower0/etc/motd"], 125, "a layer is a directory");
         refused(&["--keep", "lower0/etc/motd"], 125, "not a directory");
         refused(&["--keep", "project"], 125, "holds other files");
         refused(&["--keep", "settings"], 125, "lowerdir=");
