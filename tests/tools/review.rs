@@ -37,6 +37,22 @@ fn git_applies_the_patch_in_both_directions() {
 }
 
 #[test]
+fn a_binary_patch_has_the_object_ids_that_its_repository_uses() {
+    Sandbox::new().run(|f| {
+        require_tool("git");
+        std::env::set_current_dir(f.lower(&[])).unwrap();
+        sh("git init -q --object-format=sha256 --separate-git-dir ../repository .; cp -a . ../copy");
+        f.mount();
+        write("binary", b"\0");
+        let patch = live(f, &["diff", "--patch"]).output().unwrap().stdout;
+        std::env::set_current_dir(f.lowers[0].with_file_name("copy")).unwrap();
+        write("../patch", patch);
+        sh("git apply ../patch");
+        assert_eq!(read_bytes("binary"), b"\0");
+    });
+}
+
+#[test]
 fn a_name_that_git_refuses_does_not_spoil_the_patch() {
     Sandbox::new().run(|f| {
         require_tool("git");
