@@ -104,6 +104,10 @@ impl<'a, B: Blocks> Cursor<'a, B> {
     }
 }
 
+pub fn until_nul(bytes: &[u8]) -> &[u8] {
+    bytes.split(|&byte| byte == 0).next().unwrap_or_default()
+}
+
 /// The little-endian number of `N` bytes at `at`, which the caller knows to be there.
 pub fn field<const N: usize>(bytes: &[u8], at: usize) -> u64 {
     let mut number = [0; 8];

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use host::fs::Handle;
 use host::{Context, Result, bail, ensure};
 
-use crate::cursor::field;
+use crate::cursor::{field, until_nul};
 use crate::fault::cut_short;
 use crate::slice::Slice;
 
@@ -34,7 +34,7 @@ impl Descriptor {
     }
 
     fn name(&self) -> &[u8] {
-        self.0[73..201].split(|&byte| byte == 0).next().unwrap_or_default()
+        until_nul(&self.0[73..201])
     }
 
     fn range(&self) -> Range<u64> {

@@ -62,6 +62,11 @@ pub fn in_user_namespace() -> bool {
     IdKind::User.map() != [IDENTITY]
 }
 
+/// Whether this is root outside any user namespace, who can give a file to anyone.
+pub fn is_real_root() -> bool {
+    rustix::process::geteuid().is_root() && !in_user_namespace()
+}
+
 /// This user's id outside its user namespace, inside which every rootless user is 0.
 pub fn outer_uid() -> u32 {
     let uid = rustix::process::geteuid().as_raw();

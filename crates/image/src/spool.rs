@@ -29,7 +29,6 @@ pub struct Spooled {
 }
 
 /// What a layer's archive has to match.
-#[derive(Default)]
 pub struct Expected {
     pub compressed: Option<Digest>,
     pub plain: Option<Digest>,

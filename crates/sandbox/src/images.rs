@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use fuse_overlay::Options;
 use host::fs::{Handle, Stat};
-use host::ids::{IdKind, in_user_namespace};
+use host::ids::{IdKind, in_user_namespace, is_real_root};
 use host::{Result, ensure};
 use image_layers::{Cache, Image, Progress, Pull, Unpacked};
 use terminal::output;
@@ -25,8 +25,7 @@ pub fn stack(options: Options, dirs: &[PathBuf], image: Option<&Unpacked>) -> Op
 
 /// Whether some layer has owners that this user may be unable to give to a file.
 pub fn has_foreign_owners(lowers: &[PathBuf], image: Option<&Unpacked>) -> bool {
-    let is_real_root = rustix::process::geteuid().is_root() && !in_user_namespace();
-    !is_real_root && (image.is_some() || lowers.iter().any(|lower| lower.is_file()))
+    !is_real_root() && (image.is_some() || lowers.iter().any(|lower| lower.is_file()))
 }
 
 /// Without user xattrs, as on many clusters, a file that is changed becomes the user's.

@@ -1,7 +1,7 @@
 //! What the xattrs in a tar mean to an overlay.
 
 use host::fs::{FileType, NAME_MAX};
-use layer::format::names::{ACCESS_ACL, DEFAULT_ACL, SECURITY_LABEL};
+use layer::format::names::{ACCESS_ACL, DEFAULT_ACL, SECURITY_LABEL, is_foreign};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dialect {
@@ -10,10 +10,6 @@ pub enum Dialect {
     /// A layer of an image, in which only names can be markers.
     Image,
 }
-
-/// The xattrs with which overlays record owners.
-const RECORDS: [&[u8]; 3] =
-    [b"user.containers.override_", b"user.fuseoverlayfs.", b"security.fuseoverlayfs."];
 
 impl Dialect {
     /// In a name, GNU tar writes `%` and `=` as `%25` and `%3D`, and bsdtar also all that is not printable ASCII.
@@ -44,7 +40,7 @@ impl Dialect {
         // An exported layer has its markers escaped already.
         let is_marker = rest.starts_with(b"overlay.") && !rest.starts_with(b"overlay.overlay.");
         let stored = match self {
-            Self::Image if RECORDS.iter().any(|prefix| name.starts_with(prefix)) => return None,
+            Self::Image if is_foreign(name) => return None,
             Self::Image if is_marker && space != b"security." => {
                 [space, b"overlay.", rest].concat()
             }

@@ -7,6 +7,8 @@ use std::ops::Range;
 
 use host::fs::FileType;
 
+use crate::cursor::until_nul;
+
 pub const BLOCK: u64 = 512;
 
 pub const MODE: Range<usize> = 100..108;
@@ -26,10 +28,6 @@ pub enum Type {
 }
 
 pub struct Header(pub [u8; BLOCK as usize]);
-
-pub fn until_nul(bytes: &[u8]) -> &[u8] {
-    bytes.split(|&byte| byte == 0).next().unwrap_or_default()
-}
 
 /// In octal, padded with spaces or NULs, or else in base 256 after a high bit.
 pub fn number(field: &[u8]) -> Option<i64> {

@@ -13,7 +13,7 @@ pub const RECORD: usize = 64;
 pub const ROW: usize = 10;
 pub const EXTENT: usize = 24;
 
-const IMPLIED: u64 = 1 << 31;
+const IMPLIED: u32 = 1 << 31;
 
 /// A piece of a file that the archive has.
 #[derive(Clone, Copy)]
@@ -51,8 +51,7 @@ pub struct Record {
 impl Record {
     pub fn encode(&self) -> Vec<u8> {
         let Status { perm, uid, gid, mtime } = self.status;
-        let mode =
-            self.kind.as_raw_mode() | perm | if self.is_implied { IMPLIED as u32 } else { 0 };
+        let mode = self.kind.as_raw_mode() | perm | if self.is_implied { IMPLIED } else { 0 };
         let short = [mode, uid, gid, self.nlink, self.count, mtime.tv_nsec as u32];
         let long = [mtime.tv_sec as u64, self.size, self.filled, self.content, self.xattrs];
         [short.map(u32::to_le_bytes).as_flattened(), long.map(u64::to_le_bytes).as_flattened()]
@@ -67,7 +66,7 @@ impl Record {
         let mtime =
             Timespec { tv_sec: seconds as i64, tv_nsec: (nanoseconds % 1_000_000_000).into() };
         let status = Status { perm: mode & 0o7777, uid, gid, mtime };
-        let (kind, is_implied) = (FileType::from_raw_mode(mode), u64::from(mode) & IMPLIED != 0);
+        let (kind, is_implied) = (FileType::from_raw_mode(mode), mode & IMPLIED != 0);
         Self { kind, status, is_implied, nlink, count, size, filled, content, xattrs }
     }
 }

@@ -2,7 +2,7 @@
 
 use host::fs::Timespec;
 
-use super::header::until_nul;
+use crate::cursor::until_nul;
 
 const LONGEST_NUMBER: usize = 64;
 

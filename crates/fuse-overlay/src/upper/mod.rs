@@ -21,7 +21,7 @@ use std::sync::Arc;
 pub use baseline::{Baseline, Contents};
 pub use copy::{Copied, Original};
 pub use entries::{Arrival, Occupant};
-use host::ids::in_user_namespace;
+use host::ids::is_real_root;
 pub use index::Index;
 pub use journal::{Entry as JournalEntry, Journal};
 use layer::DirLayer;
@@ -73,8 +73,7 @@ impl Upper {
         claim: Option<Claim>,
     ) -> Self {
         let ours = Owner::current();
-        let has_reserved_blocks =
-            layer.filesystem == Filesystem::Ext4 && ours.uid == 0 && !in_user_namespace();
+        let has_reserved_blocks = layer.filesystem == Filesystem::Ext4 && is_real_root();
         let (lease, (deleted, no_reflinks, no_copied_ranges)) =
             (Lease::new(claim, &layer), Default::default());
         Self {

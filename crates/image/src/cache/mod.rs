@@ -13,7 +13,7 @@ use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use host::ids::in_user_namespace;
+use host::ids::is_real_root;
 use host::{Context, OrLog, Result, ensure};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
@@ -93,8 +93,7 @@ impl Cache {
         let home = absolute("XDG_CACHE_HOME").or_else(|| Some(absolute("HOME")?.join(".cache")));
         let home =
             home.context("it needs a cache; set HOME or XDG_CACHE_HOME to an absolute path")?;
-        let is_real_root = rustix::process::geteuid().is_root() && !in_user_namespace();
-        let owners = if is_real_root { Owners::Real } else { Owners::Recorded };
+        let owners = if is_real_root() { Owners::Real } else { Owners::Recorded };
         let cache = Self::open(&home.join("tricklefs"), owners);
         cache.map_err(|error| error.remedy("set XDG_CACHE_HOME to a directory of this user's own"))
     }

@@ -146,7 +146,8 @@ fn is_protected(name: &[u8], mode: Option<OwnerOverride>) -> bool {
         && (name.starts_with(b"security.") || name.starts_with(b"trusted."))
 }
 
-fn is_foreign(name: &[u8]) -> bool {
+/// Whether fuse-overlayfs or an engine keeps a record of its own in the xattr `name`.
+pub fn is_foreign(name: &[u8]) -> bool {
     FOREIGN_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
 }
 
