@@ -77,6 +77,9 @@ fn open_files_that_are_deleted_on_a_full_disk_leave_descriptors_for_a_restart() 
         assert_eq!(read("kept"), "data");
         held.iter().for_each(|file| file.set_len(0).unwrap());
         drop(held);
-        names[deleted.len()..].iter().for_each(remove);
+        // The kernel tells the daemon of a closed file only after `close` has returned.
+        for name in &names[deleted.len()..] {
+            eventually("the closed files have made room", || fs::remove_file(name).is_ok());
+        }
     });
 }
