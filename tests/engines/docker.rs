@@ -76,6 +76,14 @@ fn imports_runs_and_commits(user: User) {
         assert_eq!(run("--rm", "committed", REPORT), CHANGED);
         docker(&["rm", "box"]);
 
+        let (keep, saved) = (f.root.join("keep"), f.root.join("saved.tar"));
+        let mut changing = tricklefs();
+        changing.args(["run", "--keep"]).arg(&keep).arg("--image").arg(image_archive(&f.root));
+        succeed(changing.args(["/bin/sh", "-ec", CHANGES]));
+        succeed(tricklefs().args(["export", "--tag", "lab:2", "--output"]).args([&saved, &keep]));
+        docker(&["load", "--input", saved.to_str().unwrap()]);
+        assert_eq!(run("--rm", "lab:2", REPORT), CHANGED);
+
         let id = run("--detach", "base", "exec sleep 100");
         let mount = listed_mount(|mount| mount["container"]["id"] == id.trim());
         assert_eq!(mount["budget"]["flush_rate"], 24 << 20);

@@ -26,7 +26,9 @@ impl Tar {
             (0, 0, 0o755),
             &program,
         );
-        let applets = "sh cat echo id ls stat touch env grep ip rm sed".split(' ');
+        let applets =
+            "sh cat echo id ls stat touch env grep ip rm sed chown chgrp chmod mkdir ln mv su tty"
+                .split(' ');
         applets
             .fold(tar, |tar, name| tar.link(EntryType::Symlink, &format!("bin/{name}"), "busybox"))
             .dir("etc")

@@ -5,10 +5,13 @@ pub mod build;
 mod cache;
 mod engines;
 mod files;
+mod owners;
 mod podman;
 mod running;
+mod saving;
 mod sif;
 mod sources;
+mod streams;
 
 use std::process::Command;
 

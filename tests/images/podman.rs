@@ -70,25 +70,32 @@ impl Builder<'_> {
     }
 }
 
+/// The start of a command line for root's podman, with a store in the working directory.
+pub fn private_podman() -> &'static str {
+    require_tool("podman");
+    // Root's engine keeps caches here, wherever its store is.
+    ["/var/lib", "/var/cache"].into_iter().for_each(|dir| mount_tmpfs(dir, "mode=755"));
+    "podman --root $PWD/store --runroot $PWD/run --tmpdir $PWD/tmp \
+        --storage-driver overlay --events-backend none --cgroup-manager cgroupfs"
+}
+
+pub fn random_layers(seed: u64) -> Vec<Tar> {
+    let mut random = Rng::with_seed(seed);
+    let layer = |_| {
+        let mut builder = Builder { tar: Tar::default(), random: &mut random, files: Vec::new() };
+        builder.fill("", 0);
+        builder.tar
+    };
+    (0..2 + seed % 4).map(layer).collect()
+}
+
 #[test]
 fn random_stacks_of_layers_show_the_tree_that_podman_mounts() {
     Sandbox::new().user(User::Root).storage(Storage::Ext4).timeout(3000).run(|f| {
         std::env::set_current_dir(&f.root).unwrap();
-        require_tool("podman");
-        // Root's engine keeps caches here, wherever its store is.
-        ["/var/lib", "/var/cache"].into_iter().for_each(|dir| mount_tmpfs(dir, "mode=755"));
-        let podman = "podman --root $PWD/store --runroot $PWD/run --tmpdir $PWD/tmp \
-            --storage-driver overlay --events-backend none --cgroup-manager cgroupfs";
+        let podman = private_podman();
         for seed in seeds(5) {
-            let mut random = Rng::with_seed(seed);
-            let mut layer = |_| {
-                let mut builder =
-                    Builder { tar: Tar::default(), random: &mut random, files: Vec::new() };
-                builder.fill("", 0);
-                builder.tar
-            };
-            let layers: Vec<_> = (0..2 + seed % 4).map(&mut layer).collect();
-            Layout::of("image", &layers, json!({}));
+            Layout::of("image", &random_layers(seed), json!({}));
             let theirs = sh(&format!("id=$({podman} pull -q oci:image); {podman} image mount $id"));
             showing("--image image", || assert_same("shown", theirs.trim(), seed));
             sh(&format!("{podman} image umount --all; rm -r image"));

@@ -86,3 +86,73 @@ fn a_keep_directory_remembers_its_image_and_never_changes_it() {
         assert_eq!(succeed(&mut command("run --keep box")), "kept\n");
     });
 }
+
+#[test]
+fn flags_win_over_the_images_environment_and_directory() {
+    sandbox(User::AnyRoot, |_| {
+        let config = json!({ "Env": ["A=image", "B=image", "C=image"], "WorkingDir": "/etc" });
+        Layout::of("image", &[Tar::busybox().dir("etc/sub")], config);
+        let script = "echo $A/$B/$C/${D-unset} $PWD";
+        let printed =
+            |flags| succeed(shell(&format!("--image image {flags}"), script).env("B", "ours"));
+        assert_eq!(printed("-e A=x=y --env B --env C --env D= -w /tmp"), "x=y/ours/image/ /tmp\n");
+        assert_eq!(printed("--env A=1 --env A=2 --workdir sub"), "2/image/image/unset /etc/sub\n");
+        for (flags, expected, complaint) in
+            [("--workdir /absent", 125, "/absent"), ("--env =1", 2, "no name")]
+        {
+            let (status, stderr) = outcome(&mut shell(&format!("--image image {flags}"), "true"));
+            assert!(status == expected && stderr.contains(complaint), "{stderr}");
+        }
+    });
+}
+
+#[test]
+fn with_user_the_caller_has_a_name_and_a_home_and_neither_is_a_change() {
+    for user in [User::Ordinary, User::OrdinaryWithoutSubordinateIds] {
+        sandbox(user, |_| {
+            Layout::of("image", &[Tar::busybox()], json!({}));
+            succeed(&mut shell("--image image --keep box", "echo new:x:9:9::/: >> /etc/passwd"));
+            let script = "cd; echo $(id -un) $(id -gn) $PWD $(id -u new)";
+            assert_eq!(
+                succeed(&mut shell("--keep box --user", script)),
+                "tester tester /run/home 9\n"
+            );
+            assert_eq!(succeed(&mut command("diff box")), "C /etc\nC /etc/passwd\n");
+            succeed(&mut shell("--keep box", "touch ~/note"));
+            assert!(
+                succeed(&mut command("diff box"))
+                    .ends_with("A /run\nA /run/home\nA /run/home/note\n")
+            );
+        });
+    }
+}
+
+#[test]
+fn the_umask_and_the_directories_above_leave_no_mark() {
+    for user in [User::Root, User::Ordinary, User::OrdinaryWithoutSubordinateIds] {
+        Sandbox::new().user(user).storage(Storage::Ext4).run(|f| {
+            std::env::set_current_dir(&f.root).unwrap();
+            let layers = [Tar::busybox().file("srv/site/page", "hello")];
+            Layout::of("image", &layers, json!({ "WorkingDir": "/work/here" }));
+            sh("mkdir plain odd; chmod g+s odd");
+            let inherited = acl("u::7,u:1234:7,g::0,m::7,o::0");
+            set_xattr("odd", "system.posix_acl_default", inherited);
+            if user == User::Root {
+                set_owner("odd", 0, 1234);
+            }
+            let script = "umask; echo >> /srv/site/page; mkdir /d; touch /d/f /f
+                stat -c '%n %a %u:%g' / /srv /srv/site/page /work /etc/hosts /d /d/f /f";
+            let in_dir = |dir: &str, umask: &str| {
+                sh(&format!(
+                    "umask {umask}; export TMPDIR=$PWD/{dir} XDG_CACHE_HOME=$PWD/{dir}/cache
+                    tricklefs run --image image -- sh -c \"{script}\"
+                    tricklefs run --image image --keep {dir}/box -- sh -c \"{script}\"
+                    SOURCE_DATE_EPOCH=1 tricklefs export {dir}/box --tag a --output - | cksum"
+                ))
+            };
+            let plain = in_dir("plain", "022");
+            assert!(plain.starts_with("0022\n/ 755 0:0\n/srv 755 0:0\n"), "{plain}");
+            assert_eq!(in_dir("odd", "077"), plain);
+        });
+    }
+}

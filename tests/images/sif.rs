@@ -52,6 +52,18 @@ fn a_sif_runs_with_its_environment_and_its_runscript_and_needs_no_cache() {
             assert_eq!(succeed(&mut shell("--keep box", script)), "one two too 0\nnew\n");
             assert_eq!((run("diff box"), cached()), ("C /etc\nC /etc/passwd\n".into(), Vec::new()));
 
+            let given = "--keep box --env WORD=a'$b --env OCI --env odd.name=1";
+            assert_eq!(
+                succeed(shell(given, "echo $WORD $OCI; ! env | grep GIVEN").env("OCI", "mine")),
+                "a'$b mine\n"
+            );
+            succeed(&mut command("export box --tag lab --output lab.tar"));
+            assert_eq!(succeed(&mut command("run --image lab.tar")), "script one two\n");
+            assert_eq!(
+                succeed(&mut shell("--image lab.tar", "echo $OCI; cat /etc/passwd")),
+                "too\nnew\n"
+            );
+
             write("lab.sif", sif(&make_root(&["other="]), "{}"));
             let (status, stderr) = outcome(&mut command("run --keep box"));
             assert!(status == 125 && stderr.contains("another image"), "{stderr}");

@@ -74,3 +74,15 @@ fn a_run_inside_a_run_says_where_it_is() {
         assert!(status == 125 && stderr.contains("already inside"), "{stderr}");
     });
 }
+
+#[test]
+fn a_sandbox_inside_can_mount_its_own_proc() {
+    for user in [User::AnyRoot, User::OrdinaryWithoutSubordinateIds] {
+        Sandbox::new().user(user).run(|_| {
+            for flags in [&["--user"][..], &[], &["--as-pid-1"]] {
+                let script = "unshare -Urpf --mount-proc readlink /proc/self";
+                assert_eq!(succeed(&mut run(flags, script)), "1\n", "{flags:?}");
+            }
+        });
+    }
+}

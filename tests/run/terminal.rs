@@ -11,17 +11,17 @@ use crate::harness::*;
 use crate::run::image;
 
 const RUN: &str = "tricklefs run --lower lower0 --";
-const CTRL_C: &str = "\x03";
+pub const CTRL_C: &str = "\x03";
 const CTRL_Z: &str = "\x1a";
 
-struct Terminal {
+pub struct Terminal {
     master: File,
     name: String,
     shell: Child,
 }
 
 impl Terminal {
-    fn open() -> Self {
+    pub fn open() -> Self {
         let master = File::from(
             openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC).unwrap(),
         );
@@ -38,7 +38,7 @@ impl Terminal {
     }
 
     /// Returns all that was shown.
-    fn type_until(&mut self, keys: &str, awaited: &str) -> String {
+    pub fn type_until(&mut self, keys: &str, awaited: &str) -> String {
         self.master.write_all(keys.as_bytes()).unwrap();
         let mut shown = String::new();
         while !shown.contains(awaited) {
@@ -51,7 +51,7 @@ impl Terminal {
     }
 
     /// Checks the last status, and that the caller's shell has the terminal back.
-    fn finish(mut self, status: i32) {
+    pub fn finish(mut self, status: i32) {
         assert!(
             self.type_until("echo status $?\n", "prompt>").contains(&format!("status {status}\r"))
         );
@@ -60,7 +60,7 @@ impl Terminal {
     }
 }
 
-fn on_a_terminal(body: impl Fn(Terminal)) {
+pub fn on_a_terminal(body: impl Fn(Terminal)) {
     for user in [User::AnyRoot, User::Ordinary] {
         Sandbox::new().user(user).timeout(60).run(|f| {
             image(f);

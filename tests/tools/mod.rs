@@ -3,6 +3,7 @@
 mod apply;
 mod diff;
 mod export;
+mod gitignore;
 mod meanwhile;
 mod partial;
 mod review;

@@ -123,6 +123,9 @@ fn dispatch() -> Result<ExitCode> {
     if arguments.get(1).is_some_and(|first| first == daemon::UPGRADE_ARGUMENT) {
         return daemon::finish_upgrade(&arguments[2..]).map(|()| ExitCode::SUCCESS);
     }
+    if arguments.get(1).is_some_and(|first| first == sandbox::run::INIT_ARGUMENT) {
+        return Ok(sandbox::run::resume_init(&arguments[2..]).into());
+    }
     let commands = || Cli::command().get_subcommands().map(|it| it.get_name().into()).collect();
     if engine::recognises(&arguments, commands) {
         engine::run(engine::Args::from_arguments(&arguments)).map(|()| ExitCode::SUCCESS)

@@ -60,6 +60,10 @@ pub fn run(args: Args) -> Result<()> {
         let work = work.map_or_else(|| beside(&upper), Ok)?;
         created.make(&upper, 0o777)?;
         created.make(&work, 0o777)?;
+        if image.is_some() {
+            let is_layer = |dir: &&PathBuf| [&upper, &work].contains(dir);
+            created.paths().iter().filter(is_layer).for_each(|dir| host::fs::disinherit(dir));
+        }
         if let Some(root) = root.filter(|_| is_new) {
             take_after(&root, &upper)
                 .with_context(|| format!("cannot set up {}", upper.display()))?;

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, PipeWriter, Write};
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 
@@ -50,26 +50,38 @@ pub fn spawn(setup: Setup, mountpoint: &Path) -> Result<()> {
 pub struct TiedDaemon {
     pid: Pid,
     hangup: PipeWriter,
+    mountpoint: PathBuf,
+    device: u64,
     /// Dropping this ends the thread that watches the daemon.
-    _watching: Sender<()>,
+    watching: Option<Sender<()>>,
 }
 
 impl TiedDaemon {
-    /// As [`spawn`]. It starts a thread, which frees the mount's users if the daemon is killed.
+    /// As [`spawn`].
     pub fn spawn(setup: Setup, mountpoint: &Path) -> Result<Self> {
         let (watched, hangup) = io::pipe().context("cannot start the daemon")?;
         let pid = start(setup, mountpoint, Stop::OnHangup(watched.as_raw_fd()))?;
-        let ((_watching, stopped), device) =
-            (mpsc::channel(), Mountpoint::find(mountpoint)?.device_number());
+        let device = Mountpoint::find(mountpoint)?.device_number();
+        Ok(Self { pid, hangup, mountpoint: mountpoint.into(), device, watching: None })
+    }
+
+    /// Starts a thread, which frees the mount's users if the daemon is killed.
+    pub fn watch(&mut self) {
+        let ((watching, stopped), pid, device) = (mpsc::channel(), self.pid, self.device);
         let watch = move || abort::watch(pid.as_raw().cast_unsigned(), device, &stopped);
         std::thread::Builder::new().spawn(watch).or_log("watch the daemon");
-        Ok(Self { pid, hangup, _watching })
+        self.watching = Some(watching);
     }
 
     /// Unmounts, and returns whether all changes then became durable. If not, the daemon has said why.
     pub fn finish(self) -> Result<bool> {
         drop(self.hangup);
-        Ok(child::wait(self.pid).context("cannot wait for the daemon")? == 0)
+        let is_durable = child::wait(self.pid).context("cannot wait for the daemon")? == 0;
+        // A daemon that has died has left its mount.
+        if !is_durable && let Ok(left) = Mountpoint::find(&self.mountpoint) {
+            left.detach()?;
+        }
+        Ok(is_durable)
     }
 }
 

@@ -32,9 +32,11 @@ mod upper;
 pub use fuse::OpenRequest;
 pub use host::{Error, ErrorKind};
 pub use mount::{Layout, Mount, Mountpoint, Selected, State, Status, Traffic};
+#[doc(hidden)]
+pub use ops::OWNER_XATTR;
 pub use options::{Cap, OptionGroup, OptionSpec, Options};
 pub use overlay::Facts;
 pub use tools::{
-    Applied, Change, ChangeKind, Detail, FileVersion, Flattened, Layers, Outside, Problem,
-    ProblemKind, Review, Selection, SharedLower,
+    Applied, Change, ChangeKind, Detail, Entry, FileVersion, Flattened, Layers, Outside, Problem,
+    ProblemKind, Review, Selection, SharedLower, export_lowers,
 };

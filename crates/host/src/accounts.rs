@@ -9,6 +9,7 @@ use std::io::Read;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
 use std::process::Command;
 
 use crate::OrLog;
@@ -17,7 +18,8 @@ use crate::ids::IdKind;
 const LONGEST_TABLE: u64 = 16 << 20;
 
 /// The text of /etc/passwd, /etc/group or /etc/subuid. What cannot be read counts as empty.
-pub struct Table(Vec<u8>);
+#[derive(Default)]
+pub struct Table(pub Vec<u8>);
 
 /// A user or a group.
 pub struct Row<'a> {
@@ -34,11 +36,11 @@ impl<'a> Row<'a> {
 }
 
 impl Table {
-    pub fn read(path: &str) -> Self {
-        let mut text = Vec::new();
+    pub fn read(path: impl AsRef<Path>) -> Self {
+        let (path, mut text) = (path.as_ref(), Vec::new());
         let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
         file.and_then(|file| file.take(LONGEST_TABLE).read_to_end(&mut text))
-            .or_debug(format_args!("read {path}"));
+            .or_debug(format_args!("read {}", path.display()));
         Self(text)
     }
 
@@ -98,7 +100,7 @@ pub fn subordinate_ids(kind: IdKind) -> Vec<Range<u32>> {
     let id = rustix::process::geteuid().as_raw();
     let (uid, users) = (id.to_string(), Table::with_user(id));
     let name = users.find(&uid).map_or(uid.as_ref(), |user| user.name);
-    let local = Table::read(&format!("/etc/sub{}", kind.name())).ranges(b':', name, id);
+    let local = Table::read(format!("/etc/sub{}", kind.name())).ranges(b':', name, id);
     if !local.is_empty() {
         return local;
     }

@@ -14,7 +14,7 @@ use crate::ids::{IdKind, in_user_namespace};
 use crate::{Context, Error, Result, accounts, bail};
 
 /// Which ids exist in the namespace that [`enter`] leaves this process in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Ids {
     /// Real root.
     All,

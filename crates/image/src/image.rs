@@ -36,6 +36,9 @@ pub struct Image {
     pub(crate) layers: Vec<Digest>,
     /// How to run it.
     pub process: Process,
+    /// The text of its whole configuration, for an image that is made from it.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub(crate) configuration: String,
 }
 
 /// An image's defaults for the program that runs in it. Each is empty where the image has none.
@@ -57,10 +60,15 @@ pub struct Process {
 }
 
 impl Image {
-    pub(crate) fn new(reference: OsString, layers: Vec<Digest>, process: Process) -> Self {
+    pub(crate) fn new(
+        reference: OsString,
+        layers: Vec<Digest>,
+        process: Process,
+        configuration: String,
+    ) -> Self {
         let source = reference.display().to_string();
         let source_bytes = reference.into_string().err().map(OsString::into_vec);
-        Self { version: VERSION, source, source_bytes, layers, process }
+        Self { version: VERSION, source, source_bytes, layers, process, configuration }
     }
 
     /// What loads it again.
@@ -105,6 +113,19 @@ impl Image {
 }
 
 impl Process {
+    /// What goes before a command, so that `shell` reads the `environment_scripts` and then runs
+    /// the lines `then`. Empty if there are no scripts.
+    pub fn launcher(&self, shell: &[&str], then: &str) -> Vec<String> {
+        // Apptainer reads them with a shell of its own that has much of bash, and goes on after an error.
+        const READ: &str = r#"alias source='command .'
+read_all() { for script in "$1"/*.sh; do [ ! -f "$script" ] || command . "$script"; done; }
+read_all "$1"; shift"#;
+        let script = format!("{READ}\n{then}exec \"$@\"");
+        let words =
+            shell.iter().copied().chain(["-c", &script, "tricklefs", &self.environment_scripts]);
+        words.filter(|_| !self.environment_scripts.is_empty()).map(Into::into).collect()
+    }
+
     pub(crate) fn of(config: &Object) -> Result<Self> {
         Ok(Self {
             entrypoint: config.words("Entrypoint")?,

@@ -9,10 +9,11 @@ use archive::{Archive, Kind};
 use host::fs::Handle;
 use host::{Context, Result, ensure};
 use layer::View;
+use serde_json::value::RawValue;
 
 use crate::digest::Digest;
 use crate::image::{Image, Process, Unpacked};
-use crate::json::Object;
+use crate::json;
 use crate::source::{Blob, Source, cannot_use};
 
 /// Where Apptainer and Singularity keep an image's settings.
@@ -42,12 +43,21 @@ pub fn load(source: &Source) -> Result<Option<Unpacked>> {
     let archive = Archive::open(&file, false, &Arc::default(), 0)?;
     let config = config.map(|content| {
         let label = format!("its {OCI_CONFIG}");
-        Blob { label, content: Ok(content), digest: None }.read(|it: Object| Process::of(&it))
+        Blob { label, content: Ok(content), digest: None }.read(|text: Box<RawValue>| {
+            let process = Process::of(&json::parse(text.get().as_bytes())?)?;
+            Ok((process, format!(r#"{{"config":{text}}}"#)))
+        })
     });
+    let (process, configuration) = config.transpose()?.unwrap_or_default();
     let mut view = View::default();
     view.put_on_top(path.clone(), archive.root)?;
-    let process = with_apptainers_settings(config.transpose()?.unwrap_or_default(), &view)?;
-    let image = Image::new(source.reference(), vec![Digest::of_squashfs(archive.id)], process);
+    let process = with_apptainers_settings(process, &view)?;
+    let image = Image::new(
+        source.reference(),
+        vec![Digest::of_squashfs(archive.id)],
+        process,
+        configuration,
+    );
     Ok(Some(Unpacked { image, lowers: vec![path.clone()], locks: Vec::new() }))
 }
 

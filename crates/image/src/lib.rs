@@ -18,6 +18,8 @@ mod in_place;
 mod json;
 mod limits;
 mod lower;
+mod name;
+mod save;
 mod source;
 mod spool;
 mod stream;
@@ -28,3 +30,5 @@ pub use image::{Image, Process, Unpacked};
 pub use in_place::load_in_place;
 #[doc(hidden)]
 pub use lower::{locate_archive, view};
+pub use name::Name;
+pub use save::NewImage;

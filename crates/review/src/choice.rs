@@ -4,9 +4,11 @@ use std::collections::HashSet;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use fuse_overlay::{Change, Selection};
+use fuse_overlay::{Change, Selected, Selection};
 use host::{Result, failure};
 use serde::{Deserialize, Serialize};
+
+use crate::gitignore;
 
 /// All paths start at the root of the tree.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -18,6 +20,8 @@ pub struct Choice {
     pub here: Option<OsString>,
     /// The directories of `run --overlay`.
     pub overlaid: Vec<OsString>,
+    /// For `--gitignore`: the text of the user's own file of patterns.
+    pub gitignore: Option<Vec<u8>>,
 }
 
 struct Globs(Vec<String>);
@@ -58,6 +62,15 @@ impl Choice {
         Ok(changes.iter().any(|change| glob.is_match(&change.path)))
     }
 
+    /// The chosen changes of a mount or of layers, given the `select` of those.
+    pub fn select<'a>(&self, select: impl Fn(Selection) -> Selected<'a>) -> Result<Selected<'a>> {
+        let selected = select(self.to_selection()?);
+        let Some(of_user) = &self.gitignore else { return Ok(selected) };
+        let ignored = selected.review(|review| gitignore::ignored(review, of_user))??;
+        Ok(select(self.to_selection()?.excluding(move |path| ignored.contains(path))))
+    }
+
+    /// Leaves `gitignore` aside.
     pub fn to_selection(&self) -> Result<Selection> {
         let selection = self.paths.iter().fold(Selection::default(), Selection::path);
         if self.excluded.is_empty() {

@@ -4,6 +4,8 @@
 mod binary;
 mod choice;
 mod contents;
+mod gitignore;
+mod index;
 mod lines;
 mod listing;
 mod omissions;
@@ -22,6 +24,7 @@ use terminal::output::escape_path;
 pub use self::choice::{Choice, escape_glob};
 pub use self::listing::{Conflicts, Listing};
 use self::omissions::Omissions;
+use self::stat::NewDirs;
 
 /// What to show of the changed files.
 #[derive(Debug, Serialize, Deserialize)]
@@ -33,6 +36,8 @@ pub struct Review {
     /// Whether a patch names objects by SHA-256, and not by SHA-1.
     #[serde(default)]
     pub sha256: bool,
+    /// The PATHs. The table folds no directory that is one of them, or has one.
+    pub named: Vec<OsString>,
 }
 
 impl Review {
@@ -46,7 +51,11 @@ impl Review {
         let (paths, mut omissions) = (changes.conflicts(), Omissions::new(changes.details()?));
         let conflicts = Conflicts::new(&paths);
         if self.stat {
-            self.each_file(changes, &mut omissions, |_, name, old, new| table.add(name, old, new))?;
+            let listed = changes.changes();
+            let new_dirs = NewDirs::new(&listed, &self.named);
+            self.each_file(changes, &mut omissions, |path, name, old, new| {
+                table.add(name, new_dirs.around(path).map(|dir| self.name_of(dir)), old, new)
+            })?;
             table.write(&mut out)?;
         }
         if self.patch {
@@ -74,6 +83,11 @@ impl Review {
         Ok(())
     }
 
+    fn name_of<'a>(&self, path: &'a Path) -> &'a Path {
+        let below_base = path.strip_prefix(&self.base).ok().filter(|name| *name != Path::new(""));
+        below_base.or(path.strip_prefix("/").ok()).unwrap_or(path)
+    }
+
     fn each_file(
         &self,
         changes: &fuse_overlay::Review,
@@ -86,7 +100,7 @@ impl Review {
         ) -> io::Result<()>,
     ) -> Result<()> {
         changes.compare(|path, old, new| {
-            let name = path.strip_prefix(&self.base).or(path.strip_prefix("/")).unwrap_or(path);
+            let name = self.name_of(path);
             if git_refuses(name, old.into_iter().chain(new)) {
                 omissions.add_refused(path, new.is_none());
                 return Ok(());

@@ -68,6 +68,21 @@ pub fn look_at<const N: usize>(lowers: &[PathBuf], paths: [&str; N]) -> Result<[
     })
 }
 
+/// A small file of the merged `lowers`, or nothing if it cannot be read there.
+pub fn read(lowers: &[PathBuf], path: &str) -> Vec<u8> {
+    const LONGEST: u64 = 16 << 20;
+    let read = || {
+        let view = image_layers::view(lowers.iter().map(PathBuf::as_path), &|_, _| ()).ok()?;
+        let file = view
+            .find(path.trim_start_matches('/').as_ref())
+            .ok()?
+            .filter(|it| it.stat.is_file())?;
+        let mut data = vec![0; file.stat.size.min(LONGEST) as usize];
+        file.open().and_then(|file| file.read_at(&mut data, 0)).ok().map(|_| data)
+    };
+    host::process::with_many_descriptors(read).unwrap_or_default()
+}
+
 fn showing_progress<T>(read: impl FnOnce(Progress) -> Result<T>) -> Result<T> {
     let bar = OnceLock::new();
     let show = |done, total| {

@@ -9,18 +9,28 @@ use std::process::Command;
 use nix::errno::Errno;
 use nix::sys::signal::SigSet;
 
-pub fn with_signal_mask(command: &mut Command, mask: SigSet) -> &mut Command {
+pub fn unblock_before_exec(command: &mut Command, signals: SigSet) {
     // SAFETY: pthread_sigmask is async-signal-safe, and nothing here allocates.
-    unsafe { command.pre_exec(move || Ok(mask.thread_set_mask()?)) }
+    unsafe { command.pre_exec(move || Ok(signals.thread_unblock()?)) };
 }
 
-/// Runs `step` between fork and exec. For a process from `child::spawn`, which starts no thread.
-pub fn before_exec(
-    command: &mut Command,
-    step: impl FnMut() -> io::Result<()> + Send + Sync + 'static,
-) {
-    // SAFETY: with one thread, no lock is held at the fork and the child may do anything.
-    unsafe { command.pre_exec(step) };
+/// Makes a mount read-only, with all below it.
+pub fn make_all_read_only(mount: BorrowedFd<'_>) -> io::Result<()> {
+    // A `mount_attr`: what to set, what to clear, the propagation and a user namespace.
+    let change: [u64; 4] = [1, 0, 0, 0];
+    let (flags, size) = (libc::AT_EMPTY_PATH | libc::AT_RECURSIVE, size_of_val(&change));
+    // SAFETY: the kernel only reads the empty path and `size` bytes of `change`.
+    let outcome = unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            mount.as_raw_fd(),
+            c"".as_ptr(),
+            flags,
+            &change,
+            size,
+        )
+    };
+    Ok(Errno::result(outcome).map(drop)?)
 }
 
 /// Switches on the loopback interface of a new network namespace.
@@ -36,16 +46,22 @@ pub fn raise_loopback() -> io::Result<()> {
     Ok(())
 }
 
-/// Installs a seccomp filter, and returns its listener. That takes CAP_SYS_ADMIN.
-pub fn install_filter(filter: &[libc::sock_filter]) -> io::Result<OwnedFd> {
+fn seccomp(filter: &[libc::sock_filter], flags: libc::c_ulong) -> nix::Result<libc::c_long> {
     let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_ptr().cast_mut() };
     // The filter guards nothing, so it is no reason to slow the processor down.
-    let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
-    let install = |flags: libc::c_ulong| {
-        let mode = libc::SECCOMP_SET_MODE_FILTER;
-        // SAFETY: the kernel only reads the program, which outlives the call.
-        Errno::result(unsafe { libc::syscall(libc::SYS_seccomp, mode, flags, &program) })
-    };
+    let (mode, flags) =
+        (libc::SECCOMP_SET_MODE_FILTER, flags | libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW);
+    // SAFETY: the kernel only reads the program, which outlives the call.
+    Errno::result(unsafe { libc::syscall(libc::SYS_seccomp, mode, flags, &program) })
+}
+
+/// That takes CAP_SYS_ADMIN.
+pub fn install_filter(filter: &[libc::sock_filter]) -> io::Result<()> {
+    Ok(seccomp(filter, 0).map(drop)?)
+}
+
+pub fn install_filter_with_listener(filter: &[libc::sock_filter]) -> io::Result<OwnedFd> {
+    let (flags, install) = (libc::SECCOMP_FILTER_FLAG_NEW_LISTENER, |flags| seccomp(filter, flags));
     // From Linux 5.19 on, only a fatal signal ends a call that the listener has received.
     let listener = match install(flags | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV) {
         Err(Errno::EINVAL) => install(flags),

@@ -34,6 +34,9 @@ pub struct Args {
     /// Say how many files were moved, copied and deleted
     #[arg(short, long)]
     verbose: bool,
+    /// Print what is applied as `tricklefs diff --json` does, or the conflicts among it
+    #[arg(long, conflicts_with = "verbose")]
+    json: bool,
     #[command(flatten)]
     target: TargetArgs,
     #[command(flatten)]
@@ -58,6 +61,9 @@ pub fn run(mut args: Args) -> Result<()> {
         && !args.force
         && let Ok(listing) = target.changes(&choice)
     {
+        if args.json && !listing.conflicts.is_empty() {
+            diff::print_json(&listing.changes, &listing.conflicts)?;
+        }
         diff::print_conflicts(&listing.conflicts);
     }
     outcome
@@ -105,6 +111,12 @@ fn warn_of_idle_globs(target: &Target, choice: &Choice, typed: &[String]) -> Res
 
 fn apply(args: &Args, target: &Target, choice: &Choice) -> Result<()> {
     let shared = if args.force { SharedLower::Change } else { SharedLower::Refuse };
+    if args.json {
+        let conflicts = if args.force { target.changes(choice)?.conflicts } else { Vec::new() };
+        let changes = target.plan_apply(choice, shared)?;
+        (!args.dry_run).then(|| target.apply(choice, shared)).transpose()?;
+        return Ok(diff::print_json(&changes, &conflicts)?);
+    }
     if args.dry_run {
         return Ok(diff::print(&target.plan_apply(choice, shared)?)?);
     }

@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use terminal::output::{self, BAD, GOOD, NOTABLE};
 
 use super::colour::Colouring;
+use super::repository;
 use super::target::Target;
 use super::target_args::{Intent, TargetArgs};
 use crate::json::json_with_path;
@@ -27,7 +28,7 @@ Examples:
   tricklefs diff --patch trial src | git apply --check
   tricklefs diff --json --lower base --upper changes")]
 pub struct Args {
-    /// Show how many lines of each file have changed
+    /// Show how many lines of each file have changed; a new directory is one line, unless a PATH names it
     #[arg(long, conflicts_with_all = ["json", "null"])]
     stat: bool,
     /// Show the changes to files and symlinks as a patch that `git apply` takes
@@ -54,6 +55,9 @@ pub struct PartArgs {
     /// Leave out what matches, and all below it; without a slash, GLOB matches a name at any depth
     #[arg(long, value_name = "GLOB")]
     pub exclude: Vec<String>,
+    /// Leave out what git ignores
+    #[arg(long)]
+    gitignore: bool,
 }
 
 impl PartArgs {
@@ -62,6 +66,7 @@ impl PartArgs {
         if target.lowers() == [PathBuf::from("/")] {
             choice.overlaid = target.overlaid()?.into_iter().map(Into::into).collect();
         }
+        choice.gitignore = self.gitignore.then(repository::patterns_of_user);
         // A daemon would report a malformed pattern as a failure, not as a wrong command line.
         choice.to_selection().map(|_| choice)
     }
@@ -74,7 +79,13 @@ pub fn run(mut args: Args) -> Result<()> {
     if args.stat || args.patch {
         let base = target.roots().patch_base(|| Ok(target.changes(&choice)?.changes))?;
         let sha256 = args.patch && target.roots().uses_sha256(&base);
-        let review = Review { stat: args.stat, patch: args.patch, base: base.into(), sha256 };
+        let review = Review {
+            stat: args.stat,
+            patch: args.patch,
+            base: base.into(),
+            sha256,
+            named: choice.paths.clone(),
+        };
         let has_colour =
             anstream::AutoStream::choice(&io::stdout()) != anstream::ColorChoice::Never;
         if has_colour || io::stdout().is_terminal() {
@@ -117,7 +128,7 @@ pub(super) fn print(changes: &[Change]) -> io::Result<()> {
     out.flush()
 }
 
-fn print_json(changes: &[Change], conflicts: &[PathBuf]) -> io::Result<()> {
+pub(super) fn print_json(changes: &[Change], conflicts: &[PathBuf]) -> io::Result<()> {
     let conflicts = Conflicts::new(conflicts);
     let object = |Change { kind, path }: &Change| {
         let is_conflict =

@@ -7,25 +7,30 @@ use std::path::{Path, PathBuf};
 
 use fuse_overlay::Options;
 use host::{Context, Result, bail, failure};
+use image_layers::Name;
 use rustix::fs::Access;
 
 use super::compress::Compression;
 use super::partial::Partial;
-use super::target::Target;
+use super::save;
 use super::target_args::{Intent, TargetArgs};
 
-/// Write the changes as an OCI layer
+/// Save the result as a whole image, or the changes alone as an OCI layer
 ///
 /// The same changes give the same bytes. Mtimes later than SOURCE_DATE_EPOCH are written as that.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
+  tricklefs export box --tag lab:2 --output lab.tar; podman load --input lab.tar
   tricklefs export --output layer.tar.gz merged
   tricklefs export --output - --lower base --upper changes | tar tv")]
 pub struct Args {
     /// The archive, which appears only once it is complete; - for stdout. `-o FILE` does as well
     #[arg(long, value_name = "FILE")]
     output: Option<PathBuf>,
+    /// Write a whole image of this name, with its base and its settings, for `podman load`, `docker load` and --image
+    #[arg(short, long, value_name = "NAME[:TAG]")]
+    tag: Option<Name>,
     /// [default: gzip for .gz and .tgz, zstd for .zst, else none]
     #[arg(long, value_name = "FORMAT")]
     compression: Option<Compression>,
@@ -69,11 +74,16 @@ pub fn run(mut args: Args) -> Result<()> {
     }
     let target = args.target.open(Intent::Read)?;
     let compression = args.compression.unwrap_or_else(|| Compression::for_name(&output));
-    let export = |out: &mut dyn Write| {
-        compression.run(out, |out| match &target {
-            Target::Live(daemon) => daemon.export(out, latest_mtime),
-            Target::Unmounted(unmounted) => unmounted.layers.export(out, latest_mtime),
-        })
+    // There is room where the archive goes, if that is a file.
+    let is_file =
+        !to_stdout && !output.is_symlink() && output.metadata().map_or(true, |it| it.is_file());
+    let spool = if is_file { output.with_file_name(".") } else { host::scratch::default_parent() };
+    let export = |out: &mut dyn Write| match &args.tag {
+        Some(name) => {
+            let image = save::assemble(&target, &spool, latest_mtime)?;
+            compression.run(out, |out| image.write(name, out))
+        }
+        None => compression.run(out, |out| target.export(out, latest_mtime)),
     };
     if to_stdout { export(&mut io::stdout().lock()) } else { write_file(&output, export) }?;
     Ok(())

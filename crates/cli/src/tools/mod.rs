@@ -10,5 +10,6 @@ pub mod flatten;
 mod partial;
 mod paths;
 mod repository;
+mod save;
 mod target;
 mod target_args;

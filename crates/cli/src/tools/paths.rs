@@ -79,7 +79,7 @@ impl Roots {
             paths: paths.iter().map(|path| Ok(self.locate(path)?.into())).collect::<Result<_>>()?,
             excluded: excluded.iter().map(|pattern| self.anchor(pattern)).collect::<Result<_>>()?,
             here: self.here().map(Into::into),
-            overlaid: Vec::new(),
+            ..Choice::default()
         })
     }
 

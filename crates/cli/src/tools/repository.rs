@@ -1,15 +1,36 @@
-//! What a patch has to know of the git repository that it is for.
+//! What a review has to know of the user's git, and of the repository that a patch is for.
 //!
-//! git itself is not asked, since the repository's settings may be those of an untrusted run.
+//! git is asked for no more than a setting, since the repository's settings may be those of an untrusted run.
 
-use std::fs;
-use std::path::Path;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
 
 const LONGEST_FILE: u64 = 1 << 20;
 
 fn read(path: &Path) -> Option<String> {
     path.metadata().ok().filter(|found| found.is_file() && found.len() <= LONGEST_FILE)?;
     fs::read(path).ok().map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
+}
+
+/// The text of `core.excludesFile`, or of the file that git reads without that setting.
+pub fn patterns_of_user() -> Vec<u8> {
+    let asked =
+        Command::new("git").args(["config", "--null", "--path", "core.excludesFile"]).output();
+    let named = asked
+        .ok()
+        .and_then(|it| Some(PathBuf::from(OsStr::from_bytes(it.stdout.strip_suffix(b"\0")?))));
+    let set = |name: &str| env::var_os(name).filter(|it| !it.is_empty()).map(PathBuf::from);
+    let usual = || {
+        Some(
+            set("XDG_CONFIG_HOME")
+                .or_else(|| Some(set("HOME")?.join(".config")))?
+                .join("git/ignore"),
+        )
+    };
+    named.or_else(usual).and_then(|path| read(&path)).unwrap_or_default().into()
 }
 
 /// Whether the repository of `work_tree` names its objects by SHA-256. `None` if there is none.

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 
 use daemon::client::Daemon;
 use fuse_overlay::{Applied, Change, Layers, Options, Outside, Selected, SharedLower};
-use host::Result;
-use image_layers::Unpacked;
+use host::{Result, ensure};
+use image_layers::{Image, Unpacked};
 use review::{Choice, Listing, Review};
 use sandbox::keep::Keep;
 
@@ -23,12 +23,12 @@ pub struct Unmounted {
     /// May hold the lock that keeps `tricklefs run` out.
     keep: Option<Keep>,
     /// Has the locks that keep the layers from being pruned.
-    _image: Option<Unpacked>,
+    image: Option<Unpacked>,
 }
 
 impl Unmounted {
     fn select(&self, choice: &Choice) -> Result<Selected<'_>> {
-        Ok(self.layers.select(choice.to_selection()?))
+        choice.select(|selection| self.layers.select(selection))
     }
 }
 
@@ -44,7 +44,7 @@ impl Target {
         if keep.is_some() {
             layers = layers.renewing_times();
         }
-        Ok(Self::Unmounted(Box::new(Unmounted { layers, options, keep, _image: image })))
+        Ok(Self::Unmounted(Box::new(Unmounted { layers, options, keep, image })))
     }
 
     /// Topmost first.
@@ -54,6 +54,34 @@ impl Target {
                 daemon.report.status.layout.lowers.iter().map(Into::into).collect()
             }
             Self::Unmounted(unmounted) => unmounted.options.lower_dirs().to_vec(),
+        }
+    }
+
+    /// The one that was named, or that a keep directory records.
+    pub fn image(&self) -> Option<&Image> {
+        match self {
+            Self::Live(_) => None,
+            Self::Unmounted(unmounted) => unmounted.image.as_ref().map(|it| &it.image),
+        }
+    }
+
+    /// With which this process can read the lower layers.
+    pub fn lower_options(&self) -> Result<Options> {
+        match self {
+            Self::Live(daemon) => {
+                ensure!(daemon.report.mount_namespace == daemon::mount_namespace(), Unsupported,
+                    "the mount's layers are in another mount namespace";
+                    "run this there, or have the container's engine commit it");
+                Ok(self.lowers().into_iter().fold(Options::new(), Options::lower))
+            }
+            Self::Unmounted(unmounted) => Ok(unmounted.options.clone()),
+        }
+    }
+
+    pub fn export(&self, out: &mut dyn Write, latest_mtime: Option<i64>) -> Result<()> {
+        match self {
+            Self::Live(daemon) => daemon.export(out, latest_mtime),
+            Self::Unmounted(unmounted) => unmounted.layers.export(out, latest_mtime),
         }
     }
 

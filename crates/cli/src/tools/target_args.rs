@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use daemon::client;
 use fuse_overlay::{Mountpoint, Options, Outside};
-use host::{ErrorKind, Result, bail, ensure, namespace};
+use host::{ErrorKind, OrLog, Result, bail, ensure, namespace};
 use image_layers::{Pull, Unpacked};
 use sandbox::images;
 use sandbox::keep::{self, Keep};
@@ -95,6 +95,7 @@ impl TargetArgs {
                     outside = (intent == Intent::Change).then(start_helper).transpose()?;
                     namespace::enter()?;
                 }
+                keep.remove_mountpoints(&options).or_debug("tidy up after a run that was killed");
                 Target::unmounted(options, image, Some(keep), outside)
             }
             (Some(Err(error)), _) | (None, Some(error)) => Err(error),

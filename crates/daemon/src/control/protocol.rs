@@ -22,7 +22,7 @@ use crate::settings::History;
 
 /// Raise it with each change to a message. The requests that it takes to upgrade or to remount never
 /// change, and a command sends no other to a daemon with another number.
-pub const PROTOCOL: u32 = 2;
+pub const PROTOCOL: u32 = 3;
 /// Well above the longest command line.
 pub const LONGEST_REQUEST: u32 = 64 << 20;
 /// Twice the report of a mount that has 500 layers with the longest of paths.

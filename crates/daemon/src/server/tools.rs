@@ -41,7 +41,7 @@ pub fn answer(
     choice: &Choice,
     action: Action,
 ) -> io::Result<()> {
-    let selected = choice.to_selection().map(|selection| server.mount.select(selection));
+    let selected = || choice.select(|selection| server.mount.select(selection));
     let list = |Listing { changes, conflicts }| {
         let mut out = BufWriter::new(Pieces(client));
         let changes = changes.iter().map(|change| (b'0' + change.kind as u8, &change.path));
@@ -51,13 +51,15 @@ pub fn answer(
         Ok(out.flush()?)
     };
     match action {
-        Action::Apply(shared) => conclude(client, logging::collecting(|| selected?.apply(shared))),
-        Action::Changes => stream(server, client, || list(Listing::of(&selected?)?)),
+        Action::Apply(shared) => {
+            conclude(client, logging::collecting(|| selected()?.apply(shared)))
+        }
+        Action::Changes => stream(server, client, || list(Listing::of(&selected()?)?)),
         Action::PlanApply(shared) => stream(server, client, || {
-            list(Listing { changes: selected?.plan_apply(shared)?, conflicts: Vec::new() })
+            list(Listing { changes: selected()?.plan_apply(shared)?, conflicts: Vec::new() })
         }),
         Action::Review(review) => {
-            stream(server, client, || review.write(&selected?, &mut Pieces(client)))
+            stream(server, client, || review.write(&selected()?, &mut Pieces(client)))
         }
     }
 }

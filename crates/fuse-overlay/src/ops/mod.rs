@@ -34,6 +34,7 @@ pub use resent::RESENT;
 pub use resent::{Attempt, Attempts, RestartCause};
 use smallvec::SmallVec;
 pub use writer::Writer;
+pub use xattr::OWNER_XATTR;
 
 use crate::node::Node;
 use crate::sync::RwLockWriteGuard;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use layer::format::acl;
 use layer::format::names::{self, ACCESS_ACL, CAPABILITY};
 
-use super::attr::{Perm, set_perm};
+use super::attr::{Perm, SetAttr, set_perm};
 use super::metacopy::delay_filling;
 use super::{Caller, Need};
 use crate::node::{Facts, Node};
@@ -15,6 +15,19 @@ use crate::options::Options;
 use crate::overlay::Overlay;
 use crate::sys::{Errno, Result, SETGID, XattrFlags};
 use crate::tree::Tree;
+
+/// Where a mount squashes owners, root sets this to `UID:GID` in place of a chown that its user
+/// namespace would refuse. An id that is left out stays. The xattr cannot be read.
+pub const OWNER_XATTR: &str = "system.tricklefs.owner";
+
+fn owner_change(value: &[u8]) -> Option<SetAttr> {
+    let (uid, gid) = str::from_utf8(value).ok()?.split_once(':')?;
+    let id = |text: &str| match text {
+        "" => Some(None),
+        _ => text.parse().ok().filter(|&id| id != u32::MAX).map(Some),
+    };
+    Some(SetAttr { uid: id(uid)?, gid: id(gid)?, ..SetAttr::default() })
+}
 
 impl Overlay {
     pub fn get_xattr(&self, node: &Arc<Node>, name: &OsStr) -> Result<Vec<u8>> {
@@ -67,6 +80,9 @@ impl Overlay {
         flags: XattrFlags,
         caller: &Caller,
     ) -> Result<()> {
+        if name == OWNER_XATTR && self.tree.ids.squashes() && caller.is_root() {
+            return self.setattr(node, &owner_change(value).ok_or(Errno::INVAL)?, caller).map(drop);
+        }
         let (upper, stored) = (self.tree.writable()?, self.changeable(name)?);
         if !flags.is_empty() && !node.is_upper() {
             match has_xattr(&self.tree, node, name)? {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use host::Result;
 use serde::{Deserialize, Serialize};
 
-use super::attributes::{attributes, same_data};
+use super::attributes::{Attributes, attributes, same_data};
 use super::unfollowed::refuse_unfollowed_redirect;
 use super::{Context, has_unlinked_names, is_of_one_entry, names_in, no_upper, upper_names};
 use crate::lower::{LowerEntry, Stack};
@@ -54,6 +54,20 @@ impl Changed {
         self.node.as_ref().is_some_and(|node| node.is_dir())
     }
 
+    /// False for a directory whose entries or mtime alone have changed.
+    pub fn is_direct(&self, tree: &Tree) -> Result<bool> {
+        let (Some(node), Some(before), true) = (&self.node, &self.before, self.is_dir()) else {
+            return Ok(true);
+        };
+        let differ = || {
+            let _entered = tree.enter();
+            let old = before.lower.with_place(|layer, place| attributes(tree, layer, place))?;
+            let new = tree.with_place(node, |layer, place| attributes(tree, layer, place))?;
+            Ok(Attributes { mtime: new.mtime, ..old } != new)
+        };
+        Ok(differ().unless(VANISHED).doing("read", &self.change.path)?.unwrap_or(true))
+    }
+
     /// Whether a lower directory was deleted, or replaced by something else.
     pub fn removes_directory(&self) -> bool {
         !self.is_dir() && self.before.as_ref().is_some_and(|it| it.stat.is_dir())
@@ -88,6 +102,18 @@ type Outcome = (Option<ChangeKind>, Option<Arc<Node>>, Option<LowerEntry>);
 /// Sorted by the bytes of the path.
 pub fn changes(tree: &Tree) -> Result<Vec<Change>> {
     let mut changes: Vec<_> = changed_nodes(tree, None)?.into_iter().map(|it| it.change).collect();
+    changes.sort_unstable_by(|a, b| a.path.as_os_str().cmp(b.path.as_os_str()));
+    Ok(changes)
+}
+
+/// Like [`changes`], without the directories whose entries or mtime alone have changed.
+pub fn direct_changes(tree: &Tree) -> Result<Vec<Change>> {
+    let mut changes = Vec::new();
+    for changed in changed_nodes(tree, None)? {
+        if changed.is_direct(tree)? {
+            changes.push(changed.change);
+        }
+    }
     changes.sort_unstable_by(|a, b| a.path.as_os_str().cmp(b.path.as_os_str()));
     Ok(changes)
 }

@@ -1,11 +1,12 @@
 //! The changes as an OCI layer.
 
+use std::collections::BTreeSet;
 use std::collections::hash_map::{Entry, HashMap};
 use std::ffi::{OsStr, OsString};
 use std::io::{self, BufWriter, Write};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use host::{Error, Result, bail, ensure};
@@ -15,8 +16,10 @@ use tar::EntryType;
 
 use super::attributes::{Attributes, attributes};
 use super::changes::{Changed, changed_nodes};
-use super::{Change, ChangeKind, Context, archive};
+use super::{Change, ChangeKind, Context, archive, names_in};
 use crate::node::Node;
+use crate::options::Options;
+use crate::overlay::Overlay;
 use crate::sys::{self, FileType, Timespec, bytes_in};
 use crate::tree::Tree;
 
@@ -26,7 +29,7 @@ const MOST_HOLE_BYTES: u64 = 256 << 20;
 
 struct Exporter<'a> {
     tree: &'a Tree,
-    out: &'a mut dyn Write,
+    out: BufWriter<&'a mut dyn Write>,
     latest_mtime: Option<i64>,
     /// The name under which each file with hard links was written in full.
     first_names: HashMap<u64, OsString>,
@@ -63,7 +66,12 @@ fn entry_type(kind: FileType) -> Option<EntryType> {
     })
 }
 
-impl Exporter<'_> {
+impl<'a> Exporter<'a> {
+    fn new(tree: &'a Tree, out: &'a mut dyn Write, latest_mtime: Option<i64>) -> Self {
+        let out = BufWriter::with_capacity(BUFFER, out);
+        Self { tree, out, latest_mtime, first_names: HashMap::new(), buffer: vec![0; BUFFER] }
+    }
+
     fn whiteout(&mut self, path: &Path) -> Result<()> {
         let mut name = OsString::from(".wh.");
         name.push(path.file_name().unwrap_or_default());
@@ -79,7 +87,7 @@ impl Exporter<'_> {
             xattrs: Default::default(),
         };
         let name = member_name(&path.with_file_name(name));
-        archive::write_header(self.out, name.as_bytes(), EntryType::Regular, &empty)
+        archive::write_header(&mut self.out, name.as_bytes(), EntryType::Regular, &empty)
             .map_err(cannot_write)
     }
 
@@ -116,15 +124,15 @@ impl Exporter<'_> {
         }
         match &sparse {
             Some(data) => {
-                archive::write_sparse_header(self.out, name.as_bytes(), &attributes, data)
+                archive::write_sparse_header(&mut self.out, name.as_bytes(), &attributes, data)
             }
-            None => archive::write_header(self.out, name.as_bytes(), kind, &attributes),
+            None => archive::write_header(&mut self.out, name.as_bytes(), kind, &attributes),
         }
         .map_err(cannot_write)?;
         let Some(data) = data else { return Ok(()) };
         let ranges = sparse.unwrap_or_else(|| Vec::from_iter(Some(0..size)));
         ranges.iter().try_for_each(|range| self.data(path, &*data, range.clone()))?;
-        archive::pad(self.out, bytes_in(&ranges)).map_err(cannot_write)
+        archive::pad(&mut self.out, bytes_in(&ranges)).map_err(cannot_write)
     }
 
     fn adapt(&self, attributes: &mut Attributes, path: &Path) -> Result<()> {
@@ -174,9 +182,7 @@ pub fn export(tree: &Tree, out: &mut dyn Write, latest_mtime: Option<i64>) -> Re
         bail!(InvalidInput, "a layer would take {path:?} for a whiteout";
             "leave names that start with .wh. out of the changes");
     }
-    let mut out = BufWriter::with_capacity(BUFFER, out);
-    let (first_names, buffer) = (HashMap::new(), vec![0; BUFFER]);
-    let mut exporter = Exporter { tree, out: &mut out, latest_mtime, first_names, buffer };
+    let mut exporter = Exporter::new(tree, out, latest_mtime);
     for Changed { change: Change { kind, path }, node, .. } in changes {
         match node {
             Some(node) if entry_type(node.kind).is_some() => exporter.entry(&path, &node)?,
@@ -185,5 +191,37 @@ pub fn export(tree: &Tree, out: &mut dyn Write, latest_mtime: Option<i64>) -> Re
             _ => exporter.whiteout(&path)?,
         }
     }
-    archive::finish(&mut out).map_err(cannot_write)
+    archive::finish(&mut exporter.out).map_err(cannot_write)
+}
+
+/// Writes all that the lower layers of `options` show as one OCI layer, like [`Mount::export`](crate::Mount::export).
+pub fn export_lowers(
+    options: &Options,
+    mut out: impl Write,
+    latest_mtime: Option<i64>,
+) -> Result<()> {
+    let mut options = options.clone();
+    (options.upper, options.work, options.read_only, options.index) = (None, None, true, false);
+    let overlay = Overlay::open(&options, None)?;
+    let tree = &overlay.tree;
+    let mut exporter = Exporter::new(tree, &mut out, latest_mtime);
+    let entries_of = |path: PathBuf, dir: Arc<Node>| {
+        let listing = tree.listing(&dir).doing("list", &path)?;
+        Result::<_>::Ok((path, dir, BTreeSet::from_iter(names_in(&listing)).into_iter()))
+    };
+    let mut open = vec![entries_of("/".into(), tree.root.clone())?];
+    while let Some((dir_path, dir, names)) = open.last_mut() {
+        let Some(name) = names.next() else {
+            open.pop();
+            continue;
+        };
+        let path = dir_path.join(&name);
+        let node = tree.child(dir, &name).doing("read", &path)?;
+        let Some(node) = node.filter(|node| entry_type(node.kind).is_some()) else { continue };
+        exporter.entry(&path, &node)?;
+        if node.is_dir() {
+            open.push(entries_of(path, node)?);
+        }
+    }
+    archive::finish(&mut exporter.out).map_err(cannot_write)
 }

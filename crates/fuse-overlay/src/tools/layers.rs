@@ -3,16 +3,17 @@
 use std::ffi::OsStr;
 use std::fs;
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use host::{Error, ErrorKind, Result, failure};
 use layer::format::index::is_entry_name;
 use layer::has_temporary_modes;
 
-use super::changes::changes;
+use super::changes::{changes, direct_changes};
 use super::check::{Dangling, check, survey_workdir};
 use super::flatten::flatten;
+use super::prune::remove_if_empty;
 use super::unfollowed::refuse_privileged_workdir;
 use super::{
     Applied, Change, Context, Flattened, Outside, Problem, Request, Review, Selection, SharedLower,
@@ -78,6 +79,18 @@ impl Layers {
     /// Like [`Mount::changes`](crate::Mount::changes).
     pub fn changes(&self) -> Result<Vec<Change>> {
         changes(&self.read()?.tree)
+    }
+
+    /// Like [`changes`](Self::changes), without the directories whose entries or mtime alone have changed.
+    pub fn direct_changes(&self) -> Result<Vec<Change>> {
+        direct_changes(&self.read()?.tree)
+    }
+
+    /// Removes each of the `paths` that is an empty file or directory, or holds only others of them.
+    /// The directories around them keep their times.
+    #[doc(hidden)]
+    pub fn remove_if_empty(&self, paths: &[PathBuf]) -> Result<()> {
+        self.write(|overlay, _| remove_if_empty(overlay, paths))
     }
 
     /// Like [`Mount::export`](crate::Mount::export).

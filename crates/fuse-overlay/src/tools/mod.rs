@@ -11,6 +11,7 @@ mod export;
 mod flatten;
 mod layers;
 mod merge;
+mod prune;
 mod review;
 mod selection;
 #[cfg(test)]
@@ -20,18 +21,19 @@ mod versions;
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 pub use apply::{Applied, Request, SharedLower, Times, Usage, apply, check_live_apply};
 pub use changes::{Change, ChangeKind, changes};
 pub use check::{Problem, ProblemKind};
-pub use export::export;
+pub use export::{export, export_lowers};
 pub use flatten::Flattened;
 use host::{Error, Result, failure};
 use layer::DirLayer;
 pub use layer::Outside;
 pub use layers::Layers;
-pub use review::{Detail, Review};
+pub use review::{Detail, Entry, Review};
 pub use selection::Selection;
 pub use versions::FileVersion;
 
@@ -114,6 +116,20 @@ fn upper_names(tree: &Tree, dir: &Node) -> sys::Result<BTreeSet<OsString>> {
     let listing = tree.upper_layer()?.list(&*tree.upper_dir(dir)?)?;
     let entries = listing.entries.into_iter().map(|entry| entry.name);
     Ok(entries.chain(listing.whiteouts).filter(|name| check_name(name).is_ok()).collect())
+}
+
+/// The node at a path from the root. No symlink is followed. The caller holds the pause lock.
+fn find(tree: &Tree, path: &Path) -> Result<Option<Arc<Node>>> {
+    let (mut node, mut dir_path) = (tree.root.clone(), PathBuf::from("/"));
+    for name in path.iter().skip(1) {
+        let child = (node.is_dir() && check_name(name).is_ok()).then(|| tree.child(&node, name));
+        let Some(child) = child.transpose().doing("look into", &dir_path)?.flatten() else {
+            return Ok(None);
+        };
+        node = child;
+        dir_path.push(name);
+    }
+    Ok(Some(node))
 }
 
 /// Whether `index=on` has copied up a file that has names which the upper lacks.

@@ -7,13 +7,13 @@ use host::Result;
 
 use super::apply::Plan;
 use super::merge::{Action, Item, Merge};
-use super::selection::{Choices, Selection, Take};
+use super::selection::{Choice, Choices, Selection, Take};
 use super::versions::{Visitor, compare};
-use super::{Change, FileVersion};
+use super::{Change, ChangeKind, FileVersion, find};
 use crate::base::XattrDigests;
 use crate::overlay::Overlay;
 use crate::sys::process::Owner;
-use crate::sys::{self, FileType, SETGID};
+use crate::sys::{self, FileType, ResultExt, SETGID};
 use crate::tools::Context;
 use crate::tree::Tree;
 
@@ -35,6 +35,22 @@ pub enum Detail {
     HardLink,
     /// Nothing but a file's mtime changes.
     Time,
+}
+
+/// A change, or an entry that goes with a deleted directory.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Entry {
+    /// From the root of the tree, with a leading slash.
+    pub path: PathBuf,
+    /// What became of it.
+    pub kind: ChangeKind,
+    /// Whether it is a directory, or was one if it is deleted.
+    pub is_dir: bool,
+    /// Whether the lower layers have a directory there.
+    pub was_dir: bool,
+    /// False for a directory whose entries or mtime alone have changed.
+    pub is_direct: bool,
 }
 
 /// Some of an upper layer's changes at one moment. [`Selected::review`](crate::Selected::review) makes it.
@@ -62,6 +78,37 @@ impl<'a> Review<'a> {
     /// changes is listed only if it has to be made.
     pub fn changes(&self) -> Vec<Change> {
         self.choices.changes()
+    }
+
+    /// Each comes after the directory that holds it, and before the next entry of that directory.
+    pub fn entries(&self) -> Result<Vec<Entry>> {
+        let entry = |Choice { changed, .. }: &Choice| {
+            let Change { kind, path } = changed.change.clone();
+            let was_dir = changed.before.as_ref().is_some_and(|it| it.stat.is_dir());
+            let is_dir = changed.is_dir() || was_dir && kind == ChangeKind::Deleted;
+            Ok(Entry { path, kind, is_dir, was_dir, is_direct: changed.is_direct(self.tree)? })
+        };
+        let mut entries = self.choices.taken().map(entry).collect::<Result<Vec<_>>>()?;
+        entries.sort_unstable_by(|a, b| a.path.cmp(&b.path));
+        Ok(entries)
+    }
+
+    /// The regular file or symlink that the merged tree has at `path`, changed or not.
+    pub fn file(&self, path: &Path) -> Result<Option<FileVersion>> {
+        let _entered = self.tree.enter();
+        let Some(node) = find(self.tree, path)? else { return Ok(None) };
+        Ok(FileVersion::of_node(self.tree, &node).found().doing("read", path)?.flatten())
+    }
+
+    /// The same of the lower layers.
+    pub fn lower_file(&self, path: &Path) -> Result<Option<FileVersion>> {
+        let _entered = self.tree.enter();
+        let names: Vec<_> = path.iter().skip(1).map(Into::into).collect();
+        let read = || {
+            let found = self.tree.layers.lowers.root().walk(&names)?;
+            found.map_or(Ok(None), |entry| FileVersion::of_lower(self.tree, &entry))
+        };
+        Ok(read().found().doing("read", path)?.flatten())
     }
 
     /// Where the lower layers have changed since the run began, and an apply would write or delete.

@@ -6,7 +6,7 @@ use std::path::{Component, Path, PathBuf};
 use host::{Result, ensure, failure};
 
 use super::changes::{Changed, changed_nodes};
-use super::{Change, ChangeKind, Context, names_in, pass_over};
+use super::{Change, ChangeKind, Context, find, names_in, pass_over};
 use crate::sys::{Errno, ResultExt};
 use crate::tree::Tree;
 
@@ -89,14 +89,7 @@ impl Selection {
                 "{path:?} has `..` in it"
             );
             let names: Vec<_> = path.iter().skip(1).map(Into::into).collect();
-            let mut merged = Some(tree.root.clone());
-            let mut dir_path = PathBuf::from("/");
-            for name in path.iter().skip(1) {
-                let child = merged.filter(|dir| dir.is_dir()).map(|dir| tree.child(&dir, name));
-                merged = child.transpose().doing("look into", &dir_path)?.flatten();
-                dir_path.push(name);
-            }
-            if merged.is_none()
+            if find(tree, path)?.is_none()
                 && tree.layers.lowers.root().walk(&names).doing("read", path)?.is_none()
             {
                 unknown.push(path);

@@ -12,6 +12,8 @@ use super::attributes::{Attributes, attributes, same_data};
 use super::changes::Changed;
 use super::selection::{Choices, Take};
 use super::{Context, is_of_one_entry, pass_over};
+use crate::lower::LowerEntry;
+use crate::node::Node;
 use crate::sys::{self, Errno, FileType, ResultExt};
 use crate::tree::Tree;
 
@@ -45,6 +47,17 @@ impl FileVersion {
             _ => return Ok(None),
         };
         Ok(Some(Self { mode, size, content, failure: OnceLock::new() }))
+    }
+
+    pub(super) fn of_node(tree: &Tree, node: &Arc<Node>) -> sys::Result<Option<Self>> {
+        let found = tree.with_place(node, |layer, place| attributes(tree, layer, place))?;
+        Self::new(found, || tree.data(node))
+    }
+
+    pub(super) fn of_lower(tree: &Tree, entry: &LowerEntry) -> sys::Result<Option<Self>> {
+        let Some(file) = entry.lower.file() else { return Ok(None) };
+        let found = file.with_place(|layer, place| attributes(tree, layer, place))?;
+        Self::new(found, || file.open_data())
     }
 
     fn noting<T>(&self, outcome: sys::Result<T>) -> sys::Result<T> {
@@ -103,15 +116,9 @@ pub(super) fn compare(tree: &Tree, choices: &Choices, visit: Visitor) -> Result<
         // The visitor may be slow, or write to this very mount, so it runs outside the lock.
         let read = || {
             let _entered = tree.enter();
-            let old = before.as_ref().and_then(|it| it.lower.file()).map(|file| {
-                let found = file.with_place(|layer, place| attributes(tree, layer, place))?;
-                FileVersion::new(found, || file.open_data())
-            });
+            let old = before.as_ref().map(|entry| FileVersion::of_lower(tree, entry));
             let new = node.as_ref().filter(|node| !node.is_dir() && choice.take == Take::Whole);
-            let new = new.map(|node| {
-                let found = tree.with_place(node, |layer, place| attributes(tree, layer, place))?;
-                FileVersion::new(found, || tree.data(node))
-            });
+            let new = new.map(|node| FileVersion::of_node(tree, node));
             Ok((old.transpose()?.flatten(), new.transpose()?.flatten()))
         };
         let (old, new) = match read() {

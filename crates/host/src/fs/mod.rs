@@ -30,6 +30,8 @@ pub use stat::{
     nanoseconds, now, timespec,
 };
 
+pub use xattr::disinherit;
+
 pub use crate::sys::Extent;
 
 pub type Result<T> = std::result::Result<T, Errno>;

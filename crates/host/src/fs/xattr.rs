@@ -83,3 +83,18 @@ fn fetch(name: &'static str, read: impl Fn(&mut [u8]) -> Result<usize>) -> Resul
         other => other,
     }
 }
+
+/// Takes from a new directory what its parent has passed on: ACLs, a group and the setgid bit.
+/// What the filesystem cannot change, it has not passed on either.
+pub fn disinherit(dir: &std::path::Path) {
+    use std::os::unix::fs::MetadataExt;
+    for acl in ["system.posix_acl_default", "system.posix_acl_access"] {
+        rustix::fs::removexattr(dir, acl).ok();
+    }
+    if let Ok(found) = dir.metadata()
+        && found.mode() & libc::S_ISGID != 0
+    {
+        rustix::fs::chown(dir, None, Some(rustix::process::getegid())).ok();
+        rustix::fs::chmod(dir, rustix::fs::Mode::from_raw_mode(found.mode() & 0o777)).ok();
+    }
+}

@@ -90,7 +90,7 @@ impl Entry {
     }
 
     /// The entry whose [content](Self::content) has this path.
-    fn around(content: &Path) -> Option<Self> {
+    pub fn around(content: &Path) -> Option<Self> {
         let entry = Self(content.parent()?.into());
         let is_shelved = entry.is_on(LAYERS) || entry.is_on(UNPACKED_LAYERS);
         (is_shelved && entry.content() == content).then_some(entry)

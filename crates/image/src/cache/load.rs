@@ -155,7 +155,10 @@ impl Loader<'_> {
             _ => source.read(staging.dir.path())?,
         };
         let (digests, layers) = self.add_all(contents.layers, staging.dir.path())?;
-        let memo = Memo { stamp, image: Image::new(reference, digests, contents.process) };
+        let memo = Memo {
+            stamp,
+            image: Image::new(reference, digests, contents.process, contents.configuration),
+        };
         if read_json::<Memo>(&memo_path).as_ref() != Some(&memo) {
             let staged = staging.dir.path().join("memo");
             write_json(&staged, &memo)?;

@@ -18,7 +18,7 @@ use host::{Context, OrLog, Result, ensure};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
-use self::entry::{LAYERS, UNPACKED_LAYERS, lock_shared, open_to_lock};
+use self::entry::{Entry, LAYERS, UNPACKED_LAYERS, lock_shared, open_to_lock};
 pub use self::entry::{Owners, hold_if_cached, is_cached_layer};
 pub use self::load::{Progress, Pull};
 pub use self::upkeep::{CachedLayer, Prune, Use};
@@ -38,9 +38,14 @@ pub struct Cache {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Facts {
-    digest: Digest,
-    bytes: u64,
+pub struct Facts {
+    pub digest: Digest,
+    pub bytes: u64,
+}
+
+/// Those of the cached layer that an overlay has at `lower`.
+pub fn facts_of(lower: &Path) -> Option<Facts> {
+    read_json(&Entry::around(lower)?.facts())
 }
 
 /// What a source held when it was last read.

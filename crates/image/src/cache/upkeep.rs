@@ -75,6 +75,23 @@ impl Cache {
         }
     }
 
+    /// The images whose layers are the cached ones among `lowers`. Those with the same settings count once.
+    pub fn images_with(&self, lowers: &[PathBuf]) -> Result<Vec<Image>> {
+        let layers: HashSet<_> =
+            lowers.iter().filter_map(|it| Some(super::facts_of(it)?.digest)).collect();
+        let mut images: Vec<Image> = Vec::new();
+        for Memo { image, .. } in self.paths_in(SOURCES)?.iter().filter_map(|path| read_json(path))
+        {
+            let is_known = |it: &Image| {
+                (&it.process, &it.configuration) == (&image.process, &image.configuration)
+            };
+            if layers == image.layers.iter().cloned().collect() && !images.iter().any(is_known) {
+                images.push(image);
+            }
+        }
+        Ok(images)
+    }
+
     /// Every layer, largest first.
     pub fn list(&self) -> Result<Vec<CachedLayer>> {
         let mut sources: HashMap<Entry, Vec<String>> = HashMap::new();
@@ -182,7 +199,7 @@ fn is_last_link(keeper: &Path) -> bool {
 
 fn read_keeper(link: &Path) -> Option<Image> {
     link.metadata().ok().filter(|found| {
-        found.is_file() && !is_last_link(link) && found.len() <= limits::DOCUMENT_BYTES
+        found.is_file() && !is_last_link(link) && found.len() <= 4 * limits::DOCUMENT_BYTES
     })?;
     Image::from_json(&fs::read(link).ok()?).ok()
 }

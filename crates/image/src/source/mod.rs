@@ -17,8 +17,9 @@ use std::time::{Duration, SystemTime};
 use archive::Slice;
 use host::{Context, Result, bail, ensure};
 use serde::de::DeserializeOwned;
+use serde_json::value::RawValue;
 
-use self::platform::Platform;
+pub use self::platform::Platform;
 use self::store::{Opened, Store, slice_of};
 use crate::digest::{Digest, Digesting};
 use crate::image::Process;
@@ -51,6 +52,7 @@ pub struct Contents {
     /// Bottom first, each with the digest that it has without its compression, if that is known.
     pub layers: Vec<(Blob, Option<Digest>)>,
     pub process: Process,
+    pub configuration: String,
     platform: Platform,
 }
 
@@ -195,6 +197,7 @@ impl Contents {
         Self {
             layers: vec![(layer, None)],
             process: Process::default(),
+            configuration: String::new(),
             platform: Platform::default(),
         }
     }
@@ -207,7 +210,8 @@ impl Contents {
     }
 
     fn new(config: Blob, layers: Vec<Blob>) -> Result<Self> {
-        config.read(|config: Object| {
+        config.read(|text: Box<RawValue>| {
+            let config: Object = json::parse(text.get().as_bytes())?;
             let rootfs: Object = config.get("rootfs")?;
             let (kind, listed) = (rootfs.text("type")?, rootfs.words("diff_ids")?);
             ensure!(matches!(&*kind, "" | "layers"), Unsupported,
@@ -226,6 +230,7 @@ impl Contents {
                     .zip(digests.into_iter().chain(std::iter::repeat(None)))
                     .collect(),
                 process: Process::of(&config.get("config")?)?,
+                configuration: text.get().into(),
                 platform: Platform::of(&config)?,
             })
         })

@@ -10,7 +10,7 @@ use crate::json::Object;
 #[derive(Clone, Default)]
 pub struct Platform {
     os: String,
-    architecture: String,
+    pub architecture: String,
     /// Empty for the first of an architecture too.
     pub variant: String,
 }

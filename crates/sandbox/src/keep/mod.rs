@@ -4,6 +4,7 @@
 //! this user could have written them.
 
 mod limits;
+mod mountpoints;
 mod options;
 
 use std::ffi::OsStr;
@@ -17,7 +18,7 @@ use std::path::{Path, PathBuf};
 use host::ids::IdKind;
 use host::privacy::Trusting::OwnGroup;
 use host::privacy::{first_open_to_others, is_us_or_root, others_may_write};
-use host::{Context, Result, bail, ensure};
+use host::{Context, OrLog, Result, bail, ensure};
 use image_layers::Image;
 use rustix::process::geteuid;
 
@@ -31,8 +32,10 @@ pub const OPTIONS: &str = "options";
 pub const IMAGE: &str = "image";
 pub const OVERLAID: &str = "overlaid";
 pub const LIMITS: &str = "limits";
+const MOUNTPOINTS: &str = "mountpoints";
 const STAGED: &str = "options.new";
-const LONGEST_FILE: u64 = 1 << 20;
+/// `image` has an image's configuration twice.
+const LONGEST_FILE: u64 = 32 << 20;
 
 /// A keep directory that is this user's alone.
 pub struct Keep {
@@ -46,6 +49,16 @@ pub struct Keep {
 /// Whether a run has been recorded in `dir`, by whomever.
 pub fn is_keep_directory(dir: &Path) -> bool {
     dir.join(OPTIONS).symlink_metadata().is_ok()
+}
+
+/// Each path is ended by a NUL.
+pub fn list_of(paths: &[PathBuf]) -> Vec<u8> {
+    paths.iter().flat_map(|path| [path.as_os_str().as_bytes(), b"\0"].concat()).collect()
+}
+
+pub fn paths_in(list: &[u8]) -> Vec<PathBuf> {
+    let paths = list.split(|&byte| byte == 0).filter(|path| path.starts_with(b"/"));
+    paths.map(|path| OsStr::from_bytes(path).into()).collect()
 }
 
 impl Keep {
@@ -155,9 +168,7 @@ impl Keep {
 
     /// The directories of `run --overlay`.
     pub fn overlaid(&self) -> Result<Vec<PathBuf>> {
-        let list = self.read(OVERLAID)?.unwrap_or_default();
-        let paths = list.split(|&byte| byte == 0).filter(|path| path.starts_with(b"/"));
-        Ok(paths.map(|path| OsStr::from_bytes(path).into()).collect())
+        Ok(paths_in(&self.read(OVERLAID)?.unwrap_or_default()))
     }
 
     pub fn limits(&self) -> Result<Limits> {
@@ -184,7 +195,7 @@ impl Keep {
             ensure!(!others_may_write(&path, &found, OwnGroup), PermissionDenied,
                 "other users can write to it";
                 "if you trust what it says, run `chmod go-w` on it");
-            ensure!(found.len() <= LONGEST_FILE, InvalidInput, "it is longer than 1 MiB");
+            ensure!(found.len() <= LONGEST_FILE, InvalidInput, "it is longer than 32 MiB");
             let mut content = Vec::new();
             file.take(LONGEST_FILE).read_to_end(&mut content)?;
             Ok(Some(content))
@@ -218,11 +229,26 @@ impl Keep {
         for entry in fs::read_dir(&self.path).with_context(|| format!("cannot list {name}"))? {
             let entry = entry?.file_name();
             let ours = [UPPER, STAGED, "lost+found"].iter().any(|known| entry == *known)
-                || ([WORK, IMAGE, OVERLAID, LIMITS].iter().any(|part| entry == *part)
+                || ([WORK, IMAGE, OVERLAID, LIMITS, MOUNTPOINTS].iter().any(|part| entry == *part)
                     && self.path.join(UPPER).is_dir());
             ensure!(ours, InvalidInput, "{name} holds other files";
                 "give --keep a new or empty directory");
         }
+        Ok(())
+    }
+
+    /// Removes the directory with its changes. Call it after `namespace::enter`.
+    pub fn remove(self) -> Result<()> {
+        let remove = || {
+            // Without `options`, what a kill leaves is not taken for a run's changes.
+            [OPTIONS, IMAGE, OVERLAID, LIMITS, MOUNTPOINTS]
+                .iter()
+                .try_for_each(|it| self.write(it, None))?;
+            [WORK, UPPER].iter().try_for_each(|part| host::fs::remove_tree(&self.path.join(part)))
+        };
+        remove().with_context(|| format!("cannot remove {}", self.name.display()))?;
+        // It may be a mount, or hold files of the user's.
+        fs::remove_dir(&self.name).or_debug("remove the keep directory");
         Ok(())
     }
 

@@ -1,51 +1,46 @@
 //! Process 1 of the new PID namespace: starts the command, passes signals to it and reaps orphans.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
 
-use host::namespace::Ids;
-use host::{Context, Error, Result, child};
+use host::{Context, Error, OrLog, Result, child};
+use nix::sched::CloneFlags;
 use nix::sys::prctl;
-use nix::sys::signal::{SigSet, Signal, kill};
-use nix::sys::signalfd::SignalFd;
+use nix::sys::signal::{Signal, kill};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::WaitOptions;
-use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
+use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 use terminal::output;
 
-use super::program::Program;
-use super::root::{self, Network};
-use super::syncs::hold_syncs;
-use crate::sys;
+use super::filter::Filter;
+use super::plan::Plan;
+use super::relay::StandIns;
+use super::seal;
 
-/// Sent four times: the overlay is mounted, it is init's root, the command may start, and it has.
+/// Sent three times after the plan: the overlay is init's root, the command may start, and it has.
 pub const GO: u8 = 0;
-/// In place of the last [`GO`].
+/// In place of a [`GO`] from init.
 const NOT_STARTED: u8 = 1;
 /// A failure of our own, as env(1) and docker report it. Lower statuses are the command's.
 pub const FAILED: u8 = 125;
 const NOT_EXECUTABLE: u8 = 126;
 const NOT_FOUND: u8 = 127;
+const GONE: &str = "the serving process is gone";
 
+/// What init does while the overlay is being mounted.
 pub struct Init<'a> {
-    pub program: &'a Program,
-    /// Where the overlay is mounted by the time of the first [`GO`].
-    pub root: &'a Path,
-    /// The only directories that can be changed, unless there are none.
-    pub writable: &'a [PathBuf],
-    pub network: Network,
-    pub ids: Ids,
-    /// The signal mask that `tricklefs` was started with.
-    pub mask: SigSet,
     /// Takes the place of standard input.
     pub input: Option<&'a File>,
-    /// Init begins by sending a [`GO`] with a seccomp listener, or without if it gets none.
-    pub holds_syncs: bool,
+    pub output: StandIns,
+    /// Unless it is empty, init begins by sending a [`GO`] with its listener, or without if it gets none.
+    pub filter: Filter,
 }
 
 impl Init<'_> {
@@ -53,48 +48,38 @@ impl Init<'_> {
     ///
     /// After the [`GO`]s, each byte on `channel` is a signal: one to pass on, or one that has
     /// stopped the command.
-    pub fn main(self, channel: UnixStream) -> u8 {
-        status_of(self.run(&channel))
+    pub fn main(&self, channel: UnixStream, leads_group: bool) -> u8 {
+        status_of(self.begin(&channel, leads_group).and_then(|()| follow_plan(&channel, false)))
     }
 
-    fn run(&self, mut channel: &UnixStream) -> Result<u8> {
+    fn begin(&self, channel: &UnixStream, leads_group: bool) -> Result<()> {
         prctl::set_pdeathsig(Signal::SIGKILL)?;
-        if let Some(input) = self.input {
-            rustix::stdio::dup2_stdin(input)?;
+        if leads_group {
+            rustix::process::setpgid(None, None)?;
         }
+        self.input.map_or(Ok(()), dup2_stdin)?;
+        self.output[0].iter().try_for_each(dup2_stdout)?;
+        self.output[1].iter().try_for_each(dup2_stderr)?;
         close_descriptors_to_outside(channel.as_raw_fd());
-        if self.holds_syncs {
-            let listener = hold_syncs().inspect_err(|error| output::warn(error)).ok();
-            host::descriptors::send(channel, &[GO], listener.as_ref().map(AsFd::as_fd).as_slice())?;
+        if self.filter != Filter::default() {
+            let listener = self.filter.install().inspect_err(|error| {
+                // A run that keeps nothing loses nothing.
+                self.filter.holds_syncs.then(|| output::warn(error));
+                self.filter.install_without_listener().or_debug("filter system calls");
+            });
+            let listener = listener.as_ref().ok().map(AsFd::as_fd);
+            host::descriptors::send(channel, &[GO], listener.as_slice())?;
         }
-        await_go(channel)?;
-        let _terminal = root::enter(self.root, self.ids, self.network)?;
-        self.program.make_directory()?;
-        root::restrict_writes(self.writable)?;
-        let mut command = self.program.command(self.writable)?;
-        self.hide_own_files()?;
-        channel.write_all(&[GO])?;
-        await_go(channel)?;
-
-        let flags = nix::sys::signalfd::SfdFlags::SFD_CLOEXEC;
-        let exits = SignalFd::with_flags(&Signal::SIGCHLD.into(), flags)?;
-        let spawned = sys::with_signal_mask(&mut command, self.mask).spawn();
-        channel.write_all(&[if spawned.is_ok() { GO } else { NOT_STARTED }])?;
-        match spawned {
-            Ok(child) => supervise(Pid::from_raw(child.id().cast_signed()), &exits, channel),
-            Err(error) => Ok(report_not_started(command.get_program(), error)),
-        }
+        seal::start_afresh(channel)
     }
+}
 
-    /// /proc/1/exe and /proc/1/map_files lead to originals.
-    fn hide_own_files(&self) -> Result<()> {
-        prctl::set_dumpable(false)?;
-        // In a user namespace of our own making, the capability does not reach this process anyway.
-        if matches!(self.ids, Ids::All | Ids::Inherited) {
-            remove_capability_from_bounding_set(CapabilitySet::SYS_PTRACE)
-                .context("cannot drop CAP_SYS_PTRACE")?;
-        }
-        Ok(())
+/// What init does once it has [started afresh](seal), given the arguments after the first.
+pub fn resume_init(arguments: &[OsString]) -> u8 {
+    // The channel outlasts the message, since init is killed once it has hung up.
+    match seal::arrive(arguments) {
+        Ok(channel) => status_of(follow_plan(&channel, true)),
+        Err(error) => status_of(Err(error)),
     }
 }
 
@@ -102,8 +87,50 @@ pub fn status_of(outcome: Result<u8>) -> u8 {
     outcome.inspect_err(|error| output::error(error)).unwrap_or(FAILED)
 }
 
-fn await_go(mut channel: &UnixStream) -> Result<()> {
-    channel.read_exact(&mut [GO]).context("the serving process is gone")
+/// Tells the process outside that the root is ready, and waits until that has recorded the run.
+fn await_start(mut channel: &UnixStream) -> Result<()> {
+    channel.write_all(&[GO])?;
+    channel.read_exact(&mut [GO]).context(GONE)
+}
+
+fn follow_plan(mut channel: &UnixStream, is_sealed: bool) -> Result<u8> {
+    let plan = Plan::receive(channel).context(GONE)?;
+    let exits = SignalFd::with_flags(&Signal::SIGCHLD.into(), SfdFlags::SFD_CLOEXEC)?;
+    if plan.is_process_one {
+        return supervise(start_as_process_one(&plan, channel)?, &exits, channel);
+    }
+    let (mut command, _terminal) = plan.carry_out()?;
+    // A new user has cleared both. Unless init is sealed, /proc/1/exe leads to an original.
+    prctl::set_pdeathsig(Signal::SIGKILL)?;
+    prctl::set_dumpable(is_sealed)?;
+    await_start(channel)?;
+    let spawned = command.spawn();
+    channel.write_all(&[if spawned.is_ok() { GO } else { NOT_STARTED }])?;
+    match spawned {
+        Ok(child) => supervise(Pid::from_raw(child.id().cast_signed()), &exits, channel),
+        Err(error) => Ok(report_not_started(command.get_program(), error)),
+    }
+}
+
+/// The command gets a PID namespace inside this one. So it still ends with the run, whichever user it becomes.
+fn start_as_process_one(plan: &Plan, mut channel: &UnixStream) -> Result<Pid> {
+    let (mut outcome, failure) = io::pipe()?;
+    let start = || {
+        let (mut command, terminal) = plan.carry_out()?;
+        terminal.iter().try_for_each(|it| it.keep_on_exec())?;
+        await_start(channel)?;
+        let error = command.exec();
+        Ok(report_not_started(command.get_program(), error))
+    };
+    let command = child::spawn(CloneFlags::CLONE_NEWPID, || {
+        let status = status_of(start());
+        (&failure).write_all(&[NOT_STARTED]).or_debug("reach init");
+        status
+    });
+    let command = command.context("cannot make a PID namespace")?;
+    drop(failure);
+    channel.write_all(&[if outcome.read(&mut [GO])? == 0 { GO } else { NOT_STARTED }])?;
+    Ok(command)
 }
 
 fn supervise(command: Pid, exits: &SignalFd, mut channel: &UnixStream) -> Result<u8> {
@@ -114,7 +141,8 @@ fn supervise(command: Pid, exits: &SignalFd, mut channel: &UnixStream) -> Result
             if channel.read(&mut signal)? == 0 {
                 return Ok(FAILED);
             }
-            kill(command, Signal::try_from(i32::from(signal[0]))?)?;
+            // An image's user may have become another through a setuid program.
+            kill(command, Signal::try_from(i32::from(signal[0]))?).or_log("pass on a signal");
         }
         if exited {
             exits.read_signal()?;

@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 
 use image_layers::Pull;
 
+use super::binds::Bind;
+
 /// What is empty or `None` here comes from the keep directory, or else is the default.
 pub struct Job<'a> {
     pub image: Option<(&'a OsStr, Pull)>,
@@ -16,7 +18,12 @@ pub struct Job<'a> {
     /// Whether the command runs as the caller.
     pub user: Option<bool>,
     pub no_net: Option<bool>,
-    /// Whether sync and syncfs may be made barriers through a seccomp listener.
+    pub binds: &'a [Bind],
+    /// Each as `NAME=VALUE`, or `NAME` for the caller's value.
+    pub environment: &'a [OsString],
+    pub directory: Option<&'a Path>,
+    pub is_process_one: bool,
+    /// Whether a seccomp filter may stand in for sync, syncfs and the calls that name other ids.
     pub may_use_seccomp: bool,
     pub entrypoint: Option<&'a OsStr>,
     pub command: &'a [OsString],

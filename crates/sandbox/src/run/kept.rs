@@ -1,7 +1,6 @@
 //! A run's keep directory: what it resumes from, what it records, and undoing that if it never starts.
 
 use std::fs::{self, File};
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use host::fs::remove_tree;
@@ -43,6 +42,7 @@ impl Kept {
             if path.symlink_metadata().is_err() {
                 fs::create_dir(&path)
                     .with_context(|| format!("cannot make {}", dir.join(part).display()))?;
+                host::fs::disinherit(&path);
                 kept.new_parts.push(path);
             }
         }
@@ -64,8 +64,7 @@ impl Kept {
         limits: Limits,
     ) -> Result<()> {
         self.replace(keep::IMAGE, image.map(Image::to_json).transpose()?.as_deref())?;
-        let list: Vec<u8> =
-            overlaid.iter().flat_map(|dir| [dir.as_os_str().as_bytes(), b"\0"].concat()).collect();
+        let list = keep::list_of(overlaid);
         self.replace(keep::OVERLAID, Some(&list[..]).filter(|list| !list.is_empty()))?;
         if self.keep.limits()? != limits {
             let text = Some(limits.to_text()).filter(|text| !text.is_empty());

@@ -1,17 +1,27 @@
 //! The directories of one run: where they come from, and what is left of them afterwards.
 
+use std::collections::HashSet;
 use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use daemon::{Setup, TiedDaemon};
 use fuse_overlay::{Change, Options};
+use host::accounts::Table;
 use host::namespace::Ids;
+use host::process::Owner;
 use host::scratch::{self, Scratch};
 use host::{Context, OrLog, Result};
 
 use super::base::Base;
+use super::binds::Bind;
+use super::filter::Lacking;
 use super::kept::Kept;
+use super::mounts::Mounts;
+use super::owners::Fate;
+use super::plan::MADE;
+use super::program::Program;
 use super::resolver;
 use super::root::MOUNT_POINTS;
 use crate::{images, keep};
@@ -19,10 +29,15 @@ use crate::{images, keep};
 const PREFIX: &str = "tricklefs-run";
 /// Made once the temporary directory is locked, so with it an unlocked one is known to be abandoned.
 const MOUNTPOINT: &str = "root";
+/// Has the mountpoint, the upper and the workdir of the overlay for /tmp and the caches.
+const CACHES: &str = "caches";
 
 pub struct Layers {
     pub base: Base,
     scratch: Scratch,
+    /// What init has made in the overlay, for a mount or a home.
+    mountpoints: Vec<PathBuf>,
+    records_owners: bool,
     _lock: File,
 }
 
@@ -34,10 +49,12 @@ impl Layers {
         let parent = scratch::default_parent();
         remove_abandoned(&parent);
         let scratch = Scratch::new(&parent, PREFIX)?;
+        host::fs::disinherit(scratch.path());
         let lock = File::open(scratch.path())?;
         // The lock waits for a run that is just looking for abandoned directories.
         lock.lock().or_debug(format_args!("lock {}", scratch.path().display()));
-        let mut layers = Self { base, scratch, _lock: lock };
+        let mut layers =
+            Self { base, scratch, mountpoints: Vec::new(), records_owners: false, _lock: lock };
         fs::create_dir(layers.mountpoint())?;
         if layers.base.kept.is_none() {
             [layers.upper(), layers.work()].iter().try_for_each(fs::create_dir)?;
@@ -48,7 +65,9 @@ impl Layers {
             // The overlay's root takes its mode from the upper, which would otherwise follow the umask.
             fs::set_permissions(layers.upper(), Permissions::from_mode(root.perm))?;
         }
-        if layers.base.has_foreign_owners && images::can_record_owners(&layers.upper()) {
+        layers.records_owners =
+            layers.base.has_foreign_owners && images::can_record_owners(&layers.upper());
+        if layers.records_owners {
             layers.base.options.require(images::RECORD_OWNERS);
         }
         Ok(layers)
@@ -81,8 +100,34 @@ impl Layers {
         Ok(own.into_iter().fold(options, Options::hide).upper(self.upper()).work(self.work()))
     }
 
-    /// Adds the lowers, among them those that only a mount needs.
-    pub fn for_mount(&self, mut options: Options) -> Result<Options> {
+    /// The image's user, where that is not root and the namespace has only root's ids for it.
+    pub fn user_that_root_stands_for(&self, program: &Program) -> Option<Owner> {
+        let has_user = program.image.as_ref().is_some_and(|image| !image.user.is_empty());
+        if !has_user || program.caller.is_some() || Lacking::here() == Lacking::default() {
+            return None;
+        }
+        let all = self.with_lowers(Options::new().lower(self.upper()));
+        // Init reports a user that the image lacks.
+        let account =
+            program.account(|path| Table(images::read(all.lower_dirs(), path))).ok()??;
+        Some(Owner { uid: account.uid, gid: account.gid }).filter(|owner| owner.uid != 0)
+    }
+
+    pub fn fate_of_owners(&self) -> Fate {
+        match (&self.base.kept, self.base.has_foreign_owners) {
+            (None, _) => Fate::Discarded,
+            _ if self.records_owners => Fate::Recorded,
+            (_, true) => Fate::Lost(
+                "the keep directory's filesystem has no user xattrs to record it in; keep the changes on another",
+            ),
+            (_, false) => Fate::Lost(
+                "you have no subordinate ids; only a run on an image or an archive records owners",
+            ),
+        }
+    }
+
+    /// Adds the lowers, among them those that only a mount needs. New files are recorded as the `stand_in`'s.
+    pub fn for_mount(&self, mut options: Options, stand_in: Option<Owner>) -> Result<Options> {
         let (mut dirs, image) = (self.base.options.lowers.clone(), self.base.image.as_ref());
         if image.is_some() {
             let resolver = resolver::make_layer(&self.temporary("resolver"), self.base.etc);
@@ -90,6 +135,12 @@ impl Layers {
         }
         if self.base.has_foreign_owners {
             images::fit_owners(&mut options)?;
+        }
+        let both = Lacking { users: true, groups: true };
+        if let Some(Owner { uid, gid }) =
+            stand_in.filter(|_| self.records_owners && Lacking::here() == both)
+        {
+            options.parse(format!("uidmapping={uid}:0:1,gidmapping={gid}:0:1"))?;
         }
         options = images::stack(options, &dirs, image);
         // A layer of their own keeps the mount points out of the changes.
@@ -110,14 +161,61 @@ impl Layers {
         Ok(options)
     }
 
-    /// What `tricklefs diff` would list. Call it once the overlay is unmounted.
-    pub fn changes(&self, options: Options) -> Result<Vec<Change>> {
+    /// Under `--overlay`, mounts a second overlay on the first. The call forks.
+    pub fn mount_caches(&self) -> Result<Option<TiedDaemon>> {
+        if self.base.writable.is_empty() {
+            return Ok(None);
+        }
+        let parts =
+            [MOUNTPOINT, keep::UPPER, keep::WORK].map(|name| self.temporary(CACHES).join(name));
+        parts.iter().try_for_each(fs::create_dir_all)?;
+        let [mountpoint, upper, work] = parts;
+        let mut options = Options::new().lower(self.mountpoint()).upper(upper).work(work);
+        options.parse("allow_other,nodev,no_open=off,volatile")?;
+        let daemon = TiedDaemon::spawn(Setup { options, ..Setup::default() }, &mountpoint);
+        daemon.map(Some).context("cannot overlay /tmp and the caches")
+    }
+
+    pub fn mounts(&self, binds: &[Bind]) -> Mounts {
+        let own = [self.home(), self.scratch.path()].into_iter().flat_map(Path::canonicalize);
+        Mounts {
+            binds: binds.into(),
+            writable: self.base.writable.iter().map(Into::into).collect(),
+            discarded: self.temporary(CACHES).join(MOUNTPOINT).into(),
+            hidden: own.map(Into::into).collect::<HashSet<_>>().into_iter().collect(),
+        }
+    }
+
+    /// Call it once init has entered the root, or failed to.
+    pub fn note_mountpoints(&mut self) -> Result<()> {
+        // An init that fails early has made no list.
+        self.mountpoints = keep::paths_in(&fs::read(self.temporary(MADE)).unwrap_or_default());
+        self.base.kept.iter().try_for_each(|kept| kept.keep.add_mountpoints(&self.mountpoints))
+    }
+
+    pub fn with_lowers(&self, options: Options) -> Options {
+        images::stack(options, &self.base.options.lowers, self.base.image.as_ref())
+    }
+
+    /// Call it once the overlay is unmounted.
+    pub fn remove_mountpoints(&self, options: &Options) -> Result<()> {
+        self.base.kept.iter().try_for_each(|kept| kept.keep.remove_mountpoints(options))
+    }
+
+    /// Without the directories that only lie above a change. Call it once the overlay is unmounted.
+    pub fn changes(&self, options: &Options) -> Result<Vec<Change>> {
         // Many runs change nothing, and opening the layers again takes a share of a short one's time.
         if fs::read_dir(self.upper()).is_ok_and(|mut entries| entries.next().is_none()) {
             return Ok(Vec::new());
         }
-        let options = images::stack(options, &self.base.options.lowers, self.base.image.as_ref());
-        fuse_overlay::Layers::new(&options)?.changes()
+        let mut changes = fuse_overlay::Layers::new(options)?.direct_changes()?;
+        // An upper that is discarded still has its mountpoints.
+        let mut unused: HashSet<&Path> = self.mountpoints.iter().map(|it| &**it).collect();
+        for change in changes.iter().filter(|it| !self.mountpoints.contains(&it.path)) {
+            unused.retain(|dir| !change.path.starts_with(dir));
+        }
+        changes.retain(|change| self.base.kept.is_some() || !unused.contains(&*change.path));
+        Ok(changes)
     }
 }
 

@@ -9,10 +9,11 @@ use host::{Context, OrLog, Result, child};
 use nix::sched::CloneFlags;
 use nix::sys::signal::{SigSet, Signal, kill, killpg, raise};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::unistd::{Pid, getpgrp, getpid, getsid, setpgid, tcgetpgrp, tcsetpgrp};
+use nix::unistd::{Pid, getpgrp, getpid, getsid, tcgetpgrp, tcsetpgrp};
 use terminal::output;
 
 use super::init::{GO, Init, wait_readable};
+use super::plan::Plan;
 
 const FORWARDED: [Signal; 9] = [
     Signal::SIGHUP,
@@ -26,18 +27,29 @@ const FORWARDED: [Signal; 9] = [
     Signal::SIGCONT,
 ];
 
-/// Holds back the signals that belong to the command, in this thread and all that it starts. Returns the old mask.
-pub fn block_signals() -> nix::Result<SigSet> {
-    // SIGTTOU would stop us when we take the terminal back.
-    let blocked: SigSet = FORWARDED.into_iter().chain([Signal::SIGCHLD, Signal::SIGTTOU]).collect();
-    blocked.thread_swap_mask(nix::sys::signal::SigmaskHow::SIG_BLOCK)
-}
+/// The signals that belong to the command, held back in this thread and all that it starts.
+pub struct HeldSignals(SigSet);
 
-/// Forgets the signals that came too late for the command.
-pub fn drop_pending_signals() -> nix::Result<()> {
-    let pending = SignalFd::with_flags(&FORWARDED.into_iter().collect(), SfdFlags::SFD_NONBLOCK)?;
-    while pending.read_signal()?.is_some() {}
-    Ok(())
+impl HeldSignals {
+    pub fn hold() -> nix::Result<Self> {
+        // SIGTTOU would stop us when we take the terminal back.
+        let all: SigSet = FORWARDED.into_iter().chain([Signal::SIGCHLD, Signal::SIGTTOU]).collect();
+        let before = all.thread_swap_mask(nix::sys::signal::SigmaskHow::SIG_BLOCK)?;
+        Ok(Self(all.iter().filter(|&signal| !before.contains(signal)).collect()))
+    }
+
+    /// Those that the caller had not blocked.
+    pub(super) fn numbers(&self) -> Vec<i32> {
+        self.0.iter().map(|signal| signal as i32).collect()
+    }
+
+    /// Forgets the signals that came too late for the command.
+    pub fn release(self) -> nix::Result<()> {
+        let pending =
+            SignalFd::with_flags(&FORWARDED.into_iter().collect(), SfdFlags::SFD_NONBLOCK)?;
+        while pending.read_signal()?.is_some() {}
+        self.0.thread_unblock()
+    }
 }
 
 /// A shell on a terminal leaves a loop or a script only if Ctrl-C killed its child, not if the
@@ -65,15 +77,15 @@ pub struct InitProcess {
 
 impl InitProcess {
     /// Call it before any thread is started or the FUSE device is opened: init must hold no part of the server.
-    pub fn start(init: Init) -> Result<Self> {
+    pub fn start(init: Init, command: &[OsString]) -> Result<Self> {
         let (channel, inner) = UnixStream::pair()?;
-        let own_group = needs_own_group(&init.program.words);
-        let init = child::spawn(CloneFlags::CLONE_NEWPID, || init.main(inner))
+        let own_group = needs_own_group(command);
+        let init = child::spawn(CloneFlags::CLONE_NEWPID, || init.main(inner, own_group))
             .context("cannot make a PID namespace")?;
         Ok(Self { init, reaped: false, channel, own_group, borrower: init, lent: false })
     }
 
-    /// For an init that [holds syncs](Init::holds_syncs). `None` if it cannot, and has said why.
+    /// For an init that has a [filter](Init::filter). `None` if it gets no listener.
     pub fn take_listener(&mut self) -> Result<Option<OwnedFd>> {
         Ok(host::descriptors::receive(&self.channel, &mut [GO])
             .context("cannot hear from init")?
@@ -82,9 +94,10 @@ impl InitProcess {
     }
 
     /// Tells init that the overlay is mounted. False if it cannot enter it, and has said why.
-    pub fn enter_root(&mut self) -> bool {
-        self.send(GO);
-        self.channel.read_exact(&mut [GO]).is_ok()
+    pub fn enter_root(&mut self, plan: &Plan) -> bool {
+        let mut answer = [GO];
+        let entered = plan.send(&self.channel).and_then(|()| self.channel.read_exact(&mut answer));
+        entered.is_ok() && answer == [GO]
     }
 
     /// Lets the command run, and returns its exit status once every process inside is gone.
@@ -95,7 +108,6 @@ impl InitProcess {
             SignalFd::with_flags(&FORWARDED.into_iter().collect(), SfdFlags::SFD_CLOEXEC)?;
         let had_terminal = in_foreground(getpgrp());
         if self.own_group {
-            setpgid(self.init, self.init)?;
             self.lend_terminal();
         }
         self.send(GO);

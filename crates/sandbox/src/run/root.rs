@@ -1,13 +1,13 @@
 //! Furnishes the overlay with /dev, /proc and /sys, and makes it this process's root.
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, IsTerminal};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::symlink;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use host::namespace::Ids;
-use host::{Context, Result, bail, mount_table};
+use host::{Context, OrLog, Result, bail, mount_table};
 use nix::sched::{CloneFlags, unshare};
 use nix::unistd::ttyname;
 use rustix::fs::{
@@ -20,6 +20,7 @@ use rustix::mount::{
 };
 use rustix::process::{chdir, chroot, pivot_root};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
+use serde::{Deserialize, Serialize};
 use terminal::output;
 
 use crate::sys;
@@ -38,19 +39,23 @@ const LINKS: [(&str, &str); 5] = [
 const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV).union(MountFlags::NOEXEC);
 
 /// Keeps the terminal's name in /dev/pts taken.
-pub struct TerminalName {
-    _master: OwnedFd,
+pub struct TerminalName(OwnedFd);
+
+impl TerminalName {
+    pub fn keep_on_exec(&self) -> rustix::io::Result<()> {
+        rustix::io::fcntl_setfd(&self.0, rustix::io::FdFlags::empty())
+    }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Network {
     Shared,
     /// Nothing but a loopback interface.
     Own,
 }
 
-/// Moves into new mount, UTS and IPC namespaces whose root is the overlay mounted at `root`.
-pub fn enter(root: &Path, ids: Ids, network: Network) -> Result<Option<TerminalName>> {
+/// Moves into new mount, UTS and IPC namespaces, and mounts what the overlay at `root` needs there.
+pub fn furnish(root: &Path, ids: Ids, network: Network) -> Result<Option<TerminalName>> {
     unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWUTS | CloneFlags::CLONE_NEWIPC)
         .context("cannot make namespaces")?;
     if network == Network::Own {
@@ -65,29 +70,18 @@ pub fn enter(root: &Path, ids: Ids, network: Network) -> Result<Option<TerminalN
     let terminal = name_terminal(root).ok();
     mount_proc(&root.join("proc"), ids).context("cannot set up /proc")?;
     mount_sys(&root.join("sys"), network).context("cannot set up /sys")?;
-    switch_to(root).context("cannot make the overlay the root")?;
-    reopen_standard_devices().context("cannot reopen the standard streams")?;
     Ok(terminal)
 }
 
-/// Makes the root read-only but for the directories `writable`, if there are any.
-pub fn restrict_writes(writable: &[PathBuf]) -> Result<()> {
-    for dir in writable {
-        let bound = match dir.metadata() {
-            Ok(found) if !found.is_dir() => Err(Errno::NOTDIR.into()),
-            Ok(_) => mount_bind(dir, dir).map_err(io::Error::from),
-            Err(error) => Err(error),
-        };
-        bound.with_context(|| format!("cannot overlay {}", dir.display()))?;
-    }
-    if !writable.is_empty() {
-        make_read_only(Path::new("/")).context("cannot make the rest read-only")?;
-    }
-    Ok(())
+/// Makes `root` this process's root. `changes_user` is whether the command gets another's ids.
+pub fn enter(root: &Path, changes_user: bool) -> Result<()> {
+    switch_to(root).context("cannot make the overlay the root")?;
+    reopen_standard_devices(changes_user).context("cannot reopen the standard streams")
 }
 
-/// A chmod of /dev/stdin would otherwise reach the machine's own /dev/null.
-fn reopen_standard_devices() -> io::Result<()> {
+/// A chmod of /dev/stdin would otherwise reach the machine's own /dev/null. Another user can open
+/// the terminal again only as /dev/tty.
+fn reopen_standard_devices(changes_user: bool) -> io::Result<()> {
     type Replace = fn(OwnedFd) -> rustix::io::Result<()>;
     let streams: [(&dyn AsFd, Replace); 3] =
         [(&io::stdin(), dup2_stdin), (&io::stdout(), dup2_stdout), (&io::stderr(), dup2_stderr)];
@@ -95,7 +89,9 @@ fn reopen_standard_devices() -> io::Result<()> {
         let outer = fstat(stream)?;
         let is_same = |inner: Stat| (inner.st_dev, inner.st_ino) == (outer.st_dev, outer.st_ino);
         let mut paths = DEVICES.iter().map(|name| Path::new("/dev").join(name));
-        if let Some(path) = paths.find(|path| stat(path).is_ok_and(is_same)) {
+        let is_ours = || stream.as_fd().is_terminal() && nix::unistd::tcgetpgrp(stream).is_ok();
+        let terminal = (changes_user && is_ours()).then(|| "/dev/tty".into());
+        if let Some(path) = terminal.or_else(|| paths.find(|path| stat(path).is_ok_and(is_same))) {
             replace(open(path, fcntl_getfl(stream)? & OFlags::ACCMODE, Mode::empty())?)?;
         }
     }
@@ -128,7 +124,9 @@ fn mount_dev(dev: &Path) -> io::Result<()> {
         symlink(target, dev.join(name))?;
     }
     let (shm, pts) = (dev.join("shm"), dev.join("pts"));
-    fs::create_dir(&shm)?;
+    fs::create_dir_all(shm.join("proc"))?;
+    // A sandbox inside may mount /proc only if one is mounted whole. This one is covered at once.
+    mount("proc", shm.join("proc"), "proc", INERT, None).or_debug("mount a whole /proc");
     mount("shm", &shm, "tmpfs", INERT - MountFlags::NOEXEC, Some(c"mode=1777"))?;
     fs::create_dir(&pts)?;
     let mount_pts =
@@ -152,7 +150,7 @@ fn name_terminal(root: &Path) -> io::Result<TerminalName> {
         let master = open(root.join("dev/pts/ptmx"), flags, Mode::empty())?;
         if inside.exists() {
             bind_read_only(&name, &inside)?;
-            return Ok(TerminalName { _master: master });
+            return Ok(TerminalName(master));
         }
         lower_numbers.push(master);
     }
@@ -195,11 +193,17 @@ fn mount_sys(sys: &Path, network: Network) -> io::Result<()> {
         return Ok(());
     }
     mount_bind_recursive("/sys", sys)?;
+    make_tree_read_only(sys)
+}
+
+/// With all that is mounted below it.
+pub fn make_tree_read_only(top: &Path) -> io::Result<()> {
+    make_read_only(top)?;
     let points = mount_table::read()?.into_iter().map(|entry| entry.path);
-    for point in points.filter(|point| point.starts_with(sys)) {
+    for point in points.filter(|point| point.starts_with(top)) {
         match make_read_only(&point) {
             // Covered by another mount, or behind a closed directory: the command cannot reach it either.
-            Err(Errno::NOENT | Errno::ACCESS | Errno::INVAL) if point != sys => {}
+            Err(Errno::NOENT | Errno::ACCESS | Errno::INVAL) => {}
             outcome => outcome?,
         }
     }
@@ -211,7 +215,7 @@ pub fn bind_read_only(source: &Path, target: &Path) -> rustix::io::Result<()> {
     make_read_only(target)
 }
 
-fn make_read_only(point: &Path) -> rustix::io::Result<()> {
+pub fn make_read_only(point: &Path) -> rustix::io::Result<()> {
     // A user namespace may not drop the flags that a mount came with.
     let had = statvfs(point)?.f_flag;
     let mut flags = MountFlags::BIND | MountFlags::RDONLY;

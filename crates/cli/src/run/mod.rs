@@ -1,14 +1,17 @@
 //! `tricklefs run`
 
+mod ask;
+
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use fuse_overlay::{Change, ChangeKind};
 use host::{ErrorKind, Result, ensure};
-use sandbox::run::{self, Job};
+use sandbox::run::{self, Bind, Job};
 use terminal::output;
 
+use self::ask::Asker;
 use crate::image_args::ImageArgs;
 use crate::mount_options::MountOptions;
 
@@ -23,9 +26,10 @@ use crate::mount_options::MountOptions;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   tricklefs run --image docker://python:3 -- python3
+  tricklefs run --image lab.sif --bind data:/data:ro --bind results -- ./job
   tricklefs run -- sh -c 'rm -r ~/.config; ls -a ~'
   tricklefs run --keep changes -- make install
-  tricklefs run --user --no-net --overlay . --keep ../trial -- ./refactor.sh")]
+  tricklefs run --user --no-net --overlay . --ask -- ./refactor.sh")]
 pub struct Args {
     #[command(flatten)]
     image: ImageArgs,
@@ -38,9 +42,24 @@ pub struct Args {
     /// Keep the changes in DIR/upper, and resume from those already there
     #[arg(long, value_name = "DIR")]
     keep: Option<PathBuf>,
-    /// Let the command change only DIR, and leave the rest read-only; may be repeated [default: those of --keep, or /]
+    /// End by asking whether to show, apply, keep or discard the changes
+    #[arg(long)]
+    ask: bool,
+    /// Let the command change only DIR. Writes to /tmp and to caches are discarded, and the rest is read-only; may be repeated [default: those of --keep, or /]
     #[arg(long, value_name = "DIR")]
     overlay: Vec<PathBuf>,
+    /// Show this machine's SRC at DST, or at its own path. Writes to it are real, unless it has :ro; may be repeated
+    #[arg(short = 'B', long, short_alias = 'v', alias = "volume", value_name = "SRC[:DST][:ro]")]
+    bind: Vec<OsString>,
+    /// Set a variable, or pass on your own; may be repeated
+    #[arg(short, long, value_name = "NAME[=VALUE]")]
+    env: Vec<OsString>,
+    /// The command's working directory [default: the image's, or yours]
+    #[arg(short, long, aliases = ["pwd", "cwd"], value_name = "DIR")]
+    workdir: Option<PathBuf>,
+    /// Make the command process 1, for one that is an init
+    #[arg(long = "as-pid-1")]
+    as_pid_1: bool,
     /// Stay yourself, in place of root or the image's user; --keep remembers it
     #[arg(long, overrides_with = "no_user")]
     user: bool,
@@ -53,7 +72,7 @@ pub struct Args {
     /// Lift the --no-net of an earlier run with --keep
     #[arg(long, overrides_with = "no_net")]
     net: bool,
-    /// Leave the seccomp listener to the command; its sync and syncfs may then make nothing durable
+    /// Leave the seccomp listener to the command; its sync may then make nothing durable, and with one id its chown fails
     #[arg(long)]
     no_seccomp: bool,
     /// The program and its arguments [default: the image's]
@@ -69,33 +88,50 @@ pub fn run(args: Args) -> Result<ExitCode> {
     ensure!(given.lower_dirs().is_empty() && given.upper_dir().or(given.work_dir()).is_none(),
         Usage, "run takes its layers from --lower and --keep, not from -o";
         "drop lowerdir=, upperdir= and workdir=");
+    let binds = args.bind.iter().map(|list| Bind::parse_list(list)).collect::<Result<Vec<_>>>();
+    let binds = match binds {
+        Err(error) if error.kind() != ErrorKind::Usage => {
+            return Ok(run::status_of(Err(error)).into());
+        }
+        binds => binds?.concat(),
+    };
+    let asker = args.ask.then(|| Asker::start(args.keep.as_deref())).transpose()?;
     let job = Job {
         image: args.image.reference(),
         lowers: &args.lower,
-        keep: args.keep.as_deref(),
+        keep: asker.as_ref().map(|it| &*it.keep).or(args.keep.as_deref()),
         writable: &args.overlay,
         user: (args.user || args.no_user).then_some(args.user),
         no_net: (args.no_net || args.net).then_some(args.no_net),
+        binds: &binds,
+        environment: &args.env,
+        directory: args.workdir.as_deref(),
+        is_process_one: args.as_pid_1,
         may_use_seccomp: !args.no_seccomp,
         entrypoint: args.entrypoint.as_deref(),
         command: &args.command,
         overrides: args.options.overrides(),
     };
-    let status = match run::run(&job, setup, |changes| summarize(changes, job.keep)) {
-        Err(error) if error.kind() == ErrorKind::Usage => return Err(error),
-        outcome => run::status_of(outcome),
+    let mut changes = None;
+    let outcome = match run::run(&job, setup, |found| changes = summarize(found, job.keep)) {
+        Err(error) if error.kind() == ErrorKind::Usage => Err(error),
+        outcome => Ok(run::status_of(outcome)),
     };
+    let is_settled = asker.map_or(Ok(true), |asker| asker.ask(changes.as_deref()))?;
+    let status =
+        outcome.map(|status| if status == 0 && !is_settled { run::FAILED } else { status })?;
     run::pass_on_interrupt(status)?;
     Ok(status.into())
 }
 
-/// Counts the lines of `tricklefs diff`.
-fn summarize(changes: Result<Vec<Change>>, kept: Option<&Path>) {
-    let changes = match changes {
-        Ok(changes) if changes.is_empty() => return output::note("nothing changed"),
-        Ok(changes) => changes,
-        Err(error) => return output::warn(format!("cannot count the changes: {error}")),
-    };
+fn summarize(changes: Result<Vec<Change>>, kept: Option<&Path>) -> Option<Vec<Change>> {
+    let changes = changes
+        .inspect_err(|error| output::warn(format!("cannot count the changes: {error}")))
+        .ok()?;
+    if changes.is_empty() {
+        output::note("nothing changed");
+        return Some(changes);
+    }
     let [added, changed, deleted] = [ChangeKind::Added, ChangeKind::Changed, ChangeKind::Deleted]
         .map(|kind| changes.iter().filter(|change| change.kind == kind).count());
     let fate = match kept {
@@ -103,4 +139,5 @@ fn summarize(changes: Result<Vec<Change>>, kept: Option<&Path>) {
         None => "discarded (--keep DIR keeps changes)".into(),
     };
     output::note(format!("{added} added, {changed} changed, {deleted} deleted; {fate}"));
+    Some(changes)
 }
