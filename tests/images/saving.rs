@@ -87,5 +87,10 @@ fn what_makes_no_image_is_refused() {
             assert!(status == expected && stderr.contains(complaint), "{stderr}");
             assert_missing("lab.tar");
         }
+        write("root.tar", Tar::busybox().bytes());
+        let (status, stderr) =
+            outcome(&mut command("export --lower root.tar --upper box/upper -o ./root.tar"));
+        assert!(status == 1 && stderr.contains("another name"), "{stderr}");
+        assert!(read_bytes("root.tar") == Tar::busybox().bytes());
     });
 }

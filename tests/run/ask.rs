@@ -57,3 +57,17 @@ fn without_a_terminal_nothing_runs() {
         assert_eq!(temporary_directories(), [""; 0]);
     });
 }
+
+#[test]
+fn what_the_command_leaves_on_the_terminal_is_no_answer() {
+    on_a_terminal(|mut terminal| {
+        let script = "touch /a; echo ready; read go; dd iflag=nonblock count=0; /bin/stty raw";
+        sh("cp $(command -v stty) lower0/bin");
+        terminal.type_until(&format!("{RUN} -- sh -c '{script}'\n"), "ready");
+        terminal.type_until("go\na\n", ASKED);
+        terminal.type_until("d\r", "prompt>");
+        assert_missing("lower0/a");
+        assert_eq!(temporary_directories(), [""; 0]);
+        terminal.finish(0);
+    });
+}

@@ -172,3 +172,21 @@ fn apply_tells_a_script_what_it_has_done_or_what_is_in_its_way() {
         assert_eq!((apply(""), tree("lower")), ("[]\n".into(), vec!["a=run\n".into()]));
     });
 }
+
+#[test]
+fn patterns_from_above_do_not_reach_into_a_repository_or_hide_the_working_directory() {
+    in_workspace(|| {
+        let files = [".gitignore=tmp", "tmp/p/.git/HEAD=", "tmp/p/a=1", "tmp/plain/", "tmp/old/"];
+        populate("lower", &files);
+        changing(
+            "cd tmp; echo 2 > p/a; touch plain/b; chmod 700 old; mkdir -p new/.git; touch new/.git/HEAD",
+        );
+        let listed = |dir| {
+            sh(&format!(
+                "r=$PWD; cd {dir}; tricklefs diff --gitignore --lower $r/lower --upper $r/upper /"
+            ))
+        };
+        assert_eq!(listed("."), "C /tmp\nC /tmp/p\nC /tmp/p/a\n");
+        assert!(listed("lower/tmp/plain").contains("A /tmp/plain/b"));
+    });
+}

@@ -66,8 +66,17 @@ impl Choice {
     pub fn select<'a>(&self, select: impl Fn(Selection) -> Selected<'a>) -> Result<Selected<'a>> {
         let selected = select(self.to_selection()?);
         let Some(of_user) = &self.gitignore else { return Ok(selected) };
-        let ignored = selected.review(|review| gitignore::ignored(review, of_user))??;
+        let ignored =
+            selected.review(|review| gitignore::ignored(review, of_user, self.around()))??;
         Ok(select(self.to_selection()?.excluding(move |path| ignored.contains(path))))
+    }
+
+    /// `--exclude tmp` does not mean the /tmp in which the whole project lies.
+    fn around(&self) -> HashSet<PathBuf> {
+        let tops = self.paths.iter().chain(&self.overlaid);
+        let above = tops.flat_map(|path| Path::new(path).ancestors().skip(1));
+        let around = self.here.iter().flat_map(|here| Path::new(here).ancestors());
+        above.chain(around).map(Into::into).collect()
     }
 
     /// Leaves `gitignore` aside.
@@ -77,11 +86,7 @@ impl Choice {
             return Ok(selection);
         }
         let globs = Globs::new(&self.excluded)?;
-        // `--exclude tmp` does not mean the /tmp in which the whole project lies.
-        let tops = self.paths.iter().chain(&self.overlaid);
-        let above = tops.flat_map(|path| Path::new(path).ancestors().skip(1));
-        let around = self.here.iter().flat_map(|here| Path::new(here).ancestors());
-        let spared: HashSet<PathBuf> = above.chain(around).map(Into::into).collect();
+        let spared = self.around();
         let named: HashSet<PathBuf> = self.paths.iter().map(Into::into).collect();
         // Of an excluded directory that is entered for the sake of one PATH, nothing else is taken.
         let is_excluded_inside_a_path = |dir: &&PathBuf| {

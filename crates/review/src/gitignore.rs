@@ -30,13 +30,16 @@ struct Dir {
     path: PathBuf,
     patterns: Vec<Pattern>,
     repository: Option<Repository>,
-    /// It is entered only for the tracked files in it.
+    has_git: bool,
+    /// Its tracked files are not.
     is_ignored: bool,
 }
 
 struct Walk<'a> {
     review: &'a Review<'a>,
     of_user: &'a [u8],
+    /// Outside a repository, no pattern means these directories.
+    around: HashSet<PathBuf>,
     dirs: Vec<Dir>,
 }
 
@@ -120,6 +123,7 @@ impl Walk<'_> {
 
     fn enter(&mut self, path: &Path, is_ignored: bool, deleted: bool) -> Result<()> {
         let mut repository = self.repository(path, deleted)?;
+        let has_git = repository.is_some();
         if self.dirs.is_empty() {
             repository.get_or_insert_with(|| Repository {
                 patterns: patterns(self.of_user),
@@ -128,7 +132,7 @@ impl Walk<'_> {
         }
         let patterns = patterns(&self.read(&path.join(".gitignore"), deleted)?.unwrap_or_default());
         let is_ignored = is_ignored && repository.is_none();
-        self.dirs.push(Dir { path: path.into(), patterns, repository, is_ignored });
+        self.dirs.push(Dir { path: path.into(), patterns, repository, has_git, is_ignored });
         Ok(())
     }
 
@@ -164,26 +168,28 @@ impl Walk<'_> {
         (false, false)
     }
 
-    /// Adds `entry` to `ignored`, or the directory above it that is ignored as a whole.
-    fn visit(&mut self, entry: &Entry, ignored: &mut HashSet<PathBuf>) -> Result<()> {
+    /// Whether git would ignore `entry`. A directory of the lower layers is entered even so, since
+    /// it may hold a repository that the patterns from above do not reach.
+    fn visit(&mut self, entry: &Entry) -> Result<bool> {
         while self.dirs.pop_if(|dir| !entry.path.starts_with(&dir.path)).is_some() {}
-        let (is_ignored, is_tracked) = self.judge(&entry.path, entry.is_dir);
-        if is_ignored && !is_tracked {
-            ignored.insert(entry.path.clone());
-        } else if entry.is_dir || entry.was_dir {
-            self.enter(
-                &entry.path,
-                is_ignored,
-                !entry.is_dir || entry.kind == ChangeKind::Deleted,
-            )?;
+        let (matches, is_tracked) = self.judge(&entry.path, entry.is_dir);
+        let is_in_repository = self.dirs.iter().any(|dir| dir.has_git);
+        let is_spared = entry.is_dir && !is_in_repository && self.around.contains(&entry.path);
+        let matches = matches && !is_spared;
+        if entry.was_dir || entry.is_dir && (!matches || is_tracked) {
+            self.enter(&entry.path, matches, !entry.is_dir || entry.kind == ChangeKind::Deleted)?;
         }
-        Ok(())
+        Ok(matches && !is_tracked)
     }
 }
 
 /// Each stands for all below it. `of_user` is the text of the user's own file of patterns.
-pub fn ignored(review: &Review, of_user: &[u8]) -> Result<HashSet<PathBuf>> {
-    let (mut walk, mut ignored) = (Walk { review, of_user, dirs: Vec::new() }, HashSet::new());
+pub fn ignored(
+    review: &Review,
+    of_user: &[u8],
+    around: HashSet<PathBuf>,
+) -> Result<HashSet<PathBuf>> {
+    let mut walk = Walk { review, of_user, around, dirs: Vec::new() };
     walk.enter("/".as_ref(), false, false)?;
     let (entries, mut visited, mut passed) = (review.entries()?, Vec::new(), None);
     for entry in &entries {
@@ -191,21 +197,22 @@ pub fn ignored(review: &Review, of_user: &[u8]) -> Result<HashSet<PathBuf>> {
             continue;
         }
         let is_gits = entry.path.ends_with(".git");
-        if !is_gits {
-            walk.visit(entry, &mut ignored)?;
-        }
-        passed = (is_gits || ignored.contains(&entry.path)).then_some(&entry.path);
-        visited.push(entry);
+        let matches = !is_gits && walk.visit(entry)?;
+        passed = (is_gits || matches && !entry.was_dir).then_some(&entry.path);
+        visited.push((entry, matches));
     }
     // Git knows no directories, so one goes with what it holds.
-    let (mut with_ignored, mut with_others) = (HashSet::new(), HashSet::new());
-    for Entry { path, kind, is_dir, is_direct, .. } in visited.into_iter().rev() {
+    let (mut ignored, mut with_ignored, mut with_others) =
+        (HashSet::new(), HashSet::new(), HashSet::new());
+    for (Entry { path, kind, is_dir, is_direct, .. }, matches) in visited.into_iter().rev() {
         let is_own_change = !is_dir || *kind == ChangeKind::Changed && *is_direct;
-        if !is_own_change && with_ignored.contains(&**path) && !with_others.contains(&**path) {
+        let follows_entries = !is_own_change && with_ignored.contains(&**path);
+        if (matches || follows_entries) && !with_others.contains(&**path) {
             ignored.insert(path.clone());
+            with_ignored.extend(path.parent());
+        } else {
+            with_others.extend(path.parent());
         }
-        let group = if ignored.contains(path) { &mut with_ignored } else { &mut with_others };
-        group.extend(path.parent());
     }
     Ok(ignored)
 }

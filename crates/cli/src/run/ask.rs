@@ -13,6 +13,7 @@ use std::process::Command;
 
 use fuse_overlay::Change;
 use host::{Context, OrLog, Result, child, failure, namespace};
+use nix::sys::termios::{SetArg, Termios, tcgetattr, tcsetattr};
 use nix::unistd::Pid;
 use sandbox::keep::{self, Keep};
 use sandbox::run::{self, HeldSignals};
@@ -37,6 +38,8 @@ pub struct Asker {
 
 struct Question {
     terminal: File,
+    /// As the caller's shell had set them.
+    settings: Termios,
     keep: PathBuf,
     /// Whether the keep directory was made for the question's sake.
     is_temporary: bool,
@@ -52,6 +55,7 @@ impl Asker {
         let terminal = terminal.map_err(|_| {
             failure!(Usage, "--ask needs a terminal"; "use --keep DIR, and then `diff` and `apply`")
         })?;
+        let settings = tcgetattr(&terminal)?;
         let temporary = || {
             let parent = host::scratch::default_parent();
             let made = tempfile::Builder::new().prefix("tricklefs-changes.").tempdir_in(&parent);
@@ -61,7 +65,7 @@ impl Asker {
         let (is_temporary, keep) =
             (keep.is_none(), keep.map_or_else(temporary, |dir| Ok(dir.into()))?);
         let (question, (mut reader, channel)) =
-            (Question { terminal, keep: keep.clone(), is_temporary }, io::pipe()?);
+            (Question { terminal, settings, keep: keep.clone(), is_temporary }, io::pipe()?);
         let writer = channel.as_raw_fd();
         let process = child::fork(|| {
             drop(host::descriptors::take_descriptors(|number, _| number != writer));
@@ -121,6 +125,9 @@ impl Question {
         );
         let offer = answers.iter().map(|it| format!("[{}]{}", &it[..1], &it[1..]));
         let offer = offer.collect::<Vec<_>>().join(", ");
+        // The command may have left the terminal in any state, and keys that were meant for it.
+        tcsetattr(&self.terminal, SetArg::TCSAFLUSH, &self.settings).or_debug("reset the terminal");
+        rustix::io::ioctl_fionbio(&self.terminal, false).or_debug("wait on the terminal");
         let mut terminal = BufReader::new(&self.terminal);
         loop {
             // A user who has sent stderr elsewhere still has to see the question.

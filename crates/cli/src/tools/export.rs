@@ -6,7 +6,7 @@ use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
 use fuse_overlay::Options;
-use host::{Context, Result, bail, failure};
+use host::{Context, Result, bail, ensure, failure};
 use image_layers::Name;
 use rustix::fs::Access;
 
@@ -73,6 +73,11 @@ pub fn run(mut args: Args) -> Result<()> {
             "a layer is a tar archive, so use .tar, .gz or .zst, or pipe `--output -` onward");
     }
     let target = args.target.open(Intent::Read)?;
+    let real = output.canonicalize().ok().filter(|_| !to_stdout);
+    let is_output = |lower: &PathBuf| real.is_some() && lower.canonicalize().ok() == real;
+    ensure!(!target.lowers().iter().any(is_output), InvalidInput,
+        "the changes lie on {}, and would be useless without it", output.display();
+        "give the archive another name");
     let compression = args.compression.unwrap_or_else(|| Compression::for_name(&output));
     // There is room where the archive goes, if that is a file.
     let is_file =

@@ -15,10 +15,11 @@ fn read(path: &Path) -> Option<String> {
     fs::read(path).ok().map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
 }
 
-/// The text of `core.excludesFile`, or of the file that git reads without that setting.
+/// The text of the user's `core.excludesFile`, or of the file that git reads without that setting.
 pub fn patterns_of_user() -> Vec<u8> {
-    let asked =
-        Command::new("git").args(["config", "--null", "--path", "core.excludesFile"]).output();
+    let asked = Command::new("git")
+        .args(["-C", "/", "config", "--null", "--path", "core.excludesFile"])
+        .output();
     let named = asked
         .ok()
         .and_then(|it| Some(PathBuf::from(OsStr::from_bytes(it.stdout.strip_suffix(b"\0")?))));
