@@ -69,7 +69,8 @@ fn imports_runs_and_commits(user: User) {
             ])
         };
 
-        docker(&["import", image_archive(&f.root).to_str().unwrap(), "base"]);
+        let base = image_archive(&f.root);
+        docker(&["import", base.to_str().unwrap(), "base"]);
         assert_eq!(run("--rm", "base", ROOT_TYPE), "fuse.tricklefs\n");
         run("--name=box", "base", CHANGES);
         docker(&["commit", "box", "committed"]);
@@ -78,7 +79,7 @@ fn imports_runs_and_commits(user: User) {
 
         let (keep, saved) = (f.root.join("keep"), f.root.join("saved.tar"));
         let mut changing = tricklefs();
-        changing.args(["run", "--keep"]).arg(&keep).arg("--image").arg(image_archive(&f.root));
+        changing.args(["run", "--keep"]).arg(&keep).arg("--image").arg(base);
         succeed(changing.args(["/bin/sh", "-ec", CHANGES]));
         succeed(tricklefs().args(["export", "--tag", "lab:2", "--output"]).args([&saved, &keep]));
         docker(&["load", "--input", saved.to_str().unwrap()]);

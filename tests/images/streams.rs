@@ -64,7 +64,8 @@ fn output_that_does_not_fit_is_a_failure_and_a_reader_that_leaves_is_none() {
         mount_tmpfs("small", "size=4k");
         let log = std::fs::File::create("small/log").unwrap();
         let (status, stderr) = outcome(shell("--image image", "busybox seq 2000").stdout(log));
-        assert!(status == 125 && stderr.contains("No space"), "{status}: {stderr}");
+        // 141 if the command writes again after the failure.
+        assert!([125, 141].contains(&status) && stderr.contains("No space"), "{status}: {stderr}");
         let (reader, writer) = UnixStream::pair().unwrap();
         drop(reader);
         assert_eq!(
