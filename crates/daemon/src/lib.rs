@@ -15,7 +15,7 @@ mod server;
 mod settings;
 mod sys;
 
-pub use control::protocol::mount_namespace;
+pub use control::protocol::{mount_namespace, receive, send};
 pub use launch::{TiedDaemon, finish_upgrade, serve, spawn};
 pub use restart::UPGRADE_ARGUMENT;
 pub use settings::Setup;

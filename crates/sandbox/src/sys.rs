@@ -14,25 +14,6 @@ pub fn unblock_before_exec(command: &mut Command, signals: SigSet) {
     unsafe { command.pre_exec(move || Ok(signals.thread_unblock()?)) };
 }
 
-/// Makes a mount read-only, with all below it.
-pub fn make_all_read_only(mount: BorrowedFd<'_>) -> io::Result<()> {
-    // A `mount_attr`: what to set, what to clear, the propagation and a user namespace.
-    let change: [u64; 4] = [1, 0, 0, 0];
-    let (flags, size) = (libc::AT_EMPTY_PATH | libc::AT_RECURSIVE, size_of_val(&change));
-    // SAFETY: the kernel only reads the empty path and `size` bytes of `change`.
-    let outcome = unsafe {
-        libc::syscall(
-            libc::SYS_mount_setattr,
-            mount.as_raw_fd(),
-            c"".as_ptr(),
-            flags,
-            &change,
-            size,
-        )
-    };
-    Ok(Errno::result(outcome).map(drop)?)
-}
-
 /// Switches on the loopback interface of a new network namespace.
 pub fn raise_loopback() -> io::Result<()> {
     use rustix::net::{AddressFamily, SocketType, socket};

@@ -23,7 +23,7 @@ use terminal::output;
 /// With more changes than this, a patch would push their table off the screen.
 const MOST_IN_A_PATCH: usize = 20;
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 struct Outcome {
     changes: usize,
     /// The entries of `/` that have changes.

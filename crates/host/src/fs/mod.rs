@@ -32,7 +32,7 @@ pub use stat::{
 
 pub use xattr::disinherit;
 
-pub use crate::sys::Extent;
+pub use crate::sys::{Extent, clone_mount_read_only};
 
 pub type Result<T> = std::result::Result<T, Errno>;
 

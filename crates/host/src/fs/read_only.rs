@@ -15,7 +15,7 @@ use crate::{OrLog, sys};
 pub struct ReadOnlyMounts(Mutex<HashMap<u64, Option<Arc<Handle>>>>);
 
 fn mount_read_only(file: &Handle) -> Result<Arc<Handle>> {
-    let fd = call("open_tree", || sys::clone_mount_read_only(file.as_fd()))?;
+    let fd = call("open_tree", || sys::clone_mount_read_only(file.as_fd(), false))?;
     Handle::new(fd, Access::Path).place().open(Access::Read).map(Arc::new)
 }
 

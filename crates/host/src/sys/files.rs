@@ -127,11 +127,13 @@ pub fn open_by_handle(mount: BorrowedFd<'_>, kind: i32, bytes: &[u8]) -> Result<
     Ok(unsafe { OwnedFd::from_raw_fd(fd as RawFd) })
 }
 
-/// Makes a read-only bind mount of `file` that is attached nowhere, and returns its root.
-pub fn clone_mount_read_only(file: BorrowedFd<'_>) -> Result<OwnedFd> {
+/// Makes a read-only bind mount of `file` that is attached nowhere, and returns its root. The
+/// mounts below it come along if it `is_recursive`, and stay only while that descriptor is open.
+pub fn clone_mount_read_only(file: BorrowedFd<'_>, is_recursive: bool) -> Result<OwnedFd> {
     const OPEN_TREE_CLONE: i32 = 1;
     const MOUNT_ATTR_RDONLY: u64 = 1;
-    let (itself, flags) = (libc::AT_EMPTY_PATH, OPEN_TREE_CLONE | libc::O_CLOEXEC);
+    let itself = libc::AT_EMPTY_PATH | if is_recursive { libc::AT_RECURSIVE } else { 0 };
+    let flags = OPEN_TREE_CLONE | libc::O_CLOEXEC;
     // SAFETY: the path ends in NUL.
     let fd = outcome(unsafe {
         libc::syscall(libc::SYS_open_tree, file.as_raw_fd(), c"".as_ptr(), itself | flags)

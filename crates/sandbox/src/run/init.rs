@@ -94,7 +94,7 @@ fn await_start(mut channel: &UnixStream) -> Result<()> {
 }
 
 fn follow_plan(mut channel: &UnixStream, is_sealed: bool) -> Result<u8> {
-    let plan = Plan::receive(channel).context(GONE)?;
+    let plan: Plan = daemon::receive(channel, u32::MAX).context(GONE)?;
     let exits = SignalFd::with_flags(&Signal::SIGCHLD.into(), SfdFlags::SFD_CLOEXEC)?;
     if plan.is_process_one {
         return supervise(start_as_process_one(&plan, channel)?, &exits, channel);

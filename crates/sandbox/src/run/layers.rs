@@ -209,12 +209,15 @@ impl Layers {
             return Ok(Vec::new());
         }
         let mut changes = fuse_overlay::Layers::new(options)?.direct_changes()?;
+        if self.base.kept.is_some() {
+            return Ok(changes);
+        }
         // An upper that is discarded still has its mountpoints.
         let mut unused: HashSet<&Path> = self.mountpoints.iter().map(|it| &**it).collect();
         for change in changes.iter().filter(|it| !self.mountpoints.contains(&it.path)) {
             unused.retain(|dir| !change.path.starts_with(dir));
         }
-        changes.retain(|change| self.base.kept.is_some() || !unused.contains(&*change.path));
+        changes.retain(|change| !unused.contains(&*change.path));
         Ok(changes)
     }
 }

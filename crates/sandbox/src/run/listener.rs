@@ -8,11 +8,12 @@ use std::thread::Builder;
 
 use host::{OrLog, Result};
 use libc::seccomp_notif;
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::PollFlags;
 use terminal::output;
 
 use super::filter::{Call, Calls};
 use super::owners::Owners;
+use super::relay::await_events;
 use super::syncs::Syncs;
 use crate::sys::{self, Verdict};
 
@@ -34,12 +35,7 @@ impl Listener {
     }
 
     fn listen(self: Arc<Self>) -> io::Result<()> {
-        loop {
-            let mut watched = [PollFd::new(&self.socket, PollFlags::IN)];
-            rustix::io::retry_on_intr(|| poll(&mut watched, None))?;
-            if !watched[0].revents().contains(PollFlags::IN) {
-                return Ok(());
-            }
+        while await_events(&self.socket, PollFlags::IN)?.contains(PollFlags::IN) {
             // Any signal can end a call that has not been received, so none waits for another.
             let Some(held) = sys::receive_call(self.socket.as_fd())? else { continue };
             let own = self.clone();
@@ -47,6 +43,7 @@ impl Listener {
                 self.answer(&held);
             }
         }
+        Ok(())
     }
 
     fn answer(&self, held: &seccomp_notif) {

@@ -96,7 +96,8 @@ impl InitProcess {
     /// Tells init that the overlay is mounted. False if it cannot enter it, and has said why.
     pub fn enter_root(&mut self, plan: &Plan) -> bool {
         let mut answer = [GO];
-        let entered = plan.send(&self.channel).and_then(|()| self.channel.read_exact(&mut answer));
+        let entered =
+            daemon::send(&self.channel, plan).and_then(|()| self.channel.read_exact(&mut answer));
         entered.is_ok() && answer == [GO]
     }
 

@@ -13,10 +13,10 @@ use fuse_overlay::OWNER_XATTR;
 use host::fs::errno_of;
 use rustix::fs::{AtFlags, CWD, Gid, Mode, OFlags, Uid, XattrFlags, chownat, fstat, openat};
 use rustix::io::{Errno, Result};
-use rustix::process::{chroot, fchdir};
 use terminal::output;
 
 use super::filter::{Call, Lacking};
+use super::root::change_root;
 use crate::sys::Verdict;
 
 /// What becomes of an owner that is given to a file of the overlay.
@@ -147,8 +147,7 @@ fn leads_to_own_descriptor(dir: &OwnedFd, path: &[u8]) -> bool {
 fn in_root<T>(root: &OwnedFd, look: impl FnOnce() -> Result<T>) -> Result<T> {
     let unshared = nix::sched::unshare(nix::sched::CloneFlags::CLONE_FS);
     unshared.map_err(|errno| Errno::from_raw_os_error(errno as i32))?;
-    let enter = |dir: &OwnedFd| fchdir(dir).and_then(|()| chroot("."));
     let ours = locate(CWD, "/", OFlags::empty())?;
-    let found = enter(root).and_then(|()| look());
-    enter(&ours).and(found)
+    let found = change_root(root).and_then(|()| look());
+    change_root(&ours).and(found)
 }

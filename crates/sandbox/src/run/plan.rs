@@ -2,12 +2,11 @@
 
 use std::ffi::OsString;
 use std::fs;
-use std::io::{self, Read, Write};
-use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::Command;
 
 use host::namespace::Ids;
+use host::process::Owner;
 use host::{Context, Result};
 use nix::sys::signal::{SigSet, Signal};
 use rustix::fs::Mode;
@@ -44,19 +43,6 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn send(&self, mut channel: &UnixStream) -> io::Result<()> {
-        let body = serde_json::to_vec(self)?;
-        channel.write_all(&[&body.len().to_ne_bytes()[..], &body].concat())
-    }
-
-    pub fn receive(mut channel: &UnixStream) -> io::Result<Self> {
-        let mut length = 0usize.to_ne_bytes();
-        channel.read_exact(&mut length)?;
-        let mut body = vec![0; usize::from_ne_bytes(length)];
-        channel.read_exact(&mut body)?;
-        Ok(serde_json::from_slice(&body)?)
-    }
-
     /// Gives this process the root, the working directory and the user of the command.
     pub fn carry_out(&self) -> Result<(Command, Option<TerminalName>)> {
         let (root, program) = (Path::new(&self.root), &self.program);
@@ -66,7 +52,7 @@ impl Plan {
         let account = program.account(|path| tree.table(path))?;
         let owner = account.as_ref().and_then(Account::owner);
         let mut environment = program.environment(account.as_ref());
-        self.mounts.attach(&tree, Needs { owner, ..self.needs(&tree, &environment)? })?;
+        self.mounts.attach(&tree, self.needs(&tree, &environment, owner)?)?;
         drop(tree);
         root::enter(root, owner.is_some_and(|owner| owner.uid != 0))?;
         program.enter_directory(&mut environment)?;
@@ -84,9 +70,9 @@ impl Plan {
         Ok((command, terminal))
     }
 
-    fn needs(&self, tree: &Tree, environment: &Environment) -> Result<Needs> {
+    fn needs(&self, tree: &Tree, environment: &Environment, owner: Option<Owner>) -> Result<Needs> {
         let mut needs =
-            Needs { home: None, caches: caches::list(environment), owner: None, files: Vec::new() };
+            Needs { home: None, caches: caches::list(environment), owner, files: Vec::new() };
         let Some(caller) = &self.program.caller else { return Ok(needs) };
         needs.home = environment.get("HOME").map(Into::into);
         for (path, text) in caller.added_to(tree.table(USERS), tree.table(GROUPS)) {

@@ -97,7 +97,7 @@ impl Drop for Relay {
     }
 }
 
-fn await_events(stream: &impl AsFd, wanted: PollFlags) -> rustix::io::Result<PollFlags> {
+pub fn await_events(stream: &impl AsFd, wanted: PollFlags) -> rustix::io::Result<PollFlags> {
     let mut watched = [PollFd::new(stream, wanted)];
     retry_on_intr(|| poll(&mut watched, None))?;
     Ok(watched[0].revents())

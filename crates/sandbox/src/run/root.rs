@@ -18,7 +18,7 @@ use rustix::mount::{
     MountFlags, UnmountFlags, mount, mount_bind, mount_bind_recursive, mount_move, mount_remount,
     unmount,
 };
-use rustix::process::{chdir, chroot, pivot_root};
+use rustix::process::{chdir, chroot, fchdir, pivot_root};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 use serde::{Deserialize, Serialize};
 use terminal::output;
@@ -223,6 +223,10 @@ pub fn make_read_only(point: &Path) -> rustix::io::Result<()> {
     flags.set(MountFlags::NODEV, had.contains(StatVfsMountFlags::NODEV));
     flags.set(MountFlags::NOEXEC, had.contains(StatVfsMountFlags::NOEXEC));
     mount_remount(point, flags, "")
+}
+
+pub fn change_root(dir: &OwnedFd) -> rustix::io::Result<()> {
+    fchdir(dir).and_then(|()| chroot("."))
 }
 
 fn switch_to(root: &Path) -> rustix::io::Result<()> {

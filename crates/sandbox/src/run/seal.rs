@@ -13,19 +13,13 @@ use std::path::Path;
 use std::{env, io};
 
 use host::{Context, Result};
-use rustix::fs::{CWD, Mode, OFlags};
+use rustix::fs::{Mode, OFlags};
 use rustix::io::{FdFlags, fcntl_setfd};
-use rustix::mount::{OpenTreeFlags, open_tree};
-use rustix::process::{chroot, fchdir};
 
-use crate::sys;
+use super::root::change_root;
 
 /// The first argument of the new process. The numbers of three descriptors follow.
 pub const INIT_ARGUMENT: &str = "--init";
-
-fn enter(root: &OwnedFd) -> rustix::io::Result<()> {
-    fchdir(root).and_then(|()| chroot("."))
-}
 
 /// Returns only if it cannot, as before Linux 5.12, or if the program has been replaced.
 pub fn start_afresh(channel: &UnixStream) -> Result<()> {
@@ -33,7 +27,7 @@ pub fn start_afresh(channel: &UnixStream) -> Result<()> {
     let Err(error) = exec(channel, &root);
     log::debug!("/proc/1 stays closed: {error}");
     fcntl_setfd(channel, FdFlags::CLOEXEC)?;
-    Ok(enter(&root)?)
+    Ok(change_root(&root)?)
 }
 
 fn exec(channel: &UnixStream, root: &OwnedFd) -> io::Result<Infallible> {
@@ -43,8 +37,8 @@ fn exec(channel: &UnixStream, root: &OwnedFd) -> io::Result<Infallible> {
         return Err(io::ErrorKind::NotFound.into());
     }
     // The copy of the mounts falls apart with its descriptor, so that lasts until the libraries are loaded.
-    let copy = open_tree(CWD, "/", OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::AT_RECURSIVE)?;
-    sys::make_all_read_only(copy.as_fd())?;
+    let copy = host::fs::clone_mount_read_only(root.as_fd(), true)?;
+    fcntl_setfd(&copy, FdFlags::empty())?;
     let numbers =
         [channel.as_raw_fd(), root.as_raw_fd(), copy.as_raw_fd()].map(|it| it.to_string());
     let words = ["tricklefs", INIT_ARGUMENT].into_iter().chain(numbers.iter().map(String::as_str));
@@ -55,7 +49,7 @@ fn exec(channel: &UnixStream, root: &OwnedFd) -> io::Result<Infallible> {
     let (program, needed) =
         (CString::new(program.into_os_string().into_vec())?, Vec::from_iter(needed));
     fcntl_setfd(channel, FdFlags::empty())?;
-    enter(&copy)?;
+    change_root(&copy)?;
     Ok(nix::unistd::execve(&program, &words, &needed)?)
 }
 
@@ -68,7 +62,7 @@ pub fn arrive(arguments: &[OsString]) -> Result<UnixStream> {
     let [Some(channel), Some(root), Some(_copy)] = [0, 1, 2].map(take) else {
         return None.context("only `tricklefs run` starts its init");
     };
-    enter(&root)?;
+    change_root(&root)?;
     fcntl_setfd(&channel, FdFlags::CLOEXEC)?;
     Ok(channel.into())
 }

@@ -2,7 +2,6 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, lchown};
 use std::path::{Component, Path, PathBuf};
 
@@ -10,6 +9,8 @@ use host::accounts::Table;
 use host::fs::Handle;
 use host::process::Owner;
 use rustix::io::Errno;
+
+use crate::keep::list_of;
 
 /// As in the kernel.
 const MOST_SYMLINKS: usize = 40;
@@ -76,7 +77,7 @@ impl Tree {
             let before = dir.stat()?;
             let is_in_overlay = before.dev == self.root.metadata()?.dev();
             if is_in_overlay {
-                (&self.made).write_all(&[path.as_os_str().as_bytes(), b"\0"].concat())?;
+                (&self.made).write_all(&list_of(&[path.into()]))?;
             }
             match is_dir || path != resolved {
                 true => fs::create_dir(&new)?,
