@@ -296,6 +296,11 @@ impl Record {
         })
     }
 
+    /// The [`copy`](Self::copy) of a record that has not been verified.
+    pub fn copy_in(bytes: &[u8; RECORD_BYTES]) -> u64 {
+        u64::from_le_bytes(bytes.as_chunks().0[8])
+    }
+
     /// All whole records in `bytes`, wherever they start.
     pub fn parse_all(mut bytes: &[u8]) -> Vec<Self> {
         let mut records = Vec::with_capacity(bytes.len() / RECORD_BYTES);

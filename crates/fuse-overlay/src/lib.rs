@@ -2,6 +2,7 @@
 
 mod base;
 mod cache;
+mod checkpoints;
 mod durability;
 mod fds;
 mod fuse;
@@ -29,14 +30,16 @@ mod tools;
 mod tree;
 mod upper;
 
+pub use checkpoints::Cause;
 pub use fuse::OpenRequest;
 pub use host::{Error, ErrorKind};
-pub use mount::{Layout, Mount, Mountpoint, Selected, State, Status, Traffic};
+pub use mount::{Checkpoints, Layout, Mount, Mountpoint, Selected, State, Status, Traffic};
 #[doc(hidden)]
 pub use ops::OWNER_XATTR;
 pub use options::{Cap, OptionGroup, OptionSpec, Options};
 pub use overlay::Facts;
 pub use tools::{
-    Applied, Change, ChangeKind, Detail, Entry, FileVersion, Flattened, Layers, Outside, Problem,
-    ProblemKind, Review, Selection, SharedLower, export_lowers,
+    Applied, Change, ChangeKind, Checkpoint, Detail, Entry, FileVersion, Flattened, Layers,
+    Outdated, Outside, Problem, ProblemKind, Restored, Review, Selection, SharedLower,
+    export_lowers, has_checkpoints,
 };

@@ -1,6 +1,6 @@
 //! /proc/PID/mountinfo. Reading it takes time in proportion to the number of mounts.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ffi::OsString;
 use std::fmt::Display;
 use std::fs;
@@ -12,6 +12,9 @@ use std::path::{Path, PathBuf};
 /// One line of the table.
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub struct Entry {
+    /// The number of this mount, and of the one that it is mounted on.
+    pub id: u64,
+    pub parent: u64,
     /// Where it is mounted.
     pub path: PathBuf,
     /// The directory of the filesystem that shows there.
@@ -57,17 +60,39 @@ pub fn overlays() -> Vec<Entry> {
 
 /// The overlays of each process that we may inspect, with the inode of its mount namespace.
 pub fn overlays_of_all_namespaces() -> Vec<(u64, Entry)> {
+    let overlays = |(namespace, table): (u64, Vec<Entry>)| {
+        table.into_iter().filter(Entry::is_overlay).map(move |entry| (namespace, entry))
+    };
+    of_all_namespaces().flat_map(overlays).collect()
+}
+
+/// The entries of the filesystem `device` that something is mounted on, as far as we may look.
+pub fn mountpoints_in(device: u64) -> BTreeSet<PathBuf> {
+    let mut found = BTreeSet::new();
+    for (_, table) in of_all_namespaces() {
+        let own: HashMap<_, _> =
+            table.iter().filter(|it| it.device == device).map(|it| (it.id, it)).collect();
+        found.extend(table.iter().filter_map(|inner| {
+            let outer = own.get(&inner.parent)?;
+            let below = inner.path.strip_prefix(&outer.path).ok()?;
+            Some(outer.root.iter().chain(below).collect::<PathBuf>())
+        }));
+    }
+    found
+}
+
+fn of_all_namespaces() -> impl Iterator<Item = (u64, Vec<Entry>)> {
     let mut seen = HashSet::new();
-    let overlays = |process: fs::DirEntry| {
+    let table = move |process: fs::DirEntry| {
         let pid: u32 = process.file_name().to_str()?.parse().ok()?;
         let namespace = fs::metadata(process.path().join("ns/mnt")).ok()?.ino();
         // A process sees only the mounts below its root.
         let view = (namespace, fs::read_link(process.path().join("root")).ok()?);
         let table = (!seen.contains(&view)).then(|| of_process(pid))?.ok()?;
         seen.insert(view);
-        Some(table.into_iter().filter(Entry::is_overlay).map(move |entry| (namespace, entry)))
+        Some((namespace, table))
     };
-    fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(overlays).flatten().collect()
+    fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(table)
 }
 
 /// Whether we share the mount namespace of process 1. A mount's id, with which its line starts,
@@ -90,11 +115,14 @@ pub fn kind_at(path: &Path) -> io::Result<String> {
 
 fn parse(line: &[u8]) -> Option<Entry> {
     let mut fields = line.split(|&byte| byte == b' ');
-    let (major, minor) = str::from_utf8(fields.nth(2)?).ok()?.split_once(':')?;
+    let [id, parent] = [(); 2].map(|()| str::from_utf8(fields.next()?).ok()?.parse().ok());
+    let (major, minor) = str::from_utf8(fields.next()?).ok()?.split_once(':')?;
     let (root, path) = (unescape(fields.next()?), unescape(fields.next()?));
     let mut fields = fields.skip_while(|&field| field != b"-");
     let (kind, options) = (fields.nth(1)?, String::from_utf8_lossy(fields.nth(1)?));
     Some(Entry {
+        id: id?,
+        parent: parent?,
         path,
         root,
         device: rustix::fs::makedev(major.parse().ok()?, minor.parse().ok()?),
@@ -120,6 +148,8 @@ fn a_line_with_escapes_and_optional_fields() {
     let line =
         br"81 25 0:300 /r /a\040b\134c rw shared:1 master:2 - fuse.tricklefs src rw,user_id=7";
     let expected = Entry {
+        id: 81,
+        parent: 25,
         path: r"/a b\c".into(),
         root: "/r".into(),
         device: rustix::fs::makedev(0, 300),

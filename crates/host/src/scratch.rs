@@ -67,6 +67,11 @@ impl NewDirs {
         &self.0
     }
 
+    /// Makes their names durable.
+    pub fn sync(&self) -> std::io::Result<()> {
+        self.0.iter().try_for_each(|made| fs::File::open(made.join(".."))?.sync_all())
+    }
+
     pub fn keep(&mut self) {
         self.0.clear();
     }

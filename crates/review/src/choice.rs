@@ -22,6 +22,8 @@ pub struct Choice {
     pub overlaid: Vec<OsString>,
     /// For `--gitignore`: the text of the user's own file of patterns.
     pub gitignore: Option<Vec<u8>>,
+    /// The checkpoint that takes the place of the lower layers.
+    pub since: Option<String>,
 }
 
 struct Globs(Vec<String>);
@@ -64,6 +66,8 @@ impl Choice {
 
     /// The chosen changes of a mount or of layers, given the `select` of those.
     pub fn select<'a>(&self, select: impl Fn(Selection) -> Selected<'a>) -> Result<Selected<'a>> {
+        let select =
+            |selection| self.since.iter().fold(select(selection), |it, name| it.since(name));
         let selected = select(self.to_selection()?);
         let Some(of_user) = &self.gitignore else { return Ok(selected) };
         let ignored =

@@ -86,3 +86,13 @@ pub fn size(bytes: u64) -> String {
 pub fn escape_path(path: &std::path::Path) -> String {
     escape(path.as_os_str().as_encoded_bytes())
 }
+
+/// A word of a command line, in quotes unless it is plain.
+pub fn quote(word: &std::ffi::OsStr) -> String {
+    let text = word.to_string_lossy();
+    let is_plain = |it: char| it.is_alphanumeric() || "%+,-./:=@_".contains(it);
+    match !text.is_empty() && text.chars().all(is_plain) {
+        true => text.into_owned(),
+        false => format!("'{}'", text.replace('\'', r"'\''")),
+    }
+}

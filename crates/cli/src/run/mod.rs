@@ -8,7 +8,7 @@ use std::process::ExitCode;
 
 use fuse_overlay::{Change, ChangeKind};
 use host::{ErrorKind, Result, ensure};
-use sandbox::run::{self, Bind, Job};
+use sandbox::run::{self, AllChanges, Bind, Job};
 use terminal::output;
 
 use self::ask::Asker;
@@ -113,7 +113,16 @@ pub fn run(args: Args) -> Result<ExitCode> {
         overrides: args.options.overrides(),
     };
     let mut changes = None;
-    let outcome = match run::run(&job, setup, |found| changes = summarize(found, job.keep)) {
+    let conclude = |step: Result<Vec<Change>>, all: AllChanges| {
+        let step = step.inspect(|changes| summarize(changes, job.keep));
+        // The question is about the changes of earlier runs too.
+        let pending =
+            step.and_then(|step| if args.ask && args.keep.is_some() { all() } else { Ok(step) });
+        changes = pending
+            .inspect_err(|error| output::warn(format!("cannot count the changes: {error}")))
+            .ok();
+    };
+    let outcome = match run::run(&job, setup, conclude) {
         Err(error) if error.kind() == ErrorKind::Usage => Err(error),
         outcome => Ok(run::status_of(outcome)),
     };
@@ -124,13 +133,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
     Ok(status.into())
 }
 
-fn summarize(changes: Result<Vec<Change>>, kept: Option<&Path>) -> Option<Vec<Change>> {
-    let changes = changes
-        .inspect_err(|error| output::warn(format!("cannot count the changes: {error}")))
-        .ok()?;
+fn summarize(changes: &[Change], kept: Option<&Path>) {
     if changes.is_empty() {
-        output::note("nothing changed");
-        return Some(changes);
+        return output::note("nothing changed");
     }
     let [added, changed, deleted] = [ChangeKind::Added, ChangeKind::Changed, ChangeKind::Deleted]
         .map(|kind| changes.iter().filter(|change| change.kind == kind).count());
@@ -139,5 +144,4 @@ fn summarize(changes: Result<Vec<Change>>, kept: Option<&Path>) -> Option<Vec<Ch
         None => "discarded (--keep DIR keeps changes)".into(),
     };
     output::note(format!("{added} added, {changed} changed, {deleted} deleted; {fate}"));
-    Some(changes)
 }

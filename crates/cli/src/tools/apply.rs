@@ -3,12 +3,13 @@
 use std::io::Write;
 use std::path::Path;
 
-use fuse_overlay::{Applied, ChangeKind, SharedLower};
+use fuse_overlay::{Applied, SharedLower};
 use host::{Result, ensure};
 use review::Choice;
 use terminal::output::{self, count};
 
 use super::diff;
+use super::part_args::PartArgs;
 use super::target::Target;
 use super::target_args::{Intent, TargetArgs};
 
@@ -40,7 +41,7 @@ pub struct Args {
     #[command(flatten)]
     target: TargetArgs,
     #[command(flatten)]
-    part: diff::PartArgs,
+    part: PartArgs,
 }
 
 pub fn run(mut args: Args) -> Result<()> {
@@ -54,7 +55,7 @@ pub fn run(mut args: Args) -> Result<()> {
         warn_of_changes_elsewhere(&target, &choice)?;
         choice.paths = choice.overlaid.clone();
     }
-    warn_of_idle_globs(&target, &choice, &args.part.exclude)?;
+    args.part.warn_of_idle_globs(&target, &choice)?;
     let outcome = apply(&args, &target, &choice);
     // The failure that is about to be reported matters more than one to find the conflicts.
     if outcome.is_err()
@@ -82,29 +83,6 @@ fn warn_of_changes_elsewhere(target: &Target, choice: &Choice) -> Result<()> {
         output::warn(format!(
             "changes outside the last run's --overlay stay pending, such as {path}; name them as PATHs"
         ));
-    }
-    Ok(())
-}
-
-/// A slip in a glob would apply just what was meant to be left out.
-fn warn_of_idle_globs(target: &Target, choice: &Choice, typed: &[String]) -> Result<()> {
-    if typed.is_empty() {
-        return Ok(());
-    }
-    let with = |excluded: &[String]| {
-        target
-            .changes(&Choice { excluded: excluded.to_vec(), ..choice.clone() })
-            .map(|it| it.changes)
-    };
-    let all = with(&[])?;
-    // What a deleted directory held is not listed, but can be excluded.
-    let has_deletions = all.iter().any(|change| change.kind == ChangeKind::Deleted);
-    for (index, glob) in typed.iter().enumerate() {
-        if !choice.excludes_any(index, &all)?
-            && (!has_deletions || with(&choice.excluded[index..=index])? == all)
-        {
-            output::warn(format!("--exclude {glob:?} matches no change"));
-        }
     }
     Ok(())
 }

@@ -15,8 +15,8 @@ const PROBLEMS_REMAIN: u8 = 4;
 
 /// Find what is wrong with an unmounted upper layer and its workdir
 ///
-/// The check looks for leftover staging files, unfinished replacements, dangling redirects and malformed
-/// markers.
+/// The check looks for leftover staging files, unfinished replacements, dangling redirects, malformed
+/// markers, and checkpoints that could not be restored.
 #[derive(clap::Args)]
 #[command(
     mut_arg("target", |arg| arg.help(super::target_args::UNMOUNTED_TARGET)),
@@ -31,7 +31,7 @@ pub struct Args {
     /// Mend what can be mended; without it nothing is changed
     #[arg(long)]
     repair: bool,
-    /// Also give up the content of renamed directories whose origin is in no lower layer
+    /// Also give up the content of renamed directories whose origin is in no lower layer, and damaged checkpoints
     #[arg(long, requires = "repair")]
     force: bool,
     /// Print an array of objects with `kind`, `path`, `detail` and `repaired`

@@ -5,14 +5,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use fuse_overlay::{Change, ChangeKind};
-use host::Result;
+use host::{Result, ensure};
 use review::{Choice, Conflicts, Listing, Review};
+use sandbox::keep;
 use serde_json::{Value, json};
 use terminal::output::{self, BAD, GOOD, NOTABLE};
 
 use super::colour::Colouring;
-use super::repository;
-use super::target::Target;
+use super::part_args::PartArgs;
 use super::target_args::{Intent, TargetArgs};
 use crate::json::json_with_path;
 
@@ -20,12 +20,16 @@ use crate::json::json_with_path;
 ///
 /// A file that was copied up and is still the same is no change. A directory is changed if anything
 /// below it is. Conflicts, which `tricklefs apply` would refuse, are listed on stderr.
+///
+/// With a second keep directory in place of the first PATH, it shows what turns TARGET into that one.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
   tricklefs run --keep trial -- make install; tricklefs diff trial
   tricklefs diff --stat merged
   tricklefs diff --patch trial src | git apply --check
+  tricklefs diff --patch --since 2 trial
+  tricklefs diff trial other-trial
   tricklefs diff --json --lower base --upper changes")]
 pub struct Args {
     /// Show how many lines of each file have changed; a new directory is one line, unless a PATH names it
@@ -40,42 +44,27 @@ pub struct Args {
     /// End each line with a NUL, and escape nothing
     #[arg(short = 'z', long, conflicts_with = "json")]
     null: bool,
+    /// Show what has changed since this checkpoint
+    #[arg(long, value_name = "NAME")]
+    since: Option<String>,
     #[command(flatten)]
     target: TargetArgs,
     #[command(flatten)]
     part: PartArgs,
 }
 
-/// The arguments with which `diff` and `apply` take part of the changes.
-#[derive(clap::Args)]
-pub struct PartArgs {
-    /// Only this, and all below it: a path from the working directory, or else from the tree's root
-    #[arg(value_name = "PATH")]
-    pub paths: Vec<PathBuf>,
-    /// Leave out what matches, and all below it; without a slash, GLOB matches a name at any depth
-    #[arg(long, value_name = "GLOB")]
-    pub exclude: Vec<String>,
-    /// Leave out what git ignores
-    #[arg(long)]
-    gitignore: bool,
-}
-
-impl PartArgs {
-    pub fn choice(&self, target: &Target) -> Result<Choice> {
-        let mut choice = target.roots().choice(&self.paths, &self.exclude)?;
-        if target.lowers() == [PathBuf::from("/")] {
-            choice.overlaid = target.overlaid()?.into_iter().map(Into::into).collect();
-        }
-        choice.gitignore = self.gitignore.then(repository::patterns_of_user);
-        // A daemon would report a malformed pattern as a failure, not as a wrong command line.
-        choice.to_selection().map(|_| choice)
-    }
-}
-
 pub fn run(mut args: Args) -> Result<()> {
     args.target.yield_target_to(&mut args.part.paths);
-    let target = args.target.open(Intent::Read)?;
-    let choice = args.part.choice(&target)?;
+    let target = match args.part.paths.first().filter(|it| keep::is_whole_keep_directory(it)) {
+        None => args.target.open(Intent::Read)?,
+        Some(second) => {
+            ensure!(args.target.is_keep_directory() && args.since.is_none(), Usage,
+                "{} is a keep directory, which can be compared only with another, and without --since",
+                second.display(); "`tricklefs fork` makes one of a mount or of a checkpoint");
+            args.target.open_before(&args.part.paths.remove(0))?
+        }
+    };
+    let choice = Choice { since: args.since.take(), ..args.part.choice(&target)? };
     if args.stat || args.patch {
         let base = target.roots().patch_base(|| Ok(target.changes(&choice)?.changes))?;
         let sha256 = args.patch && target.roots().uses_sha256(&base);

@@ -1,12 +1,17 @@
 //! One upper layer with its lowers, whether a daemon has them or this command does.
 
+use std::ffi::OsString;
 use std::io::Write;
+use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 
 use daemon::client::Daemon;
-use fuse_overlay::{Applied, Change, Layers, Options, Outside, Selected, SharedLower};
+use fuse_overlay::{
+    Applied, Change, Checkpoint, Layers, Options, Outdated, Outside, Restored, Selected,
+    SharedLower,
+};
 use host::{Result, ensure};
-use image_layers::{Image, Unpacked};
+use image_layers::{Cache, Image, Unpacked};
 use review::{Choice, Listing, Review};
 use sandbox::keep::Keep;
 
@@ -17,43 +22,47 @@ pub enum Target {
     Unmounted(Box<Unmounted>),
 }
 
+/// Layers as a command has found them, before it enters a user namespace.
+pub struct Found {
+    pub options: Options,
+    /// May hold the lock that keeps `tricklefs run` out.
+    pub keep: Option<Keep>,
+    /// Has the locks that keep the layers from being pruned.
+    pub image: Option<Unpacked>,
+    pub cache: Option<Cache>,
+}
+
 pub struct Unmounted {
     pub layers: Layers,
-    options: Options,
-    /// May hold the lock that keeps `tricklefs run` out.
-    keep: Option<Keep>,
-    /// Has the locks that keep the layers from being pruned.
-    image: Option<Unpacked>,
+    found: Found,
+    /// What the changes are taken against, in place of the lower layers.
+    pub earlier: Option<Box<Self>>,
 }
 
 impl Unmounted {
+    pub fn new(found: Found, outside: Option<Outside>) -> Result<Box<Self>> {
+        let mut layers = outside.into_iter().fold(Layers::new(&found.options)?, Layers::helped_by);
+        // The user may have built in the real tree since the run.
+        if found.keep.is_some() {
+            layers = layers.renewing_times();
+        }
+        Ok(Box::new(Self { layers, found, earlier: None }))
+    }
+
     fn select(&self, choice: &Choice) -> Result<Selected<'_>> {
-        choice.select(|selection| self.layers.select(selection))
+        let earlier = self.earlier.iter().map(|it| &it.layers);
+        choice.select(|it| earlier.clone().fold(self.layers.select(it), Selected::against))
     }
 }
 
 impl Target {
-    pub fn unmounted(
-        options: Options,
-        image: Option<Unpacked>,
-        keep: Option<Keep>,
-        outside: Option<Outside>,
-    ) -> Result<Self> {
-        let mut layers = outside.into_iter().fold(Layers::new(&options)?, Layers::helped_by);
-        // The user may have built in the real tree since the run.
-        if keep.is_some() {
-            layers = layers.renewing_times();
-        }
-        Ok(Self::Unmounted(Box::new(Unmounted { layers, options, keep, image })))
-    }
-
     /// Topmost first.
     pub fn lowers(&self) -> Vec<PathBuf> {
         match self {
             Self::Live(daemon) => {
                 daemon.report.status.layout.lowers.iter().map(Into::into).collect()
             }
-            Self::Unmounted(unmounted) => unmounted.options.lower_dirs().to_vec(),
+            Self::Unmounted(unmounted) => unmounted.found.options.lower_dirs().to_vec(),
         }
     }
 
@@ -61,7 +70,7 @@ impl Target {
     pub fn image(&self) -> Option<&Image> {
         match self {
             Self::Live(_) => None,
-            Self::Unmounted(unmounted) => unmounted.image.as_ref().map(|it| &it.image),
+            Self::Unmounted(unmounted) => unmounted.found.image.as_ref().map(|it| &it.image),
         }
     }
 
@@ -74,7 +83,7 @@ impl Target {
                     "run this there, or have the container's engine commit it");
                 Ok(self.lowers().into_iter().fold(Options::new(), Options::lower))
             }
-            Self::Unmounted(unmounted) => Ok(unmounted.options.clone()),
+            Self::Unmounted(unmounted) => Ok(unmounted.found.options.clone()),
         }
     }
 
@@ -92,7 +101,7 @@ impl Target {
                 layout.mountpoint.iter().chain(&layout.upper).map(Into::into).collect()
             }
             Self::Unmounted(unmounted) => {
-                Vec::from_iter(unmounted.options.upper_dir().map(Into::into))
+                Vec::from_iter(unmounted.found.options.upper_dir().map(Into::into))
             }
         };
         Roots::new(self.lowers().into_iter().chain(others))
@@ -102,7 +111,7 @@ impl Target {
     pub fn overlaid(&self) -> Result<Vec<PathBuf>> {
         match self {
             Self::Unmounted(unmounted) => {
-                unmounted.keep.as_ref().map_or(Ok(Vec::new()), Keep::overlaid)
+                unmounted.found.keep.as_ref().map_or(Ok(Vec::new()), Keep::overlaid)
             }
             Self::Live(_) => Ok(Vec::new()),
         }
@@ -134,5 +143,59 @@ impl Target {
             Self::Live(daemon) => daemon.apply(choice, shared),
             Self::Unmounted(unmounted) => Ok(unmounted.select(choice)?.apply(shared)?),
         }
+    }
+
+    pub fn discard(&self, choice: &Choice) -> Result<()> {
+        match self {
+            Self::Live(daemon) => daemon.discard(choice),
+            Self::Unmounted(unmounted) => unmounted.select(choice)?.discard(),
+        }
+    }
+
+    pub fn take_checkpoint(&self, name: Option<&str>) -> Result<String> {
+        match self {
+            Self::Live(daemon) => daemon.take_checkpoint(name),
+            Self::Unmounted(unmounted) => unmounted.layers.checkpoints().take(name),
+        }
+    }
+
+    pub fn delete_checkpoint(&self, name: &str) -> Result<()> {
+        match self {
+            Self::Live(daemon) => daemon.delete_checkpoint(name),
+            Self::Unmounted(unmounted) => unmounted.layers.checkpoints().delete(name),
+        }
+    }
+
+    pub fn checkpoints(&self) -> Result<Vec<Checkpoint>> {
+        match self {
+            Self::Live(daemon) => daemon.checkpoints(),
+            Self::Unmounted(unmounted) => unmounted.layers.checkpoints().list(),
+        }
+    }
+
+    pub fn restore(&self, name: &str, outdated: Outdated) -> Result<Restored> {
+        match self {
+            Self::Live(daemon) => daemon.restore(name, outdated),
+            Self::Unmounted(unmounted) => unmounted.layers.checkpoints().restore(name, outdated),
+        }
+    }
+
+    pub fn undo(&self) -> Result<Restored> {
+        match self {
+            Self::Live(daemon) => daemon.undo(),
+            Self::Unmounted(unmounted) => unmounted.layers.checkpoints().undo(),
+        }
+    }
+
+    pub fn fork(&self, dir: BorrowedFd<'_>, at: Option<&str>) -> Result<Vec<OsString>> {
+        match self {
+            Self::Live(daemon) => daemon.fork(dir, at),
+            Self::Unmounted(unmounted) => unmounted.layers.checkpoints().fork(dir, at),
+        }
+    }
+
+    /// `None` for a live mount.
+    pub fn found(&self) -> Option<&Found> {
+        if let Self::Unmounted(unmounted) = self { Some(&unmounted.found) } else { None }
     }
 }

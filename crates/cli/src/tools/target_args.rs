@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 
 use daemon::client;
 use fuse_overlay::{Mountpoint, Options, Outside};
-use host::{ErrorKind, OrLog, Result, bail, ensure, namespace};
-use image_layers::{Pull, Unpacked};
+use host::{ErrorKind, OrLog, Result, bail, ensure, failure, namespace};
+use image_layers::Pull;
 use sandbox::images;
 use sandbox::keep::{self, Keep};
 
-use super::target::{Target, Unmounted};
+use super::target::{Found, Target, Unmounted};
 use crate::{mount, mount_options};
 
 const LAYERS: &str = "Layers, in place of TARGET";
@@ -42,9 +42,12 @@ pub struct TargetArgs {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Intent {
     Read,
+    /// Read, while no run changes the layers.
+    Copy,
     Change,
 }
 
+const TARGET_OR_LAYERS: &str = "give either TARGET, or the layers in place of it";
 const OPTIONS_ON_LIVE_MOUNT: &str = "-o does not apply to a live mount";
 
 impl TargetArgs {
@@ -66,14 +69,43 @@ impl TargetArgs {
         }
     }
 
+    /// The same for a command that takes one word after TARGET, which is `word` otherwise.
+    pub fn word_after(&mut self, word: Option<OsString>) -> Result<Option<OsString>> {
+        let mut words = Vec::from_iter(word.map(PathBuf::from));
+        self.yield_target_to(&mut words);
+        ensure!(words.len() < 2, Usage, "{TARGET_OR_LAYERS}");
+        Ok(words.pop().map(Into::into))
+    }
+
+    /// The same for the name of a checkpoint.
+    pub fn name_after(&mut self, name: Option<String>) -> Result<Option<String>> {
+        let name = self.word_after(name.map(Into::into))?.map(OsString::into_string).transpose();
+        name.map_err(|_| failure!(Usage, "the name of a checkpoint must be UTF-8"))
+    }
+
+    /// Whether TARGET is a keep directory, and no mount.
+    pub fn is_keep_directory(&self) -> bool {
+        let is_one =
+            |path: &PathBuf| keep::is_whole_keep_directory(path) && Mountpoint::find(path).is_err();
+        !self.names_layers() && self.target.as_ref().is_some_and(is_one)
+    }
+
+    /// Opens the keep directory `later`, whose changes are then those since TARGET, which is another.
+    pub fn open_before(&self, later: &Path) -> Result<Target> {
+        host::process::raise_descriptor_limit();
+        let earlier = self.target.as_deref().map(|path| self.read_kept(path)).transpose()?;
+        let mut later = open_kept(self.read_kept(later)?, Intent::Read)?;
+        later.earlier = earlier.map(|it| Unmounted::new(it, None)).transpose()?;
+        Ok(Target::Unmounted(later))
+    }
+
     pub fn open(&self, intent: Intent) -> Result<Target> {
         // Each layer of an image takes two.
         host::process::raise_descriptor_limit();
         let Some(path) = &self.target else {
-            let (options, image) = self.named_layers(intent)?;
-            return Target::unmounted(options, image, None, None);
+            return Unmounted::new(self.named_layers(intent)?, None).map(Target::Unmounted);
         };
-        ensure!(!self.names_layers(), Usage, "give either TARGET, or the layers in place of it");
+        ensure!(!self.names_layers(), Usage, "{TARGET_OR_LAYERS}");
         // A mount's files may look like a keep directory, and a keep directory may be a mount.
         let not_live = match Mountpoint::find(path).is_ok().then(|| client::reach(path)) {
             Some(Ok(_)) if !self.options.is_empty() => {
@@ -85,19 +117,7 @@ impl TargetArgs {
         };
         let kept = keep::is_keep_directory(path).then(|| self.read_kept(path));
         match (kept, not_live) {
-            (Some(Ok((keep, options, image))), _) => {
-                if intent == Intent::Change {
-                    keep.lock()?;
-                }
-                // The owners in the upper are those of the run's user namespace.
-                let mut outside = None;
-                if !rustix::process::geteuid().is_root() {
-                    outside = (intent == Intent::Change).then(start_helper).transpose()?;
-                    namespace::enter()?;
-                }
-                keep.remove_mountpoints(&options).or_debug("tidy up after a run that was killed");
-                Target::unmounted(options, image, Some(keep), outside)
-            }
+            (Some(Ok(found)), _) => open_kept(found, intent).map(Target::Unmounted),
             (Some(Err(error)), _) | (None, Some(error)) => Err(error),
             (None, None) => {
                 // Another user's directory may be closed to us.
@@ -115,11 +135,12 @@ impl TargetArgs {
         }
     }
 
-    fn read_kept(&self, dir: &Path) -> Result<(Keep, Options, Option<Unpacked>)> {
+    fn read_kept(&self, dir: &Path) -> Result<Found> {
         let keep = Keep::open(dir)?;
         let kept = keep.options()?.unwrap_or_default();
         let image = keep.image()?.as_ref().map(images::reload).transpose()?;
-        images::cache_of(image.as_ref())?.iter().try_for_each(|it| images::hold_for(it, &keep))?;
+        let cache = images::cache_of(image.as_ref())?;
+        cache.iter().try_for_each(|it| images::hold_for(it, &keep))?;
         ensure!(image.is_some() || !kept.lowers.is_empty(), InvalidInput,
             "{} names no layers: its file `image` is missing, and `options` has no lowerdir=",
             dir.display(); "name them with --lower and --upper");
@@ -128,10 +149,10 @@ impl TargetArgs {
         options = options.upper(keep.path().join(keep::UPPER)).work(keep.path().join(keep::WORK));
         options = options.hide(keep.path());
         mount_options::add(&mut options, &self.options)?;
-        Ok((keep, options, image))
+        Ok(Found { options, keep: Some(keep), image, cache })
     }
 
-    fn named_layers(&self, intent: Intent) -> Result<(Options, Option<Unpacked>)> {
+    fn named_layers(&self, intent: Intent) -> Result<Found> {
         let options = mount_options::parse(&self.options)?;
         let image =
             self.image.as_deref().map(|it| images::load((it, Pull::IfMissing))).transpose()?;
@@ -157,7 +178,8 @@ impl TargetArgs {
             }
             options = options.work(work);
         }
-        Ok((options, image))
+        let cache = images::cache_of(image.as_ref().filter(|_| intent == Intent::Copy))?;
+        Ok(Found { options, keep: None, image, cache })
     }
 
     pub fn open_unmounted(&self) -> Result<Box<Unmounted>> {
@@ -167,6 +189,24 @@ impl TargetArgs {
                 "unmount, and name them with --lower and --upper"),
         }
     }
+}
+
+fn open_kept(found: Found, intent: Intent) -> Result<Box<Unmounted>> {
+    match intent {
+        Intent::Read => {}
+        Intent::Copy => found.keep.iter().try_for_each(Keep::lock_shared)?,
+        Intent::Change => found.keep.iter().try_for_each(Keep::lock)?,
+    }
+    // The owners in the upper are those of the run's user namespace.
+    let mut outside = None;
+    if !rustix::process::geteuid().is_root() {
+        outside = (intent == Intent::Change).then(start_helper).transpose()?;
+        namespace::enter()?;
+    }
+    if let Some(keep) = &found.keep {
+        keep.remove_mountpoints(&found.options).or_debug("tidy up after a run that was killed");
+    }
+    Unmounted::new(found, outside)
 }
 
 /// Leaves a child outside the user namespace that this process is about to enter. It ends with us.

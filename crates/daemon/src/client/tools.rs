@@ -1,16 +1,17 @@
-//! The requests behind `diff`, `export` and `apply`.
+//! The requests behind the layer tools.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::io::{self, Read, Write};
+use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use fuse_overlay::{Applied, Change, ChangeKind, SharedLower};
-use host::{Result, bail};
+use fuse_overlay::{Applied, Change, ChangeKind, Checkpoint, Outdated, Restored, SharedLower};
+use host::{Result, bail, descriptors};
 use review::{Choice, Listing, Review};
 
 use super::connection::{Daemon, await_answer, explain};
-use crate::control::protocol::{self, Action, CONFLICT, LONGEST_PIECE, Request};
+use crate::control::protocol::{self, Action, CONFLICT, CheckpointAction, LONGEST_PIECE, Request};
 
 const LONGEST_LIST: usize = 512 << 20;
 const KINDS: [ChangeKind; 3] = [ChangeKind::Added, ChangeKind::Changed, ChangeKind::Deleted];
@@ -52,6 +53,40 @@ impl Daemon {
 
     pub fn apply(&self, choice: &Choice, shared: SharedLower) -> Result<Applied> {
         self.ask(&Request::Tool(choice.clone(), Action::Apply(shared)))
+    }
+
+    pub fn discard(&self, choice: &Choice) -> Result<()> {
+        self.ask(&Request::Tool(choice.clone(), Action::Discard))
+    }
+
+    pub fn take_checkpoint(&self, name: Option<&str>) -> Result<String> {
+        self.ask(&Request::Checkpoints(CheckpointAction::Take(name.map(Into::into))))
+    }
+
+    pub fn delete_checkpoint(&self, name: &str) -> Result<()> {
+        self.ask(&Request::Checkpoints(CheckpointAction::Delete(name.into())))
+    }
+
+    pub fn checkpoints(&self) -> Result<Vec<Checkpoint>> {
+        let mut json = Bounded(Vec::new());
+        self.stream(Request::Checkpoints(CheckpointAction::List), &mut json)?;
+        Ok(serde_json::from_slice(&json.0)?)
+    }
+
+    pub fn restore(&self, name: &str, outdated: Outdated) -> Result<Restored> {
+        self.ask(&Request::Checkpoints(CheckpointAction::Restore(name.into(), outdated)))
+    }
+
+    pub fn undo(&self) -> Result<Restored> {
+        self.ask(&Request::Checkpoints(CheckpointAction::Undo))
+    }
+
+    pub fn fork(&self, dir: BorrowedFd<'_>, at: Option<&str>) -> Result<Vec<OsString>> {
+        self.check_protocol()?;
+        let request = Request::Checkpoints(CheckpointAction::Fork(at.map(Into::into)));
+        protocol::send(&self.socket, &request).map_err(explain)?;
+        descriptors::send(&self.socket, &[0], &[dir]).map_err(|it| explain(it.into()))?;
+        await_answer(&self.socket, None, |_| Ok(()))
     }
 
     fn list(&self, request: Request) -> Result<Listing> {

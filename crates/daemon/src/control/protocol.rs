@@ -5,12 +5,13 @@
 //! bytes or a descriptor.
 
 use std::ffi::OsString;
+use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 
-use fuse_overlay::{Cap, SharedLower, Status};
-use host::Result;
+use fuse_overlay::{Cap, Outdated, SharedLower, Status};
+use host::{Result, descriptors};
 use review::{Choice, Review};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -22,7 +23,7 @@ use crate::settings::History;
 
 /// Raise it with each change to a message. The requests that it takes to upgrade or to remount never
 /// change, and a command sends no other to a daemon with another number.
-pub const PROTOCOL: u32 = 3;
+pub const PROTOCOL: u32 = 4;
 /// Well above the longest command line.
 pub const LONGEST_REQUEST: u32 = 64 << 20;
 /// Twice the report of a mount that has 500 layers with the longest of paths.
@@ -50,6 +51,7 @@ pub enum Request {
     /// Paths from the mount's root. Answered with `()`.
     Refresh(Vec<OsString>),
     Tool(Choice, Action),
+    Checkpoints(CheckpointAction),
     /// Streams the archive.
     Export {
         latest_mtime: Option<i64>,
@@ -75,8 +77,24 @@ pub enum Action {
     PlanApply(SharedLower),
     /// Answered with `Applied`.
     Apply(SharedLower),
+    /// Answered with `()`.
+    Discard,
     /// Streams the text.
     Review(Review),
+}
+
+/// Each is answered as the call of `fuse_overlay::Checkpoints` that it stands for.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CheckpointAction {
+    Take(Option<String>),
+    Delete(String),
+    /// Streams the list as JSON.
+    List,
+    Restore(String, Outdated),
+    Undo,
+    /// The descriptor of the directory follows.
+    Fork(Option<String>),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -158,6 +176,11 @@ pub fn send(mut socket: &UnixStream, message: &impl Serialize) -> io::Result<()>
 
 pub fn reply<T: Serialize>(client: &UnixStream, outcome: Result<T>) -> io::Result<()> {
     send(client, &outcome.map_or_else(|error| Reply::Failed(error.to_string()), Reply::Done))
+}
+
+/// The client opens a file or a directory, so that it can have the daemon write only where it could itself.
+pub fn receive_file(client: &UnixStream) -> io::Result<File> {
+    Ok(descriptors::receive(client, &mut [0])?.1.pop().ok_or(io::ErrorKind::InvalidData)?.into())
 }
 
 /// A message that is too long or not understood gives `InvalidData`.

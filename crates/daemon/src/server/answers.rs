@@ -9,11 +9,11 @@ use std::{io, thread};
 
 use fuse_overlay::{Mount, State};
 use host::fs::Handle;
-use host::{Context, Result, descriptors, ensure};
+use host::{Context, Result, ensure};
 
 use super::state::Server;
 use super::{tools, upgrade};
-use crate::control::protocol::{self, Backlog, Reply, Request, Tuned, reply};
+use crate::control::protocol::{self, Backlog, Reply, Request, Tuned, receive_file, reply};
 use crate::logging;
 use crate::restart::Supervised;
 
@@ -38,6 +38,7 @@ pub fn answer(server: &Server, client: &UnixStream, request: Request) -> io::Res
         Request::Unmount { lazy } => reply(client, mount.unmount_promptly(lazy)),
         Request::Upgrade => upgrade::answer(server, client),
         Request::Tool(choice, action) => tools::answer(server, client, &choice, action),
+        Request::Checkpoints(action) => tools::checkpoints(server, client, action),
         Request::Export { latest_mtime } => tools::export(server, client, latest_mtime),
     }
 }
@@ -83,11 +84,6 @@ fn tune(server: &Server, settings: &[(String, String)]) -> Result<Tuned> {
     }
     mount.tune(tuned.budget.clone());
     Ok(tuned)
-}
-
-/// The client opens the log, so that it can have the daemon write only where it could itself.
-fn receive_file(client: &UnixStream) -> io::Result<File> {
-    Ok(descriptors::receive(client, &mut [0])?.1.pop().ok_or(io::ErrorKind::InvalidData)?.into())
 }
 
 fn tune_log(server: &Server, debug: Option<bool>, file: Option<Option<File>>) -> Result<()> {

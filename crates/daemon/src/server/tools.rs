@@ -1,4 +1,4 @@
-//! The answers to `diff`, `export` and `apply`.
+//! The answers to the layer tools.
 
 use std::io::{self, BufWriter, Write};
 use std::os::unix::ffi::OsStrExt;
@@ -11,7 +11,9 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::Serialize;
 
 use super::state::Server;
-use crate::control::protocol::{self, Action, CONFLICT, LONGEST_PIECE, Reply, reply};
+use crate::control::protocol::{
+    self, Action, CONFLICT, CheckpointAction, LONGEST_PIECE, Reply, reply,
+};
 use crate::logging;
 
 struct Pieces<'a>(&'a UnixStream);
@@ -54,12 +56,38 @@ pub fn answer(
         Action::Apply(shared) => {
             conclude(client, logging::collecting(|| selected()?.apply(shared)))
         }
+        Action::Discard => conclude(client, logging::collecting(|| selected()?.discard())),
         Action::Changes => stream(server, client, || list(Listing::of(&selected()?)?)),
         Action::PlanApply(shared) => stream(server, client, || {
             list(Listing { changes: selected()?.plan_apply(shared)?, conflicts: Vec::new() })
         }),
         Action::Review(review) => {
             stream(server, client, || review.write(&selected()?, &mut Pieces(client)))
+        }
+    }
+}
+
+pub fn checkpoints(
+    server: &Server,
+    client: &UnixStream,
+    action: CheckpointAction,
+) -> io::Result<()> {
+    use CheckpointAction::*;
+    use logging::collecting;
+    let checkpoints = server.mount.checkpoints();
+    match action {
+        Take(name) => conclude(client, collecting(|| checkpoints.take(name.as_deref()))),
+        Delete(name) => conclude(client, collecting(|| checkpoints.delete(&name))),
+        List => stream(server, client, || {
+            Ok(Pieces(client).write_all(&serde_json::to_vec(&checkpoints.list()?)?)?)
+        }),
+        Restore(name, outdated) => {
+            conclude(client, collecting(|| checkpoints.restore(&name, outdated)))
+        }
+        Undo => conclude(client, collecting(|| checkpoints.undo())),
+        Fork(at) => {
+            let dir = protocol::receive_file(client)?;
+            conclude(client, collecting(|| checkpoints.fork(dir, at.as_deref())))
         }
     }
 }

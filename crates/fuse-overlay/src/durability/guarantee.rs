@@ -27,8 +27,12 @@ pub enum Guarantee {
 impl Guarantee {
     /// What a mount with these options relies on.
     pub(super) fn chosen(options: &Options, upper: &Layer) -> Self {
+        if options.volatile { Self::Volatile } else { Self::of_upper(options, upper) }
+    }
+
+    /// What the upper's filesystem promises, whether or not the mount is volatile.
+    pub fn of_upper(options: &Options, upper: &Layer) -> Self {
         match () {
-            () if options.volatile => Self::Volatile,
             () if !options.allows(Feature::OrderedJournal) => Self::Unordered,
             #[cfg(test)]
             () if options.overrides.transactions => Self::Transactions,

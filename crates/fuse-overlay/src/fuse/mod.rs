@@ -197,6 +197,12 @@ impl Server {
         self.handlers.page_cache.expire_stale(stale)
     }
 
+    /// Gives a function that does what [`Self::expire`] does, for another thread.
+    pub fn expirer(&self) -> impl FnOnce(Vec<Stale>) -> io::Result<()> + Send + use<> {
+        let cache = self.handlers.page_cache.clone();
+        move |stale| cache.expire_stale(stale)
+    }
+
     pub fn root(&self) -> Root {
         self.handlers.root
     }

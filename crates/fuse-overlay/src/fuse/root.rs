@@ -3,6 +3,8 @@
 //! The kernel does not cache the ACL of a FUSE filesystem's own root. All but its owner would pay a
 //! request for each path that leads through it, which in a container is every absolute one.
 
+use std::path::{Path, PathBuf};
+
 use fuser::INodeNo;
 
 use crate::ino::ROOT;
@@ -19,6 +21,12 @@ pub enum Root {
 
 impl Root {
     pub const NAME: &str = "merged";
+
+    /// `path` starts at the filesystem's own root, as in the mount table.
+    pub fn path_in_tree(self, path: &Path) -> Option<PathBuf> {
+        let top = Path::new("/").join(if self == Self::Top { "" } else { Self::NAME });
+        Some(Path::new("/").iter().chain(path.strip_prefix(top).ok()?).collect())
+    }
 
     /// The node that the kernel means.
     pub fn node_id(id: INodeNo) -> u64 {

@@ -124,6 +124,10 @@ impl LowerDir {
         Ok(found)
     }
 
+    pub(super) fn layer_and_root(&self) -> (Arc<Layer>, Arc<dyn Inode>) {
+        (self.shared.layer.clone(), self.shared.root.clone())
+    }
+
     pub(super) fn layer_root(&self) -> &dyn Inode {
         &*self.shared.root
     }

@@ -80,6 +80,12 @@ impl Lowers {
         Arc::new(Self { roots, data_roots, has_compressed_layer, caches: caches.clone() })
     }
 
+    /// These layers with one more on top, for a tree of their own.
+    pub fn below(&self, top: (Arc<Layer>, Arc<dyn Inode>), caches: &Arc<Caches>) -> Arc<Self> {
+        let own = self.roots.iter().chain(&self.data_roots).map(|root| root.layer_and_root());
+        Self::new([top].into_iter().chain(own).collect(), self.data_roots.len(), caches)
+    }
+
     pub fn caches(&self) -> &Arc<Caches> {
         &self.caches
     }

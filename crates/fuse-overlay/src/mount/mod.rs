@@ -3,10 +3,12 @@
 mod attach;
 mod bind;
 mod cap;
+mod checkpoints;
 mod fusermount;
 mod mountpoint;
 mod prompt;
 mod selected;
+mod source;
 mod status;
 mod tools;
 
@@ -17,6 +19,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 pub(crate) use attach::Device;
+pub use checkpoints::Checkpoints;
 use host::{Context, Error, ErrorKind, Result, ensure, failure};
 pub use mountpoint::Mountpoint;
 use parking_lot::{RwLock, RwLockReadGuard};
@@ -57,6 +60,8 @@ pub struct Mount {
     drained: AtomicBool,
     /// Shared by the calls that read the lower layers without a request.
     lowers_are_closed: RwLock<bool>,
+    /// Held from a restore until the kernel has dropped what it changed.
+    restoring: parking_lot::Mutex<()>,
 }
 
 impl Mount {
@@ -169,8 +174,8 @@ impl Mount {
         mountpoint: Option<Mountpoint>,
         layout: Layout,
     ) -> Self {
-        let (drained, lowers_are_closed) = Default::default();
-        Self { overlay, server, device, mountpoint, layout, drained, lowers_are_closed }
+        let (drained, lowers_are_closed, restoring) = Default::default();
+        Self { overlay, server, device, mountpoint, layout, drained, lowers_are_closed, restoring }
     }
 
     /// What the user should know about this mount, such as a feature that is not permitted.

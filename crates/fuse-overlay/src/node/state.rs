@@ -361,8 +361,10 @@ impl State {
             self.number = found.number;
         }
         if is_other_inode {
-            (self.upper, self.indexed) = (found.upper, found.indexed);
             self.passthrough = Passthrough::Never;
+        }
+        if is_other_inode || found.upper.is_some() && found.indexed != self.indexed {
+            (self.upper, self.indexed) = (found.upper, found.indexed);
         }
         self.beside = found.beside;
     }

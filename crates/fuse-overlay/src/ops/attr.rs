@@ -101,6 +101,9 @@ impl Overlay {
             return if unseen_writes { Err(Errno::PERM) } else { Ok(before) };
         }
         let copied = self.copy_up_if_lower(node, change.need())? == CopyUp::Copied;
+        if change.mtime.is_some() {
+            self.before_change(node, true)?;
+        }
         // A copy has its new size from the start.
         let rest = SetAttr { size: change.size.filter(|_| !copied), ..*change };
         let cleared = match !node.is_dir() && (change.is_chown() || change.clear_setid) {
@@ -175,6 +178,7 @@ impl Overlay {
         }
         let cleared = setid_to_clear(&stat, caller);
         if cleared != 0 {
+            self.before_change(node, false)?;
             set_perm(&self.tree, node, &*self.tree.upper_handle(node)?, Perm::Without(cleared))?;
             self.durability.track_metadata(node);
         }

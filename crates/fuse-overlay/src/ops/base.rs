@@ -66,6 +66,11 @@ impl Overlay {
         self.append(None);
     }
 
+    /// For a baseline that was closed, and then given other content.
+    pub fn reopen_baseline(&self) {
+        self.append(None);
+    }
+
     /// Returns whether the baseline has the record now.
     fn append(&self, record: Option<Record>) -> bool {
         if record.is_some() && !self.quota.has_room_for_baseline() {

@@ -30,6 +30,9 @@ struct Source<'a> {
 impl Overlay {
     /// Whether the change that `need` names may take long enough to be worth a thread of its own.
     pub fn copy_up_may_stall(&self, node: &Node, need: Need) -> bool {
+        if self.preserver.may_stall(node, need.changes_data()) {
+            return true;
+        }
         if self.tree.is_read_only() || !node.is_file() {
             return false;
         }
@@ -65,6 +68,7 @@ impl Overlay {
     pub(super) fn copy_up_if_lower(&self, node: &Arc<Node>, need: Need) -> Result<CopyUp> {
         self.tree.writable()?;
         self.quota.ensure_counted()?;
+        self.before_change(node, need.changes_data())?;
         let mut copied = CopyUp::Existed;
         if !node.is_upper() {
             let ancestors: Vec<_> = node.ancestors().take_while(|dir| !dir.is_upper()).collect();
@@ -86,6 +90,9 @@ impl Overlay {
             Need::Truncate(size) => size,
             Need::Name | Need::Data | Need::Write => u64::MAX,
         };
+        if self.preserver.is_on() && node.state().is_metacopy() {
+            self.before_change(node, true)?;
+        }
         if self.must_release(node, need) {
             self.durability.release(node, kept)?;
         }
@@ -93,6 +100,11 @@ impl Overlay {
             return Ok(CopyUp::Copied);
         }
         Ok(copied)
+    }
+
+    /// Tells the checkpoints. The caller holds no lock of the node.
+    pub(super) fn before_change(&self, node: &Node, changes_data: bool) -> Result<()> {
+        self.preserver.before_change(&self.quota, node, changes_data)
     }
 
     fn must_release(&self, node: &Node, need: Need) -> bool {
@@ -221,6 +233,7 @@ impl Overlay {
         };
         let (dir, _growth) = (self.tree.upper_dir(parent)?, self.quota.begin_change(parent));
         let slot = Slot { dir: &dir, name };
+        self.preserver.before_name_change(parent, Some(name));
         let moved = self
             .tree
             .keeping_times(parent, &dir, || upper.rename_to_free_name(staged.slot(), slot));

@@ -212,6 +212,7 @@ impl Overlay {
         if parent.is_removed() {
             return Err(Errno::NOENT);
         }
+        self.preserver.before_name_change(parent, Some(slot.name));
         let mut lower_has_name = tree.lower_has(parent, slot.name)?;
         let occupant = match facts.contains(Facts::NAMES) && !lower_has_name {
             true => Occupant::Nothing,

@@ -70,6 +70,7 @@ impl Overlay {
         {
             return Ok(());
         }
+        self.preserver.before_name_change(parent, Some(name));
         let file = self.tree.upper_handle(node)?;
         let extra = upper.layer.marks(file.place())?.extra_links;
         if names::looks_like_whiteout(name) {

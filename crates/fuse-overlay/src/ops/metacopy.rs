@@ -79,7 +79,7 @@ fn fill(tree: &Tree, node: &Node, file: &Handle, data: &dyn Data) -> Result<()> 
     let attributes =
         Preserved::Attributes { times: times_of(&before), perm: before.perm, capability };
     tree.preserving(node, &attributes, || {
-        let filled = upper.copy_data(data, file, before.size);
+        let filled = upper.copier.copy_data(data, file, before.size);
         if filled.is_err() {
             file.fallocate(PUNCH_HOLE, 0, before.size).or_log("free the blocks of a failed copy");
         }

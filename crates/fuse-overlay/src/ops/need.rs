@@ -40,6 +40,11 @@ impl Need {
         matches!(self, Self::Attributes | Self::Removal)
     }
 
+    /// A new name changes the data only of a metadata-only copy.
+    pub(super) fn changes_data(self) -> bool {
+        matches!(self, Self::Data | Self::Write | Self::Truncate(_))
+    }
+
     /// What the directories above need.
     pub(super) fn of_ancestors(self) -> Self {
         if self == Self::Removal { self } else { Self::Attributes }

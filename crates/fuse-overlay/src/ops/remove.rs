@@ -7,17 +7,19 @@ use writeback::FileId;
 
 use super::base::Recording;
 use super::{Need, lock_entries, still_leads_to};
+use crate::checkpoints::Removal;
 use crate::node::{Facts, Locator, Node, State};
 use crate::overlay::Overlay;
 use crate::sync::MutexGuard;
-use crate::sys::{Access, Errno, Filesystem, NO_ROOM, OrLog, Result};
-use crate::tree::{Changing, Step};
-use crate::upper::{Slot, Staged};
+use crate::sys::{Errno, OrLog, Result};
+use crate::tree::Step;
+use crate::upper::Slot;
 
 /// What keeps an upper file within reach once a name of it is gone.
-pub(super) struct Unlinking {
+pub(super) struct Unlinking<'a> {
     locator: Option<Box<Locator>>,
     last_name: bool,
+    removal: Removal<'a>,
 }
 
 impl Overlay {
@@ -73,6 +75,7 @@ impl Overlay {
         parent: &Arc<Node>,
         name: &OsStr,
     ) -> Result<()> {
+        self.before_change(node, false)?;
         if node.state().is_indexed() {
             self.copy_up(node, Need::Removal)?;
             self.link_up(node, parent, &name.into())?;
@@ -105,6 +108,7 @@ impl Overlay {
         }
         let dir = self.tree.upper_dir(parent)?;
         let slot = Slot { dir: &dir, name };
+        self.preserver.before_name_change(parent, Some(name));
         let (unlinking, removal) =
             (prepare_unlinking(self, node)?, self.durability.begin_remove(node));
         let hide = unlinking.is_none() || !is_bare && self.tree.lower_has(parent, name)?;
@@ -190,9 +194,11 @@ pub(super) fn remove_name(
     unlinking: Option<Unlinking>,
 ) -> Gone {
     node.remove_link(state, parent, name);
-    let (Some(id), Some(Unlinking { locator, last_name })) = (state.upper_id(), unlinking) else {
+    let (Some(id), Some(Unlinking { locator, last_name, removal })) = (state.upper_id(), unlinking)
+    else {
         return Gone::Name;
     };
+    removal.commit();
     if last_name {
         return Gone::File(id, state.lost_last_name(locator));
     }
@@ -203,10 +209,10 @@ pub(super) fn remove_name(
 }
 
 /// `None` for a node that only a lower layer has.
-pub(super) fn prepare_unlinking(
-    Overlay { tree, quota, .. }: &Overlay,
+pub(super) fn prepare_unlinking<'a>(
+    Overlay { tree, quota, preserver, .. }: &'a Overlay,
     node: &Node,
-) -> Result<Option<Unlinking>> {
+) -> Result<Option<Unlinking<'a>>> {
     if !node.is_upper() {
         return Ok(None);
     }
@@ -226,25 +232,6 @@ pub(super) fn prepare_unlinking(
         }
         last_name = node.is_dir() || names <= 1;
     }
-    // NFS gives an open file that loses its name a visible new one.
-    let must_close = upper.layer.filesystem == Filesystem::Remote && !node.is_dir();
-    let locator = match tree.caches.fds.pin().filter(|_| !must_close) {
-        Some(pin) => Some(Locator::Descriptor { handle, _pin: pin }),
-        None if node.is_dir() => None,
-        None => {
-            tree.caches.fds.remove(node.upper_key());
-            let handle = Changing::new(node, handle);
-            // A full disk must not keep files from being deleted.
-            let link = |staged: Staged| upper.link(&handle, staged.slot()).map(|()| staged);
-            Some(match upper.session.reserve().and_then(link) {
-                Ok(in_workdir) => Locator::WorkdirLink(in_workdir),
-                Err(errno) => {
-                    let refusal = if NO_ROOM.contains(&errno) { errno } else { Errno::MFILE };
-                    let _pin = tree.caches.fds.pin_in_need().ok_or(refusal)?;
-                    Locator::Descriptor { handle: handle.place().open(Access::Path)?.into(), _pin }
-                }
-            })
-        }
-    };
-    Ok(Some(Unlinking { locator: locator.map(Box::new), last_name }))
+    let removal = preserver.before_removal(quota, (node.upper_id()?, &handle), last_name)?;
+    Ok(Some(Unlinking { locator: tree.locator_for(node, handle)?, last_name, removal }))
 }

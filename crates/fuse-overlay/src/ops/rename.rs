@@ -232,6 +232,9 @@ impl Overlay {
         mode: RenameMode,
         replacing: Option<&ReplaceGuard<'_>>,
     ) -> Result<()> {
+        for Location { parent, name } in [from, to] {
+            self.preserver.before_name_change(parent, Some(name));
+        }
         let dirs = (self.tree.upper_dir(from.parent)?, self.tree.upper_dir(to.parent)?);
         let slots = (Slot { dir: &dirs.0, name: from.name }, Slot { dir: &dirs.1, name: to.name });
         match target {
@@ -279,6 +282,7 @@ impl Overlay {
         let hide_source = self.tree.lower_has(from.parent, from.name)?;
         let arrival = Arrival { from: from_slot, is_dir: source.is_dir(), hide_source };
         if let Some(target) = target.filter(|target| target.is_dir() && target.is_upper()) {
+            self.preserver.before_name_change(target, None);
             clear_for_replacement(&self.tree, target, to, to_slot)?;
         }
         let unlinking = target.map(|target| prepare_unlinking(self, target)).transpose()?.flatten();

@@ -1,7 +1,8 @@
 //! Applying an option string, by the table.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::ffi::OsStringExt;
 
 use host::{Result, failure};
 use writeback::BudgetError;
@@ -14,7 +15,36 @@ use super::values::{self, Parsed};
 /// This variable, if it is set, asks fuse-overlayfs for `.wh.` files.
 const WHITEOUT_FILES_VARIABLE: &str = "FUSE_OVERLAYFS_DISABLE_OVL_WHITEOUT";
 
+/// The options that say what the layers' entries mean.
+const OF_LAYERS: [&str; 14] = [
+    "datadir+",
+    "redirect_dir",
+    "index",
+    "metacopy",
+    "userxattr",
+    "uidmapping",
+    "gidmapping",
+    "squash_to_root",
+    "squash_to_uid",
+    "squash_to_gid",
+    "unmapped_to_root",
+    "xattr_permissions",
+    "noacl",
+    "noxattrs",
+];
+
 impl Options {
+    /// Those of the parsed options that another mount of the same layers needs too, as they were written.
+    pub(crate) fn of_layers(&self) -> Vec<OsString> {
+        let items = self.given.iter().flat_map(|list| syntax::split(list.as_bytes())).flatten();
+        let needed = items.filter(|item| OF_LAYERS.iter().any(|name| name.as_bytes() == item.name));
+        let write = |item: syntax::Item| match item.value {
+            Some(value) => [item.name, b"=", value.0].concat(),
+            None => item.name.to_vec(),
+        };
+        needed.map(write).map(OsString::from_vec).collect()
+    }
+
     /// Applies comma-separated mount options, as given to `-o`. A later option overrides an
     /// earlier one.
     ///

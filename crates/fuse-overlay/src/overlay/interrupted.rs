@@ -1,6 +1,6 @@
-//! Mending the upper after an `apply` that was killed in the middle of a step.
+//! Mending the upper after an `apply` or a restore that was killed in the middle of a step.
 //!
-//! Two steps change the lower first and the upper next. This does their second half, and only reads
+//! Two steps of an apply change the lower first and the upper next. This does their second half, and only reads
 //! the lower.
 
 use layer::Cursor;
@@ -11,6 +11,16 @@ use crate::sys::{Access, Errno, RenameFlags, Result, ResultExt};
 use crate::upper::{Journal, JournalEntry, Slot};
 
 impl Overlay {
+    /// Comes before the first change to a writable upper, and after any other mending.
+    pub fn recover_checkpoints(&self) -> host::Result<()> {
+        let recover = || {
+            self.preserver.look()?;
+            let is_due = self.preserver.is_on() && !self.shares_upper();
+            if is_due { self.preserver.recover() } else { Ok(()) }
+        };
+        host::Context::context(recover(), "cannot finish an interrupted restore")
+    }
+
     /// The journal of an apply that may have left the upper in need of mending.
     pub fn pending_journal(&self) -> Result<Option<Journal>> {
         let journal = self.work.as_deref().map(Journal::find).transpose()?.flatten();

@@ -19,6 +19,7 @@ pub use open::{Known, Start, Workdir};
 pub use roots::{Root, Roots};
 use writeback::{Drained, WriteError};
 
+use crate::checkpoints::Preserver;
 use crate::durability::Durability;
 use crate::options::Options;
 use crate::quota::Quota;
@@ -35,6 +36,7 @@ pub struct Overlay {
     pub baseline: Baseline,
     pub work: Option<Arc<Handle>>,
     pub quota: Quota,
+    pub preserver: Preserver,
     pub copy_ups: AtomicU64,
     warnings: Vec<String>,
     /// The topmost lower layer, for `apply` to write to. `None` if that is an archive.
@@ -109,6 +111,7 @@ impl Overlay {
     /// Finishes the backlog once nothing is mounted any more.
     pub fn drain(&self, limit: Option<Duration>) -> std::result::Result<Drained, WriteError> {
         // The next mount may come before the backlog is done, or after the workdir has been tidied.
+        self.preserver.close();
         self.quota.save();
         self.stop_serving();
         self.baseline.close();

@@ -16,6 +16,7 @@ use writeback::Writeback;
 
 use super::Overlay;
 use super::roots::{Root, Roots};
+use crate::checkpoints::Preserver;
 use crate::durability::Durability;
 use crate::ids::Ids;
 use crate::ino::Numbering;
@@ -197,6 +198,7 @@ impl Overlay {
                 Error::io("cannot mend the upper directory after an interrupted apply", errno)
                     .remedy("make room on its disk, and try again")
             })?;
+            overlay.recover_checkpoints()?;
             if options.cap.is_set() && !overlay.shares_upper() {
                 overlay.quota.inherit(count.filter(|_| workdir.predecessors.dead.is_empty()));
             }
@@ -318,6 +320,7 @@ impl Overlay {
         let (shared, tracker) = (options.clone(), writeback.clone());
         let tree = Tree::new(shared, layers, numbering, ids, upper_root, tracker, saved);
         let predecessors = workdir.map(|work| &work.predecessors);
+        let preserver = Preserver::new(tree.clone(), work.clone(), writeback.clone());
         let durability = Durability::new(tree.clone(), options.clone(), writeback, predecessors);
         let quota = Quota::new(tree.clone(), options.cap);
 
@@ -328,6 +331,7 @@ impl Overlay {
             baseline,
             work,
             quota,
+            preserver,
             copy_ups: 0.into(),
             warnings,
             top_lower,

@@ -116,6 +116,12 @@ impl Change<'_> {
         }
     }
 
+    /// For a checkpoint's copy of an upper file.
+    pub fn reserve_object(&mut self, stat: &Stat) -> Result<()> {
+        let charges_holes = self.meter().is_some_and(Meter::charges_holes);
+        self.reserve(if charges_holes { stat.size } else { stat.allocated().min(stat.size) }, 1)
+    }
+
     /// For the data of a metadata-only copy.
     pub fn reserve_data(&mut self, data: &dyn Data, size: u64) -> Result<()> {
         match self.meter().filter(|meter| !meter.charges_holes()) {

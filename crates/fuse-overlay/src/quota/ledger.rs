@@ -1,70 +1,23 @@
 //! The sum of what the upper holds, and what its recently changed files are charged.
 
 use std::collections::{HashMap, HashSet};
-use std::ops::{Add, Sub};
+use std::ffi::OsStr;
+use std::ops::Sub;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use writeback::FileId;
 
 use super::meter::Meter;
+use super::usage::Usage;
 use crate::node::Node;
-use crate::options::Cap;
-use crate::sys::{Handle, OrLog, Place, RawEntry, Result, Stat};
+use crate::sys::{Handle, OrLog, Place, RawEntry, Result, ResultExt, Stat};
 use crate::tree::{Tree, or_pass_over};
+use crate::upper::{CHECKPOINTS_DIR, CHECKPOINTS_LOG, OBJECTS_DIR};
 
 /// The charges of this many files are remembered at least, and of twice as many at most.
 const REMEMBERED: usize = 16 << 10;
 const FEWEST_BETWEEN_SWEEPS: usize = 64;
-/// Larger than any disk, and small enough that sums cannot overflow.
-const UNLIMITED: u64 = 1 << 60;
-
-/// Signed, because it also says by how much a cap is exceeded.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Usage {
-    pub bytes: i64,
-    pub inodes: i64,
-}
-
-impl Usage {
-    pub(super) fn new(bytes: u64, inodes: i64) -> Self {
-        Self { bytes: bytes.min(UNLIMITED) as i64, inodes }
-    }
-
-    pub(super) fn of_cap(cap: Cap) -> Self {
-        let limit = |limit: Option<u64>| limit.map_or(2 * UNLIMITED, |it| it.min(UNLIMITED)) as i64;
-        Self { bytes: limit(cap.max_size), inodes: limit(cap.max_inodes) }
-    }
-
-    pub(super) fn min(self, other: Self) -> Self {
-        Self { bytes: self.bytes.min(other.bytes), inodes: self.inodes.min(other.inodes) }
-    }
-
-    pub(super) fn at_least_zero(self) -> Self {
-        Self { bytes: self.bytes.max(0), inodes: self.inodes.max(0) }
-    }
-
-    pub(super) fn fits(self, room: Self) -> bool {
-        self.min(room.at_least_zero()) == self
-    }
-}
-
-impl Add for Usage {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
-        let bytes = self.bytes.saturating_add(other.bytes);
-        Self { bytes, inodes: self.inodes.saturating_add(other.inodes) }
-    }
-}
-
-impl Sub for Usage {
-    type Output = Self;
-
-    fn sub(self, other: Self) -> Self {
-        self + Self { bytes: -other.bytes, inodes: -other.inodes }
-    }
-}
 
 /// A regular file without a name, which holds its blocks for as long as its node lives.
 struct Deleted {
@@ -113,12 +66,34 @@ impl Ledger {
             add(&index.dir, &index.entries(layer)?)?;
         }
         let mut ledger = Self::new(meter, used);
+        if let Some(session) = tree.writable()?.session.existing() {
+            ledger.count_checkpoints(&session.state_dir).found()?;
+        }
         for node in tree.table.nodes() {
             if node.is_file() && node.state().is_unlinked() {
                 ledger.adopt(node.upper_id()?, &node, tree.locate_upper(&node)?.place());
             }
         }
         Ok(ledger)
+    }
+
+    fn count_checkpoints(&mut self, state_dir: &Handle) -> Result<()> {
+        let dir = state_dir.open_dir(OsStr::new(CHECKPOINTS_DIR))?;
+        self.charge(self.meter.whole_blocks(dir.entry(OsStr::new(CHECKPOINTS_LOG)).stat()?.size));
+        let objects = dir.open_dir(OsStr::new(OBJECTS_DIR))?;
+        for entry in objects.entries()? {
+            let usage = self.measure_object(objects.entry(&entry.name));
+            self.charge(usage);
+        }
+        Ok(())
+    }
+
+    /// Nothing, if there is no such object.
+    pub fn measure_object(&mut self, place: Place<'_>) -> Usage {
+        let stat = place.stat().found().or_log("measure a file");
+        self.doubtful |= stat.is_none();
+        let file = stat.flatten().filter(Stat::is_file);
+        file.map_or_else(Usage::default, |stat| Usage::new(self.meter.bytes(place, &stat), 1))
     }
 
     pub fn used(&self) -> Usage {

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use layer::Data;
 
+use super::usage::Usage;
 use crate::options::Feature;
 use crate::sys::{Access, Errno, Filesystem, Handle, Place, Result, ResultExt, SeekFrom, Stat};
 use crate::tree::Tree;
@@ -64,6 +65,11 @@ impl Meter {
 
     fn round_up(self, bytes: u64) -> u64 {
         bytes.checked_next_multiple_of(self.block).unwrap_or(u64::MAX)
+    }
+
+    /// Rounded down, so that a few records cost nothing.
+    pub fn whole_blocks(self, bytes: u64) -> Usage {
+        Usage::new(bytes / self.block * self.block, 0)
     }
 
     pub fn round_out(self, range: &Range<u64>) -> Range<u64> {

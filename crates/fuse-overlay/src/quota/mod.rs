@@ -9,15 +9,16 @@ mod change;
 mod ledger;
 mod meter;
 mod saved;
+mod usage;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use ledger::Ledger;
-pub use ledger::Usage;
 use meter::Meter;
 pub use saved::SavedCount;
+pub use usage::Usage;
 use writeback::FileId;
 
 use crate::node::Node;
@@ -230,6 +231,20 @@ impl Quota {
     /// A regular file stays charged until its node is gone, because it may be open.
     pub fn lost_last_name(&self, node: &Arc<Node>, id: FileId) {
         self.with_ledger(|ledger| ledger.delete(id, node));
+    }
+
+    /// Runs `change`, which makes, replaces or removes the checkpoints' object at `place`.
+    pub fn recharging(&self, place: Place<'_>, change: impl FnOnce() -> Result<()>) -> Result<()> {
+        let measure =
+            || self.with_ledger(|ledger| ledger.measure_object(place)).unwrap_or_default();
+        let (before, changed, after) = (measure(), change(), measure());
+        self.with_ledger(|ledger| ledger.charge(after - before));
+        changed
+    }
+
+    /// The log of the checkpoints has gone from `old` bytes to `new`.
+    pub fn log_resized(&self, old: u64, new: u64) {
+        self.with_ledger(|it| it.charge(it.meter.whole_blocks(new) - it.meter.whole_blocks(old)));
     }
 
     /// A file without a name has been linked.

@@ -36,8 +36,7 @@ pub fn restore(
     let overlay = ManuallyDrop::new(overlay?);
     device.inspect(|&device| overlay.mounted_as(device));
     let mut finish = || {
-        if let Ok(upper) = overlay.tree.writable() {
-            overlay.baseline.resume(upper)?;
+        if !overlay.tree.is_read_only() {
             overlay.pending_journal()?.iter().try_for_each(|it| overlay.mend_after_apply(it))?;
         }
         let unreplaced = names::finish_changes(&overlay.tree)?;
@@ -46,6 +45,10 @@ pub fn restore(
         overlay.tree.put_back_preserved()
     };
     finish().map_err(failed)?;
+    if !overlay.tree.is_read_only() {
+        overlay.recover_checkpoints()?;
+        overlay.tree.writable().and_then(|upper| overlay.baseline.resume(upper)).map_err(failed)?;
+    }
     Ok(ManuallyDrop::into_inner(overlay))
 }
 

@@ -129,10 +129,9 @@ impl Mount {
             (ManuallyDrop::into_inner(overlay), ManuallyDrop::into_inner(device));
         let path = mountpoint.as_ref().map(Mountpoint::path);
         let layout = Layout::new(options, path, attachment.current_dir.as_ref());
-        Ok((
-            Self::of(overlay, server, device, mountpoint, layout),
-            ManuallyDrop::into_inner(socket),
-        ))
+        let mount = Self::of(overlay, server, device, mountpoint, layout);
+        mount.expire_after_interrupted_restore();
+        Ok((mount, ManuallyDrop::into_inner(socket)))
     }
 
     /// Leads to the saved state. `None` if there is none, or it is incomplete.

@@ -1,11 +1,12 @@
 //! How the merged tree differs from the lower layers alone.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use host::Result;
+use layer::format::names::hidden_by;
 use serde::{Deserialize, Serialize};
 
 use super::attributes::{Attributes, attributes, same_data};
@@ -14,7 +15,7 @@ use super::{Context, has_unlinked_names, is_of_one_entry, names_in, no_upper, up
 use crate::lower::{LowerEntry, Stack};
 use crate::node::Node;
 use crate::sys::{self, Errno, ResultExt, VANISHED};
-use crate::tree::{Entry, Tree};
+use crate::tree::{Entry, Tree, check_name};
 
 /// One entry that differs between the merged tree and the lower layers alone.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -91,6 +92,51 @@ struct Visit {
     position: Option<usize>,
 }
 
+/// By the path of their directory.
+pub(super) type Names = HashMap<PathBuf, BTreeSet<OsString>>;
+
+/// What a tree is compared with in place of its lower layers: those, with another upper on top.
+pub(crate) struct Earlier {
+    pub root: Arc<Stack>,
+    /// Where the two uppers differ, with the directories above. `None` if that is not known.
+    pub differing: Option<Names>,
+}
+
+impl Earlier {
+    fn candidates(
+        &self,
+        tree: &Tree,
+        visit: &Visit,
+        path: &Path,
+    ) -> sys::Result<BTreeSet<OsString>> {
+        let (Some(later), Some(earlier)) = (visit.dir.stack(), &visit.base) else {
+            return candidates(tree, visit, true, true);
+        };
+        let lowers = |stack: &Stack| {
+            let dirs = stack.dirs().iter().filter(|dir| dir.depth() > 0);
+            Vec::from_iter(
+                dirs.map(|dir| (dir.layer().root_stat.ino, dir.layer().path.clone(), dir.ino())),
+            )
+        };
+        if lowers(&later) != lowers(earlier) {
+            return candidates(tree, visit, true, true);
+        }
+        if let Some(differing) = &self.differing {
+            return Ok(differing.get(path).cloned().unwrap_or_default());
+        }
+        let mut names = BTreeSet::new();
+        for top in
+            [&later, earlier].map(|it| &it.dirs()[0]).into_iter().filter(|it| it.depth() == 0)
+        {
+            for (name, _) in top.stored_entries(|_| true)? {
+                names.extend(hidden_by(&name).filter(|it| check_name(it).is_ok()).map(Into::into));
+                names.insert(name);
+            }
+        }
+        Ok(names)
+    }
+}
+
 fn is_same_directory(a: &Stack, b: &Stack) -> sys::Result<bool> {
     let identity = |stack: &Stack| sys::Result::Ok(stack.top().stat()?.identity());
     Ok(a.redirect() == b.redirect() && (a.redirect().is_some() || identity(a)? == identity(b)?))
@@ -108,8 +154,12 @@ pub fn changes(tree: &Tree) -> Result<Vec<Change>> {
 
 /// Like [`changes`], without the directories whose entries or mtime alone have changed.
 pub fn direct_changes(tree: &Tree) -> Result<Vec<Change>> {
+    only_direct(tree, changed_nodes(tree, None)?)
+}
+
+pub(super) fn only_direct(tree: &Tree, all: Vec<Changed>) -> Result<Vec<Change>> {
     let mut changes = Vec::new();
-    for changed in changed_nodes(tree, None)? {
+    for changed in all {
         if changed.is_direct(tree)? {
             changes.push(changed.change);
         }
@@ -124,10 +174,25 @@ pub fn direct_changes(tree: &Tree) -> Result<Vec<Change>> {
 /// which entries differ only because the lower layers have changed.
 pub fn changed_nodes(tree: &Tree, unchanged: Option<&HashSet<PathBuf>>) -> Result<Vec<Changed>> {
     tree.upper_layer().map_err(|_| no_upper())?;
-    let root = Path::new("/");
-    let everywhere = has_unlinked_names(tree).doing("read the index of", root)?;
-    let mut compared: Vec<Compared> = Vec::new();
-    let (dir, base) = (tree.root.clone(), Some(tree.layers.lowers.root()));
+    let everywhere = has_unlinked_names(tree).doing("read the index of", Path::new("/"))?;
+    let names = |visit: &Visit, _: &Path| candidates(tree, visit, everywhere, unchanged.is_some());
+    walk(tree, tree.layers.lowers.root(), unchanged, names)
+}
+
+/// Like [`changed_nodes`], for a tree whose topmost lower layer stands for an upper.
+pub(super) fn changes_since(tree: &Tree, earlier: &Earlier) -> Result<Vec<Changed>> {
+    let names = |visit: &Visit, path: &Path| earlier.candidates(tree, visit, path);
+    walk(tree, earlier.root.clone(), Some(&HashSet::new()), names)
+}
+
+fn walk(
+    tree: &Tree,
+    base: Arc<Stack>,
+    unchanged: Option<&HashSet<PathBuf>>,
+    candidates: impl Fn(&Visit, &Path) -> sys::Result<BTreeSet<OsString>>,
+) -> Result<Vec<Changed>> {
+    let (root, mut compared) = (Path::new("/"), Vec::<Compared>::new());
+    let (dir, base) = (tree.root.clone(), Some(base));
     let mut waiting = vec![Visit { dir, base, position: None }];
     while let Some(visit) = waiting.pop() {
         let _entered = tree.enter();
@@ -136,7 +201,7 @@ pub fn changed_nodes(tree: &Tree, unchanged: Option<&HashSet<PathBuf>>) -> Resul
         if unchanged.is_none() {
             refuse_unfollowed_redirect(tree, &visit.dir, &dir_path)?;
         }
-        let names = candidates(tree, &visit, everywhere, unchanged.is_some());
+        let names = candidates(&visit, &dir_path);
         for name in names.unless(VANISHED).doing("list", &dir_path)?.unwrap_or_default() {
             let path = dir_path.join(&name);
             let mut outcome = compare(tree, &visit, &name);
@@ -210,8 +275,11 @@ fn candidates(
 
 /// In doubt an entry is a directory, since what that holds must not be passed over.
 fn is_dir(tree: &Tree, dir: &Node, name: &OsStr) -> bool {
-    let in_upper = || tree.upper_dir(dir)?.entry(name).stat_cached();
-    in_upper().map_or(true, |stat| stat.is_dir())
+    let stat = || match tree.upper_layer() {
+        Ok(_) => tree.upper_dir(dir)?.entry(name).stat_cached(),
+        Err(errno) => dir.stack().ok_or(errno)?.stat_top(&name.into())?.ok_or(errno),
+    };
+    stat().map_or(true, |stat| stat.is_dir())
 }
 
 fn compare(tree: &Tree, visit: &Visit, name: &OsStr) -> sys::Result<Outcome> {

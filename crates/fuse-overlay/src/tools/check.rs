@@ -49,6 +49,8 @@ pub enum ProblemKind {
     Malformed,
     /// An entry that cannot be examined.
     Unreadable,
+    /// A checkpoint that cannot be restored.
+    Checkpoint,
 }
 
 const UNFINISHED_APPLY: &str = "left by an apply that did not finish; run `tricklefs apply` again";

@@ -12,6 +12,7 @@ use layer::has_temporary_modes;
 
 use super::changes::{changes, direct_changes};
 use super::check::{Dangling, check, survey_workdir};
+use super::checkpoints::verify;
 use super::flatten::flatten;
 use super::prune::remove_if_empty;
 use super::unfollowed::refuse_privileged_workdir;
@@ -22,7 +23,7 @@ use super::{
 use crate::options::Options;
 use crate::overlay::Overlay;
 use crate::sys::{Access, Handle, ResultExt};
-use crate::upper::{Index, STATE_DIR, Upper};
+use crate::upper::{CHECKPOINTS_DIR, Index, STATE_DIR, Upper};
 
 /// The layers of an overlay that is not mounted. None of this needs FUSE.
 ///
@@ -124,14 +125,21 @@ impl Layers {
     /// Rewrites the upper layer so that any overlay shows the same tree: renamed directories and
     /// metadata-only files get their content, and whiteouts the kernel's form.
     pub fn flatten(&self) -> Result<Flattened> {
-        self.write(flatten)
+        self.write(|overlay, upper| {
+            overlay
+                .preserver
+                .before_any_change()
+                .doing("read the checkpoints of", Path::new("/"))?;
+            flatten(overlay, upper)
+        })
     }
 
     /// Lists what is wrong with the upper layer and the workdir, and changes nothing.
     pub fn check(&self) -> Result<Vec<Problem>> {
         let overlay = self.read_as_it_is()?;
         self.refuse_if_served()?;
-        Ok(sorted([self.leftovers()?, check(&overlay, Dangling::Keep)?].concat()))
+        let in_layers = [check(&overlay, Dangling::Keep)?, verify(&overlay, false)?].concat();
+        Ok(sorted([self.leftovers()?, in_layers].concat()))
     }
 
     /// Like [`check`](Self::check), and mends what can be mended without losing data.
@@ -140,14 +148,20 @@ impl Layers {
     }
 
     /// Like [`repair`](Self::repair), and gives up the content of each renamed directory whose origin
-    /// is in no lower layer. With the wrong lower layers, that loses it.
+    /// is in no lower layer. With the wrong lower layers, that loses it. Damaged checkpoints are deleted.
     pub fn force_repair(&self) -> Result<Vec<Problem>> {
         self.mend(Dangling::Drop)
     }
 
     fn mend(&self, dangling: Dangling) -> Result<Vec<Problem>> {
         let mut problems = self.leftovers()?;
-        let in_layers = self.write(|overlay, _| check(overlay, dangling))?;
+        let in_layers = self.write(|overlay, _| {
+            overlay
+                .preserver
+                .before_any_change()
+                .doing("read the checkpoints of", Path::new("/"))?;
+            Ok([check(overlay, dangling)?, verify(overlay, dangling == Dangling::Drop)?].concat())
+        })?;
         // Recovery keeps its records while a directory cannot be read, and that may be over now.
         if in_layers.iter().any(|problem| problem.repaired) && !self.leftovers()?.is_empty() {
             self.write(|_, _| Ok(()))?;
@@ -161,12 +175,14 @@ impl Layers {
         self.options.work.as_deref().map_or(Ok(Vec::new()), survey_workdir)
     }
 
-    /// First mends an upper that an interrupted apply may have left showing the wrong files or modes.
+    /// First mends an upper that an interrupted apply or restore may have left showing the wrong files or modes.
     pub(crate) fn read(&self) -> Result<Arc<Overlay>> {
         let mut overlay = self.read_as_it_is()?;
         let survey = |work: &Handle| {
             let Some(dir) = work.open_dir(OsStr::new(STATE_DIR)).found()? else { return Ok(None) };
-            Ok(Some((overlay.pending_journal()?.is_some() || has_temporary_modes(&dir)?, dir)))
+            let is_unfinished =
+                overlay.pending_journal()?.is_some() || overlay.preserver.has_plan()?;
+            Ok(Some((is_unfinished || has_temporary_modes(&dir)?, dir)))
         };
         let state = overlay.work.as_deref().map_or(Ok(None), survey);
         let state = state.doing("read the workdir of", Path::new("/"))?;
@@ -195,7 +211,7 @@ impl Layers {
         failure!(InUse, "the upper layer {upper:?} is mounted"; "unmount it first")
     }
 
-    fn refuse_if_served(&self) -> Result<()> {
+    pub(crate) fn refuse_if_served(&self) -> Result<()> {
         let upper = self.options.upper.as_deref().ok_or_else(no_upper)?;
         // Where directories cannot be locked, nobody can tell.
         match Handle::open_root(upper).doing("open", upper)?.lock_soon() {
@@ -204,16 +220,16 @@ impl Layers {
         }
     }
 
-    fn write<T>(&self, change: impl FnOnce(&Overlay, &Upper) -> Result<T>) -> Result<T> {
+    pub(crate) fn write<T>(&self, change: impl FnOnce(&Overlay, &Upper) -> Result<T>) -> Result<T> {
         self.refuse_if_served()?;
         let _work = self.options.work.as_deref().map(TemporaryDir::ensure).transpose()?;
         let mut options = self.options.clone();
         (options.read_only, options.volatile, options.metacopy) = (false, false, false);
         options.cap = Default::default();
         let overlay = Overlay::open(&options, None)?;
-        // The overlay's only warning is that a daemon has come since we looked.
+        // A daemon may have come since we looked.
         let outcome = match overlay.tree.writable() {
-            Ok(upper) if overlay.warnings().is_empty() => change(&overlay, upper),
+            Ok(upper) if !overlay.shares_upper() => change(&overlay, upper),
             _ => Err(self.in_use()),
         };
         let drained = overlay.drain(None);
@@ -226,6 +242,12 @@ impl Layers {
         })?;
         Ok(outcome)
     }
+}
+
+/// Whether the workdir has checkpoints. This opens no layer.
+#[doc(hidden)]
+pub fn has_checkpoints(options: &Options) -> bool {
+    options.work.as_ref().is_some_and(|work| work.join(STATE_DIR).join(CHECKPOINTS_DIR).exists())
 }
 
 fn sorted(mut problems: Vec<Problem>) -> Vec<Problem> {

@@ -2,40 +2,21 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use host::Result;
 
 use super::apply::Plan;
-use super::merge::{Action, Item, Merge};
-use super::selection::{Choice, Choices, Selection, Take};
+use super::changes::changes_since;
+use super::details::{self, Detail};
+use super::merge::Merge;
+use super::selection::{Choice, Choices, Selection};
 use super::versions::{Visitor, compare};
-use super::{Change, ChangeKind, FileVersion, find};
-use crate::base::XattrDigests;
+use super::{Change, ChangeKind, Comparison, Context, FileVersion, find};
+use crate::lower::Stack;
 use crate::overlay::Overlay;
-use crate::sys::process::Owner;
-use crate::sys::{self, FileType, ResultExt, SETGID};
-use crate::tools::Context;
+use crate::sys::ResultExt;
 use crate::tree::Tree;
-
-/// A change that the two versions of a file's data do not show.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[non_exhaustive]
-pub enum Detail {
-    /// A directory without entries is added or deleted.
-    EmptyDirectory,
-    /// A FIFO, a socket or a device is added, replaced or deleted.
-    SpecialFile,
-    /// A mode changes in more than whether a file can be run, or a new entry has an unusual one.
-    Mode,
-    /// The owner or the group changes, or a new entry is another's.
-    Owner,
-    /// Xattrs or ACLs change, or a new entry has some.
-    Xattrs,
-    /// A file gets another name.
-    HardLink,
-    /// Nothing but a file's mtime changes.
-    Time,
-}
 
 /// A change, or an entry that goes with a deleted directory.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -56,7 +37,10 @@ pub struct Entry {
 /// Some of an upper layer's changes at one moment. [`Selected::review`](crate::Selected::review) makes it.
 pub struct Review<'a> {
     tree: &'a Tree,
-    merge: Merge<'a>,
+    /// What the tree is compared with.
+    base: Arc<Stack>,
+    /// `None` unless that is the lower layers.
+    merge: Option<Merge<'a>>,
     choices: Choices,
 }
 
@@ -71,7 +55,15 @@ impl<'a> Review<'a> {
 
     pub(crate) fn of(merge: Merge<'a>, selection: &Selection) -> Result<Self> {
         let choices = Choices::make(merge.tree, selection, &merge.unchanged())?;
-        Ok(Self { tree: merge.tree, merge, choices })
+        let (tree, base) = (merge.tree, merge.tree.layers.lowers.root());
+        Ok(Self { tree, base, merge: Some(merge), choices })
+    }
+
+    pub(crate) fn between(sides: &'a Comparison, selection: &Selection) -> Result<Self> {
+        let Comparison { tree, earlier } = sides;
+        selection.check_against(tree, &earlier.root)?;
+        let choices = Choices::among(changes_since(tree, earlier)?, tree, selection)?;
+        Ok(Self { tree, base: earlier.root.clone(), merge: None, choices })
     }
 
     /// What the run has changed, sorted by the bytes of the path. A directory above the chosen
@@ -105,7 +97,7 @@ impl<'a> Review<'a> {
         let _entered = self.tree.enter();
         let names: Vec<_> = path.iter().skip(1).map(Into::into).collect();
         let read = || {
-            let found = self.tree.layers.lowers.root().walk(&names)?;
+            let found = self.base.walk(&names)?;
             found.map_or(Ok(None), |entry| FileVersion::of_lower(self.tree, &entry))
         };
         Ok(read().found().doing("read", path)?.flatten())
@@ -114,7 +106,7 @@ impl<'a> Review<'a> {
     /// Where the lower layers have changed since the run began, and an apply would write or delete.
     /// A git repository counts as one entry, its `.git`.
     pub fn conflicts(&self) -> Vec<PathBuf> {
-        self.merge.conflicts()
+        self.merge.iter().flat_map(Merge::conflicts).collect()
     }
 
     /// Shows `visit` each changed regular file and symlink, sorted by the bytes of the path: as the
@@ -128,63 +120,11 @@ impl<'a> Review<'a> {
 
     /// What [`compare`](Self::compare) cannot show.
     pub fn details(&self) -> Result<Vec<(PathBuf, Detail)>> {
-        let items = &self.merge.items;
-        let mut has_entries = vec![false; items.len()];
-        items.iter().filter_map(|item| item.parent).for_each(|at| has_entries[at] = true);
-        let mut details = Vec::new();
-        for (item, has_entries) in items.iter().zip(has_entries).skip(1) {
-            let is_readable = item.upper.as_ref().is_none_or(|it| it.unreadable.is_none());
-            if is_readable && item.is_changed && (item.is_taken() || item.action == Action::MakeDir)
-            {
-                let found = self.details_of(item, has_entries).doing("read", &item.path)?;
-                details.extend(found.into_iter().map(|detail| (item.path.clone(), detail)));
-            }
-        }
+        let mut details = match &self.merge {
+            Some(merge) => details::of_merge(merge),
+            None => details::of_choices(self.tree, &self.choices),
+        }?;
         details.sort_unstable();
         Ok(details)
-    }
-
-    fn details_of(&self, item: &Item, has_entries: bool) -> sys::Result<Vec<Detail>> {
-        let real = item.real.as_ref();
-        let kinds =
-            [item.upper_stat(), real.map(|real| &real.stat)].map(|it| it.map(|stat| stat.kind));
-        let is_special = |kind: &FileType| {
-            !matches!(kind, FileType::RegularFile | FileType::Symlink | FileType::Directory)
-        };
-        let comes_or_goes = kinds.contains(&None) && item.take == Take::Whole;
-        let is_empty_dir =
-            comes_or_goes && !has_entries && kinds.contains(&Some(FileType::Directory));
-        let is_special = kinds.iter().flatten().any(is_special);
-        let mut found =
-            vec![(Detail::SpecialFile, is_special), (Detail::EmptyDirectory, is_empty_dir)];
-        if let Some((upper, wanted)) = item.upper.as_ref().zip(item.wanted.as_ref()) {
-            let old = real.filter(|_| kinds[0] == kinds[1]);
-            let old = old.map(|real| self.merge.attributes_of(real)).transpose()?;
-            // Git has one bit for all three, which follows the owner's.
-            let (shown_bits, inherited_bits) =
-                if upper.stat.is_dir() { (0, SETGID) } else { (0o111, 0) };
-            let is_odd_mode = match &old {
-                Some(old) if (old.perm ^ wanted.perm) & 0o100 != 0 => {
-                    (old.perm ^ wanted.perm) & !shown_bits != 0
-                }
-                Some(old) => old.perm != wanted.perm,
-                None => ![0o644, 0o664, 0o755, 0o775].contains(&(wanted.perm & !inherited_bits)),
-            };
-            let (uid, gid) =
-                old.as_ref().map_or((Owner::current().uid, wanted.gid), |old| (old.uid, old.gid));
-            let xattrs = old.as_ref().map_or(XattrDigests::default(), |old| old.digests());
-            found.extend([
-                (Detail::Mode, is_odd_mode && upper.stat.kind != FileType::Symlink),
-                (Detail::Owner, (uid, gid) != (wanted.uid, wanted.gid)),
-                (Detail::Xattrs, xattrs != wanted.digests()),
-                (Detail::HardLink, !upper.stat.is_dir() && upper.stat.nlink > 1),
-            ]);
-            let is_all = found.iter().all(|(_, is_so)| !is_so)
-                && old.is_some_and(|old| old.perm == wanted.perm);
-            if let Some(real) = real.filter(|_| is_all && !upper.stat.is_dir()) {
-                found.push((Detail::Time, self.merge.has_content_of(item, real)?));
-            }
-        }
-        Ok(found.into_iter().filter_map(|(detail, is_so)| is_so.then_some(detail)).collect())
     }
 }

@@ -2,11 +2,13 @@
 
 use std::collections::{HashMap, HashSet};
 use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
 
 use host::{Result, ensure, failure};
 
 use super::changes::{Changed, changed_nodes};
 use super::{Change, ChangeKind, Context, find, names_in, pass_over};
+use crate::lower::Stack;
 use crate::sys::{Errno, ResultExt};
 use crate::tree::Tree;
 
@@ -81,6 +83,11 @@ impl Selection {
     /// Fails if no path names anything, since that is a slip. After a part of them was applied,
     /// some may well be gone. The caller holds the pause lock.
     pub(super) fn check(&self, tree: &Tree) -> Result<()> {
+        self.check_against(tree, &tree.layers.lowers.root())
+    }
+
+    /// The same for a tree that is compared with `base`.
+    pub(super) fn check_against(&self, tree: &Tree, base: &Arc<Stack>) -> Result<()> {
         let mut unknown = Vec::new();
         for path in self.paths() {
             ensure!(
@@ -89,9 +96,7 @@ impl Selection {
                 "{path:?} has `..` in it"
             );
             let names: Vec<_> = path.iter().skip(1).map(Into::into).collect();
-            if find(tree, path)?.is_none()
-                && tree.layers.lowers.root().walk(&names).doing("read", path)?.is_none()
-            {
+            if find(tree, path)?.is_none() && base.walk(&names).doing("read", path)?.is_none() {
                 unknown.push(path);
             }
         }
@@ -152,7 +157,7 @@ pub(super) struct Choice {
     pub take: Take,
     /// The entry lies in a lower directory that was removed, so `diff` does not list it by itself.
     pub is_inner: bool,
-    parent: Option<usize>,
+    pub parent: Option<usize>,
 }
 
 /// Every change, each after its parent, with all that the removed directories held.
@@ -161,7 +166,10 @@ pub(super) struct Choices(pub Vec<Choice>);
 impl Choices {
     /// `unchanged` are the upper's entries that the run has left as they were.
     pub fn make(tree: &Tree, selection: &Selection, unchanged: &HashSet<PathBuf>) -> Result<Self> {
-        let mut changes = changed_nodes(tree, Some(unchanged))?;
+        Self::among(changed_nodes(tree, Some(unchanged))?, tree, selection)
+    }
+
+    pub fn among(mut changes: Vec<Changed>, tree: &Tree, selection: &Selection) -> Result<Self> {
         changes.sort_unstable_by(|a, b| a.change.path.cmp(&b.change.path));
         let mut choices: Vec<Choice> = Vec::new();
         let mut dirs: HashMap<PathBuf, usize> = HashMap::new();

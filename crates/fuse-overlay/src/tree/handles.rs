@@ -10,7 +10,8 @@ use super::{Changing, Tree};
 use crate::fds::is_waypoint;
 use crate::lower::{LowerFile, Seen};
 use crate::node::{Facts, Locator, Node};
-use crate::sys::{Access, Errno, Handle, Place, Result, ResultExt};
+use crate::sys::{Access, Errno, Filesystem, Handle, NO_ROOM, Place, Result, ResultExt};
+use crate::upper::Staged;
 
 const EXECUTABLE: u32 = 0o111;
 
@@ -117,6 +118,35 @@ impl Tree {
     /// Keeps a descriptor open for a file that has no name, even if descriptors are short.
     pub fn hold(&self, handle: Arc<Handle>) -> Box<Locator> {
         Box::new(Locator::Descriptor { handle, _pin: self.caches.fds.pin_anyway() })
+    }
+
+    /// What keeps `handle`, the node's upper file, within reach once it has lost a name.
+    pub fn locator_for(&self, node: &Node, handle: Arc<Handle>) -> Result<Option<Box<Locator>>> {
+        let upper = self.writable()?;
+        // NFS gives an open file that loses its name a visible new one.
+        let must_close = upper.layer.filesystem == Filesystem::Remote && !node.is_dir();
+        let locator = match self.caches.fds.pin().filter(|_| !must_close) {
+            Some(pin) => Some(Locator::Descriptor { handle, _pin: pin }),
+            None if node.is_dir() => None,
+            None => {
+                self.caches.fds.remove(node.upper_key());
+                let handle = Changing::new(node, handle);
+                // A full disk must not keep files from being deleted.
+                let link = |staged: Staged| upper.link(&handle, staged.slot()).map(|()| staged);
+                Some(match upper.session.reserve().and_then(link) {
+                    Ok(in_workdir) => Locator::WorkdirLink(in_workdir),
+                    Err(errno) => {
+                        let refusal = if NO_ROOM.contains(&errno) { errno } else { Errno::MFILE };
+                        let _pin = self.caches.fds.pin_in_need().ok_or(refusal)?;
+                        Locator::Descriptor {
+                            handle: handle.place().open(Access::Path)?.into(),
+                            _pin,
+                        }
+                    }
+                })
+            }
+        };
+        Ok(locator.map(Box::new))
     }
 
     /// Opens a non-directory's upper file to look at it, unless the cache has it open for as much.

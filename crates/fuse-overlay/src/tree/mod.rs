@@ -12,6 +12,7 @@ mod preserve;
 mod readdir;
 mod reload;
 mod resolve;
+mod restored;
 mod versions;
 mod walk;
 
@@ -26,7 +27,7 @@ pub use preserve::times_of;
 
 #[cfg(test)]
 pub use readdir::DirEntry;
-pub use reload::{Reloaded, Stale};
+pub use reload::{Paused, Reloaded, Stale};
 pub use resolve::{Entry, check_name};
 pub use walk::{Unread, or_pass_over};
 use writeback::Writeback;

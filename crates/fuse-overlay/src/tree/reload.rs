@@ -32,11 +32,13 @@ pub enum Stale {
 }
 
 #[derive(Clone, Copy)]
-enum Scope<'a> {
+pub(super) enum Scope<'a> {
     /// Everything at and below this path.
     Path(&'a [&'a OsStr]),
     /// The upper has been folded into the lower, and the merged tree is as it was.
     Folded,
+    /// The upper has been given another state, and the lower layers are as they were.
+    Restored,
 }
 
 /// What a reload has left for others to do.
@@ -49,7 +51,7 @@ pub struct Reloaded {
 
 /// A tree on which no request runs until this is dropped.
 pub struct Paused<'a> {
-    tree: &'a Tree,
+    pub(super) tree: &'a Tree,
     _exclusive: RwLockWriteGuard<'a, ()>,
 }
 
@@ -95,12 +97,7 @@ impl Paused<'_> {
     /// At the `outdated` paths, the lower has another file than the upper had.
     pub fn reload_after_apply(&self, outdated: &[PathBuf]) -> Reloaded {
         let (tree, mut reloaded) = (self.tree, Reloaded::default());
-        let known = |path: &Path| {
-            path.iter()
-                .skip(1)
-                .try_fold(tree.root.clone(), |dir, name| dir.directory().ok()?.child(name))
-        };
-        let nodes = outdated.iter().filter_map(|path| known(path));
+        let nodes = outdated.iter().filter_map(|path| tree.known(path));
         for (node, (dir, name)) in nodes.filter_map(|it| Some((it.clone(), it.first_link()?))) {
             tree.disown(&node, &dir, &name, &mut reloaded.stale);
             node.state().left_behind();
@@ -137,6 +134,13 @@ impl Tree {
         }
     }
 
+    /// The node at `path`, which has a leading slash, if that has been looked up.
+    pub fn known(&self, path: &Path) -> Option<Arc<Node>> {
+        path.iter()
+            .skip(1)
+            .try_fold(self.root.clone(), |dir, name| dir.directory().ok()?.child(name))
+    }
+
     fn passes_symlink(&self, path: &[&OsStr]) -> bool {
         let mut dirs = path.split_last().map_or(path, |(_, dirs)| dirs).iter();
         let down = |dir: &Arc<Node>| self.child(dir, dirs.next()?).ok().flatten();
@@ -170,7 +174,7 @@ impl Tree {
                     }
                     (directory.children(), scope)
                 }
-                Scope::Folded => (directory.children(), scope),
+                Scope::Folded | Scope::Restored => (directory.children(), scope),
             };
             for (name, node) in children {
                 if self.rebind(&dir, &name, &node, scope, reloaded) {
@@ -181,7 +185,7 @@ impl Tree {
     }
 
     /// Points `node` at what its name leads to now. Returns whether to look at its children.
-    fn rebind(
+    pub(super) fn rebind(
         &self,
         dir: &Arc<Node>,
         name: &Name,
@@ -198,7 +202,7 @@ impl Tree {
         let found =
             found.filter(|found| found.stat.kind == node.kind && self.is_same(node, found, folded));
         let Some(Found { state: new, stat }) = found else {
-            self.disown(node, dir, name, stale);
+            self.take_name((node, dir, name), matches!(scope, Scope::Restored), stale);
             if folded && node.state().was_passed_through() {
                 node.state().left_behind();
                 gone.extend(node.upper_id().inspect(|&id| self.forget_upper_inode(id)));
@@ -258,6 +262,16 @@ impl Tree {
 
     /// The name no longer leads to `node`. Whoever has it open keeps what the daemon has open.
     pub(super) fn disown(&self, node: &Arc<Node>, dir: &Node, name: &Name, stale: &mut Vec<Stale>) {
+        self.take_name((node, dir, name), false, stale);
+    }
+
+    /// `keeps_lower` if the lower layers still have what the node and those below it were found as.
+    fn take_name(
+        &self,
+        (node, dir, name): (&Arc<Node>, &Node, &Name),
+        keeps_lower: bool,
+        stale: &mut Vec<Stale>,
+    ) {
         let mut waiting = vec![(node.clone(), None::<Arc<Node>>, name.clone())];
         while let Some((node, parent, name)) = waiting.pop() {
             let parent = parent.as_deref().unwrap_or(dir);
@@ -265,8 +279,11 @@ impl Tree {
             let mut state = node.state();
             node.leave_link(&mut state, parent, &name);
             if state.links().is_empty() {
-                // A metadata-only copy would read as zeros without it.
-                if !state.is_metacopy() {
+                if keeps_lower {
+                    self.table.remember_sighting(&state);
+                    stale.push(Stale::Attributes(node.id));
+                } else if !state.is_metacopy() {
+                    // A metadata-only copy would read as zeros without it.
                     self.leave_lower(&node, &mut state);
                 }
                 state.keep_reachable(held.map(|handle| self.hold(handle)));

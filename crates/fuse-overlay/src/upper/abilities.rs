@@ -6,6 +6,7 @@ use std::sync::Arc;
 use layer::format::Note;
 use layer::format::names::{Marker, Namespace};
 
+use super::workdir::flag_trusted_markers;
 use super::{Abilities, OwnSession, Session};
 use crate::options::{Feature, Options};
 use crate::sys::{Errno, FileType, Filesystem, Handle, RenameFlags, Result, XattrFlags, process};
@@ -61,7 +62,7 @@ impl Abilities {
         let markers = if !options.allows(Feature::UpperXattrs) {
             None
         } else if !options.userxattr && can_mark(Namespace::Trusted)? {
-            session.flag_trusted_markers()?;
+            flag_trusted_markers(&session.state_dir)?;
             Some(Namespace::Trusted)
         } else {
             can_mark(Namespace::User)?.then_some(Namespace::User)

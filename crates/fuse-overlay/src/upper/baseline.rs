@@ -17,7 +17,7 @@ use super::{STATE_DIR, Upper};
 use crate::base::{Header, History, PathKey, RECORD_BYTES, Record};
 use crate::sys::{Access, Handle, RenameFlags, Result, ResultExt, Stat};
 
-const FILE: &str = "baseline";
+pub const BASELINE_FILE: &str = "baseline";
 const STAGED: &str = "baseline.new";
 
 pub struct Baseline {
@@ -79,7 +79,8 @@ impl Baseline {
     /// Like [`Self::allow`], after a restart.
     pub fn resume(&self, upper: &Upper) -> Result<()> {
         self.allow();
-        let file = upper.session.existing().map(|it| it.state_dir.entry(OsStr::new(FILE)).stat());
+        let file =
+            upper.session.existing().map(|it| it.state_dir.entry(OsStr::new(BASELINE_FILE)).stat());
         let size = file.transpose().found()?.flatten().map_or(0, |file| file.size);
         upper.session.overhead.baseline_bytes.store(size, Relaxed);
         Ok(())
@@ -92,10 +93,11 @@ impl Baseline {
             return Ok(log.file.clone());
         }
         let (state_dir, layer) = (&upper.session.get()?.state_dir, &upper.layer);
-        if !log.may_create && state_dir.entry(OsStr::new(FILE)).stat().found()?.is_none() {
+        if !log.may_create && state_dir.entry(OsStr::new(BASELINE_FILE)).stat().found()?.is_none() {
             return Ok(None);
         }
-        let (file, roots) = (state_dir.open_to_append(OsStr::new(FILE))?, self.roots(layer));
+        let (file, roots) =
+            (state_dir.open_to_append(OsStr::new(BASELINE_FILE))?, self.roots(layer));
         let header = if upper.in_dir(&layer.root, || layer.root.is_empty())? {
             baseline_v1::remove(upper, state_dir)?;
             Some(Header { since, history: History::Complete, roots })
@@ -160,7 +162,7 @@ impl Baseline {
         file.fsync()?;
         upper.session.overhead.baseline_bytes.store(file.stat()?.size, Relaxed);
         self.close();
-        state_dir.rename(staged, state_dir, OsStr::new(FILE), RenameFlags::empty())
+        state_dir.rename(staged, state_dir, OsStr::new(BASELINE_FILE), RenameFlags::empty())
     }
 
     /// For an upper that hides nothing any more. No request may be running.
@@ -169,7 +171,7 @@ impl Baseline {
         self.close();
         upper.session.overhead.baseline_bytes.store(0, Relaxed);
         baseline_v1::remove(upper, state_dir)?;
-        state_dir.unlink(OsStr::new(FILE)).found().map(drop)
+        state_dir.unlink(OsStr::new(BASELINE_FILE)).found().map(drop)
     }
 
     pub fn close(&self) {
@@ -180,7 +182,7 @@ impl Baseline {
     pub fn read(&self, upper: &DirLayer, work: Option<&Handle>) -> Result<Contents> {
         let open = |work: &Handle| work.open_dir(OsStr::new(STATE_DIR)).found();
         let state_dir = work.map(open).transpose()?.flatten();
-        let open = |dir: &Handle| dir.entry(OsStr::new(FILE)).open(Access::Read).found();
+        let open = |dir: &Handle| dir.entry(OsStr::new(BASELINE_FILE)).open(Access::Read).found();
         let file = state_dir.as_ref().map(open).transpose()?.flatten();
         let bytes = file.map(|file| file.read_all()).transpose()?.unwrap_or_default();
         let mut contents = Contents::default();

@@ -9,7 +9,7 @@ use layer::format::names::Namespace;
 use super::Upper;
 use crate::sys::{Access, Errno, Handle, Result, ResultExt, Stat, nanoseconds};
 
-const LIST: &str = "superseded";
+pub const SUPERSEDED_FILE: &str = "superseded";
 const NAMESPACES: [Namespace; 2] = [Namespace::Trusted, Namespace::User];
 
 /// The versions that were newer than the baseline, or had other links, when the upper hid them.
@@ -40,7 +40,7 @@ pub(super) fn remove(upper: &Upper, state_dir: &Handle) -> Result<()> {
         let found = upper.layer.stored_xattr(upper.layer.root.place(), &name);
         if found.unless(&[Errno::PERM])?.flatten().is_some() {
             upper.remove_xattr(&upper.layer.root, &name).unless(&[Errno::PERM])?;
-            state_dir.unlink(OsStr::new(LIST)).found()?;
+            state_dir.unlink(OsStr::new(SUPERSEDED_FILE)).found()?;
         }
     }
     Ok(())
@@ -48,7 +48,7 @@ pub(super) fn remove(upper: &Upper, state_dir: &Handle) -> Result<()> {
 
 impl Superseded {
     pub(super) fn read(state_dir: &Handle) -> Result<Self> {
-        let list = state_dir.entry(OsStr::new(LIST)).open(Access::Read).found()?;
+        let list = state_dir.entry(OsStr::new(SUPERSEDED_FILE)).open(Access::Read).found()?;
         let bytes = list.map(|list| list.read_all()).transpose()?.unwrap_or_default();
         let words: Vec<_> = bytes.as_chunks().0.iter().map(|it| u64::from_le_bytes(*it)).collect();
         Ok(Self(words.as_chunks().0.iter().copied().collect()))

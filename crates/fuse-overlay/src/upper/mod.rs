@@ -5,6 +5,7 @@
 mod abilities;
 mod baseline;
 mod baseline_v1;
+mod copier;
 mod copy;
 mod entries;
 mod index;
@@ -18,7 +19,9 @@ mod workdir;
 use std::ffi::OsStr;
 use std::sync::Arc;
 
-pub use baseline::{Baseline, Contents};
+pub use baseline::{BASELINE_FILE, Baseline, Contents};
+pub use baseline_v1::SUPERSEDED_FILE;
+pub use copier::Copier;
 pub use copy::{Copied, Original};
 pub use entries::{Arrival, Occupant};
 use host::ids::is_real_root;
@@ -31,7 +34,10 @@ pub use lease::{Claim, Epoch, Lease, Sharing};
 pub use overhead::Overhead;
 pub use own_session::OwnSession;
 pub use temp_file::{FileSpec, SETID, TempFile};
-pub use workdir::{Predecessors, STATE_DIR, Session, Staged, had_trusted_markers, random};
+pub use workdir::{
+    CHECKPOINTS_DIR, CHECKPOINTS_LOG, OBJECTS_DIR, Predecessors, STATE_DIR, Session, Staged,
+    flag_trusted_markers, had_trusted_markers, random,
+};
 
 pub use crate::saved::schema::Abilities;
 use crate::sync::Counter;
@@ -61,8 +67,7 @@ pub struct Upper {
     pub has_reserved_blocks: bool,
     /// The files without a name, whose space is kept until the kernel forgets them.
     pub deleted: Counter,
-    no_reflinks: copy::Refusal,
-    no_copied_ranges: copy::Refusal,
+    pub copier: Copier,
 }
 
 impl Upper {
@@ -74,19 +79,9 @@ impl Upper {
     ) -> Self {
         let ours = Owner::current();
         let has_reserved_blocks = layer.filesystem == Filesystem::Ext4 && is_real_root();
-        let (lease, (deleted, no_reflinks, no_copied_ranges)) =
-            (Lease::new(claim, &layer), Default::default());
-        Self {
-            layer,
-            session,
-            abilities,
-            lease,
-            ours,
-            has_reserved_blocks,
-            deleted,
-            no_reflinks,
-            no_copied_ranges,
-        }
+        let (lease, deleted) = (Lease::new(claim, &layer), Counter::default());
+        let copier = Copier::new(abilities.reflink, abilities.copy_file_range);
+        Self { layer, session, abilities, lease, ours, has_reserved_blocks, deleted, copier }
     }
 
     pub fn set_xattr(

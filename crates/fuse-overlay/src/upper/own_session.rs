@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
-use super::workdir::earliest_change;
+use super::workdir::{earliest_change, flag_trusted_markers};
 use super::{Overhead, STATE_DIR, Session, Staged};
 use crate::sys::{Handle, NO_ROOM, OrLog, Result, ResultExt};
 
@@ -65,7 +65,8 @@ impl OwnSession {
         let state_dir = Arc::new(work.ensure_dir(OsStr::new(STATE_DIR))?);
         let session = Session::begin(&state_dir, Some(self.since))?;
         if self.has_trusted_markers.load(Relaxed) {
-            session.flag_trusted_markers().or_log("note the kind of markers in the workdir");
+            flag_trusted_markers(&session.state_dir)
+                .or_log("note the kind of markers in the workdir");
         }
         self.on_begin.get().inspect(|listener| listener(&session));
         *waiting = None;
@@ -74,7 +75,7 @@ impl OwnSession {
 
     pub fn flag_trusted_markers(&self) -> Result<()> {
         self.has_trusted_markers.store(true, Relaxed);
-        let flagged = self.existing().map_or(Ok(()), |session| session.flag_trusted_markers());
+        let flagged = self.existing().map_or(Ok(()), |it| flag_trusted_markers(&it.state_dir));
         flagged.unless(NO_ROOM).map(drop)
     }
 

@@ -14,7 +14,11 @@ use crate::sys::{Errno, Handle, OrLog, Result, ResultExt, XattrFlags};
 
 /// The digit is the version of all that is inside.
 pub const STATE_DIR: &str = "tricklefs.1";
-/// On that directory, for those who cannot see the markers themselves.
+/// In that directory, and in one another.
+pub const CHECKPOINTS_DIR: &str = "checkpoints";
+pub const OBJECTS_DIR: &str = "objects";
+pub const CHECKPOINTS_LOG: &str = "log";
+/// On the first, for those who cannot see the markers themselves.
 const TRUSTED_FLAG: &str = "user.tricklefs.trusted";
 
 /// On a session's directory: a second, in decimal, that stands in for the one in its name.
@@ -24,6 +28,12 @@ const WATERMARK: &str = "user.tricklefs.since";
 pub fn had_trusted_markers(work: &Handle) -> bool {
     let flag = work.entry(OsStr::new(STATE_DIR)).xattr(OsStr::new(TRUSTED_FLAG));
     matches!(flag, Ok(Some(_)) | Err(Errno::ACCESS))
+}
+
+/// Says in `state_dir` that the upper has `trusted.` markers.
+pub fn flag_trusted_markers(state_dir: &Handle) -> Result<()> {
+    let set = state_dir.set_xattr(OsStr::new(TRUSTED_FLAG), b"y", XattrFlags::CREATE);
+    set.unless(&[Errno::EXIST, Errno::OPNOTSUPP, Errno::PERM]).map(drop)
 }
 
 pub fn random() -> u64 {
@@ -144,11 +154,6 @@ impl Session {
     /// Says that all changes before the second `since` are durable.
     pub fn set_watermark(&self, since: i64) -> Result<()> {
         self.dir.set_xattr(OsStr::new(WATERMARK), since.to_string().as_bytes(), XattrFlags::empty())
-    }
-
-    pub fn flag_trusted_markers(&self) -> Result<()> {
-        let set = self.state_dir.set_xattr(OsStr::new(TRUSTED_FLAG), b"y", XattrFlags::CREATE);
-        set.unless(&[Errno::EXIST, Errno::OPNOTSUPP, Errno::PERM]).map(drop)
     }
 
     pub fn slot<'a>(&'a self, name: &'a OsStr) -> Slot<'a> {

@@ -3,6 +3,7 @@
 //! The files in it say which directories a command may write to, so they are believed only if nobody but
 //! this user could have written them.
 
+mod fork;
 mod limits;
 mod mountpoints;
 mod options;
@@ -22,6 +23,7 @@ use host::{Context, OrLog, Result, bail, ensure};
 use image_layers::Image;
 use rustix::process::geteuid;
 
+pub use self::fork::{Fork, Origin};
 pub use self::limits::Limits;
 pub use self::options::KeptOptions;
 use self::options::without_bom;
@@ -49,6 +51,11 @@ pub struct Keep {
 /// Whether a run has been recorded in `dir`, by whomever.
 pub fn is_keep_directory(dir: &Path) -> bool {
     dir.join(OPTIONS).symlink_metadata().is_ok()
+}
+
+/// Whether `dir` has all parts of one, which a project's directory does not by chance.
+pub fn is_whole_keep_directory(dir: &Path) -> bool {
+    is_keep_directory(dir) && [UPPER, WORK].iter().all(|part| dir.join(part).is_dir())
 }
 
 /// Each path is ended by a NUL.
@@ -144,7 +151,16 @@ impl Keep {
 
     /// Shuts out other users of the directory until this is dropped.
     pub fn lock(&self) -> Result<()> {
-        match self.dir.try_lock() {
+        self.locked(self.dir.try_lock())
+    }
+
+    /// Shuts out those who would change it.
+    pub fn lock_shared(&self) -> Result<()> {
+        self.locked(self.dir.try_lock_shared())
+    }
+
+    fn locked(&self, outcome: std::result::Result<(), TryLockError>) -> Result<()> {
+        match outcome {
             Err(TryLockError::WouldBlock) => {
                 let name = self.name.display();
                 bail!(InUse, "{name} is in use by another tricklefs"; "wait for that one to end")
@@ -237,16 +253,17 @@ impl Keep {
         Ok(())
     }
 
+    fn clear(&self) -> io::Result<()> {
+        // Without `options`, what a kill leaves is not taken for a run's changes.
+        [OPTIONS, IMAGE, OVERLAID, LIMITS, MOUNTPOINTS]
+            .iter()
+            .try_for_each(|it| self.write(it, None))?;
+        [WORK, UPPER].iter().try_for_each(|part| host::fs::remove_tree(&self.path.join(part)))
+    }
+
     /// Removes the directory with its changes. Call it after `namespace::enter`.
     pub fn remove(self) -> Result<()> {
-        let remove = || {
-            // Without `options`, what a kill leaves is not taken for a run's changes.
-            [OPTIONS, IMAGE, OVERLAID, LIMITS, MOUNTPOINTS]
-                .iter()
-                .try_for_each(|it| self.write(it, None))?;
-            [WORK, UPPER].iter().try_for_each(|part| host::fs::remove_tree(&self.path.join(part)))
-        };
-        remove().with_context(|| format!("cannot remove {}", self.name.display()))?;
+        self.clear().with_context(|| format!("cannot remove {}", self.name.display()))?;
         // It may be a mount, or hold files of the user's.
         fs::remove_dir(&self.name).or_debug("remove the keep directory");
         Ok(())

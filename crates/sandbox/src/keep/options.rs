@@ -20,6 +20,10 @@ pub struct KeptOptions {
 }
 
 impl KeptOptions {
+    pub(super) fn new(lowers: Vec<PathBuf>, others: Vec<OsString>) -> Self {
+        Self { lowers, others, comments: Vec::new() }
+    }
+
     pub(super) fn parse(text: &[u8]) -> Result<Self> {
         ensure!(!text.contains(&0), InvalidInput, "it has NUL bytes, as UTF-16 does";
             "save it as UTF-8");

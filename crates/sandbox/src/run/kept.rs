@@ -73,9 +73,8 @@ impl Kept {
         if self.options.as_ref() != Some(options) {
             self.replace(keep::OPTIONS, Some(&options.to_line()))?;
         }
-        let parents = self.new_path.paths().iter().map(|made| made.join(".."));
-        let mut new = self.new_parts.iter().cloned().chain(parents);
-        new.try_for_each(|dir| File::open(dir)?.sync_all()).with_context(|| self.cannot_write())
+        let synced = self.new_parts.iter().try_for_each(|dir| File::open(dir)?.sync_all());
+        synced.and_then(|()| self.new_path.sync()).with_context(|| self.cannot_write())
     }
 
     fn replace(&mut self, part: &'static str, content: Option<&[u8]>) -> Result<()> {

@@ -202,10 +202,46 @@ impl Layers {
         self.base.kept.iter().try_for_each(|kept| kept.keep.remove_mountpoints(options))
     }
 
+    /// Many runs change nothing, and opening the layers again takes a share of a short one's time.
+    fn is_upper_empty(&self) -> bool {
+        fs::read_dir(self.upper()).is_ok_and(|mut entries| entries.next().is_none())
+    }
+
+    /// Gives a keep directory's state a checkpoint, unless it has one. The call forks.
+    pub fn begin_step(&self, options: &Options) -> Result<()> {
+        if self.base.kept.is_none()
+            || self.is_upper_empty() && !fuse_overlay::has_checkpoints(options)
+        {
+            return Ok(());
+        }
+        // Opening the layers starts threads, after which this process could not fork.
+        let child = host::child::fork(|| {
+            host::process::raise_descriptor_limit();
+            let record = || {
+                self.remove_mountpoints(options)?;
+                fuse_overlay::Layers::new(options)?.checkpoints().record_step(None)
+            };
+            record().or_log("take a checkpoint before the command");
+            0
+        })?;
+        Ok(host::child::wait(child).map(drop)?)
+    }
+
+    /// What this run has changed, as for [`Self::changes`]. In a keep directory that becomes a step.
+    pub fn end_step(&self, options: &Options, command: &str) -> Result<Vec<Change>> {
+        if self.base.kept.is_none()
+            || self.is_upper_empty() && !fuse_overlay::has_checkpoints(options)
+        {
+            return self.changes(options);
+        }
+        let step = fuse_overlay::Layers::new(options)?.checkpoints().record_step(Some(command));
+        step.or_log("take a checkpoint, so all changes are counted")
+            .map_or_else(|| self.changes(options), Ok)
+    }
+
     /// Without the directories that only lie above a change. Call it once the overlay is unmounted.
     pub fn changes(&self, options: &Options) -> Result<Vec<Change>> {
-        // Many runs change nothing, and opening the layers again takes a share of a short one's time.
-        if fs::read_dir(self.upper()).is_ok_and(|mut entries| entries.next().is_none()) {
+        if self.is_upper_empty() {
             return Ok(Vec::new());
         }
         let mut changes = fuse_overlay::Layers::new(options)?.direct_changes()?;

@@ -31,6 +31,7 @@ use std::path::Path;
 use daemon::{Setup, TiedDaemon};
 use fuse_overlay::{Change, Mountpoint};
 use host::{Context, Result, bail, ensure, mount_table, namespace};
+use terminal::output;
 
 use self::base::Base;
 pub use self::binds::Bind;
@@ -53,8 +54,15 @@ use self::root::Network;
 pub use self::seal::INIT_ARGUMENT;
 use self::syncs::Syncs;
 
-/// Returns the command's exit status. `summarize` gets the changes, unless the command never started.
-pub fn run(job: &Job, setup: Setup, summarize: impl FnOnce(Result<Vec<Change>>)) -> Result<u8> {
+/// Lists the changes of all runs on a keep directory.
+pub type AllChanges<'a> = &'a dyn Fn() -> Result<Vec<Change>>;
+
+/// Returns the command's exit status. `summarize` gets its changes, unless it never started.
+pub fn run(
+    job: &Job,
+    setup: Setup,
+    summarize: impl FnOnce(Result<Vec<Change>>, AllChanges),
+) -> Result<u8> {
     refuse_nesting()?;
     let base = Base::find(job)?;
     let mut program =
@@ -64,6 +72,8 @@ pub fn run(job: &Job, setup: Setup, summarize: impl FnOnce(Result<Vec<Change>>))
     let mut layers = Layers::prepare(base, ids)?;
     let mut options = layers.add_to(setup.options)?;
     job.overrides.iter().try_for_each(|list| options.parse(list).map(drop))?;
+    layers.begin_step(&layers.with_lowers(options.clone()))?;
+    let command = Vec::from_iter(program.words.iter().map(|word| output::quote(word))).join(" ");
     let stand_in = layers.user_that_root_stands_for(&program);
     let mount_options = layers.for_mount(options.clone(), stand_in)?;
     let is_root = program.caller.is_none() && stand_in.is_none();
@@ -130,7 +140,7 @@ pub fn run(job: &Job, setup: Setup, summarize: impl FnOnce(Result<Vec<Change>>))
     layers.remove_mountpoints(&options)?;
     let status = status?;
     if started {
-        summarize(layers.changes(&options));
+        summarize(layers.end_step(&options, &command), &|| layers.changes(&options));
     }
     Ok(if status == 0 && !has_output { FAILED } else { status })
 }

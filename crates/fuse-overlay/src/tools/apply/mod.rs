@@ -31,7 +31,7 @@ pub use guard::SharedLower;
 use host::{Error, Result, bail, ensure, failure};
 use layer::{Cursor, DirLayer};
 use order::Step;
-pub(super) use plan::Plan;
+pub(super) use plan::{Plan, has_index_entries};
 pub use plan::{Request, Times, Usage};
 use serde::{Deserialize, Serialize};
 use stage::Prepared;
@@ -40,8 +40,10 @@ use staging::Staging;
 use sweep::{Slots, sweep};
 use writeback::FileId;
 
+use super::checkpoints::before_apply;
 use super::flatten::make_self_contained;
-use super::merge::Merge;
+use super::merge::{Item, Merge};
+use super::selection::Take;
 use super::{Context, Selection};
 use crate::node::Locator;
 use crate::ops::Need;
@@ -156,6 +158,7 @@ fn apply_paused(
         request.selection.check(tree)?;
     }
     let mut plan = request.plan(overlay)?;
+    overlay.preserver.before_any_change().map_err(cannot_write_workdir)?;
     overlay.begin_baseline();
     // Flattening copies what the mount has cached, which may be older than what the plan saw.
     if !plan.to_flatten.is_empty() {
@@ -174,6 +177,9 @@ fn apply_paused(
     }
     copy_up_deleted_files(overlay)
         .map_err(|errno| Error::io("cannot keep a deleted file that is still open", errno))?;
+    let taken = plan.merge.items.iter().filter(|item| item.take != Take::Nothing);
+    let files = taken.clone().filter_map(Item::upper_stat).map(|it| tree.numbering.number(it));
+    before_apply(overlay, files.collect(), taken.clone().any(|item| item.is_active))?;
     let exposed = hold_exposed(tree, upper, backed).doing("keep the open files of", root)?;
     let attempt = |plan: &Plan, movable, outdated: &mut _| {
         let session = upper.session.get().map_err(cannot_write_workdir)?;

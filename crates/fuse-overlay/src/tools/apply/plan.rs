@@ -142,7 +142,7 @@ fn refuse_split_links(merge: &Merge) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn has_index_entries(tree: &Tree) -> sys::Result<bool> {
+pub fn has_index_entries(tree: &Tree) -> sys::Result<bool> {
     tree.index().map_or(Ok(false), |index| Ok(!index.entries(tree.upper_layer()?)?.is_empty()))
 }
 

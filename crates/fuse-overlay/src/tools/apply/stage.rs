@@ -288,7 +288,7 @@ impl Attempt<'_> {
         if upper.stat.is_file() {
             let data = self.merge.open_data(item)?;
             let size = data.stat()?.size;
-            staging.lower.copy_data(&*data, &temp.handle, size)?;
+            staging.lower.copier.copy_data(&*data, &temp.handle, size)?;
             prepared.content = self.hash(&temp.handle, size)?;
         }
         if upper.marks.note.ordinary {
