@@ -263,6 +263,7 @@ impl Store {
             }
         }
         let pass = Pass { places, now: &now, wanted: &wanted, keys: &keys };
+        self.may_have_aliases = true;
         pass.clear(self)?;
         let contents = pass.fill(self)?;
         baseline::write(&self.state_dir()?, wanted.baseline(), &pass.dress()?)?;

@@ -30,6 +30,7 @@ pub struct Stamp {
     pub inode: u64,
     #[serde(with = "postcard::fixint::le")]
     pub ctime: i64,
+    pub links: u32,
     /// The ctime was so recent that another change might have left it as it is.
     pub is_racy: bool,
 }

@@ -56,6 +56,8 @@ impl Drop for Removal<'_> {
             }
             store.order(store.objects.dir()?)
         };
+        let withdraw =
+            |store: &mut Store| withdraw(store).inspect_err(|_| store.may_have_aliases = true);
         preserver.with_store(withdraw).or_log("withdraw a file from the checkpoints");
     }
 }
@@ -108,11 +110,12 @@ impl Preserver {
         }
         let mut slot = self.store.lock();
         let Some(store) = self.load(&mut slot)? else { return Ok(()) };
-        let recovered = match has_plan {
-            true => store.resume_plan(&self.deleted_files()),
-            false => Ok(store.record_present().or_log("tidy the checkpoints").unwrap_or_default()),
-        };
-        recovered.and_then(|()| Ok(self.tidy(&mut slot)?))
+        if has_plan {
+            store.resume_plan(&self.deleted_files())?;
+        } else {
+            store.record_present().or_log("tidy the checkpoints");
+        }
+        Ok(self.tidy(&mut slot)?)
     }
 
     pub fn is_on(&self) -> bool {

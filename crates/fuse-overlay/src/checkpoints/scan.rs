@@ -233,8 +233,8 @@ impl<'a> Scan<'a> {
         let mut entry = self.places.at(key, |place| Entry::read(self.places.layer, place, stat))?;
         let id = self.store.tree.numbering.number(stat);
         let is_racy = has_changed_since(stat.ctime, self.began - TICK);
-        entry.stamp =
-            Stamp { id, inode: inode_key(stat), ctime: sys::nanoseconds(stat.ctime), is_racy };
+        let ctime = sys::nanoseconds(stat.ctime);
+        entry.stamp = Stamp { id, inode: inode_key(stat), ctime, links: stat.nlink, is_racy };
         if !stat.is_dir() {
             entry.content = self.content_of(key, id, stat);
         }

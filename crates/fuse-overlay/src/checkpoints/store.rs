@@ -42,6 +42,8 @@ pub struct Store {
     pub(super) has_unsynced_objects: bool,
     /// The file of a plan that has ended may still be there.
     pub(super) has_stale_plan: bool,
+    /// A failure may have left an object that is a file of the upper too.
+    pub(super) may_have_aliases: bool,
     /// What the filesystem promises, even if the mount is volatile.
     pub(super) guarantee: Guarantee,
     /// A second daemon moves the atime of the upper's root, and its changes leave no marks here.
@@ -83,6 +85,7 @@ impl Store {
             has_new_baseline: false,
             has_unsynced_objects: false,
             has_stale_plan: false,
+            may_have_aliases: false,
             guarantee: Guarantee::of_upper(tree.options(), upper),
             root_atime: root.atime,
         };
@@ -134,10 +137,10 @@ impl Store {
         Ok((uid, gid) == self.history.owner && (is_remote || uid == Owner::current().uid))
     }
 
-    /// Comes after our last change.
+    /// Comes after our last change. Where it is left out, the next writer tidies as after a crash.
     pub(super) fn leave(&mut self) -> Result<()> {
         let dir = self.dir()?;
-        self.absences.begin(&dir)
+        if self.may_have_aliases { Ok(()) } else { self.absences.begin(&dir) }
     }
 
     /// Makes the names in `dir` reach the disk before any later change.
@@ -175,10 +178,12 @@ impl Store {
 
     /// Whether the inode that `old` was recorded of still has its content, unless we have preserved that.
     pub(super) fn is_intact(&self, old: &Entry, stat: &Stat) -> bool {
+        // A link moves the ctime too, and a draining daemon removes those of its workdir.
+        let is_explained = old.stamp.is_of(stat) || old.stamp.links != stat.nlink;
         old.stamp.inode == inode_key(stat)
             && old.fits(stat)
             && old.mtime() == stat.mtime
-            && (old.stamp.is_of(stat) || !old.has_data() || !self.absences.saw_change_of(stat))
+            && (is_explained || !old.has_data() || !self.absences.saw_change_of(stat))
     }
 
     /// Runs `work` with the places of the upper, and names the entry at which it fails.
@@ -309,6 +314,7 @@ impl Store {
         let head = self.history.head.clone();
         let mut aliases = self.objects.all();
         aliases.retain(|&(content, id)| head.of_inode(id).is_some_and(|it| it.content == content));
+        self.may_have_aliases = !aliases.is_empty();
         if aliases.is_empty() {
             return Ok(());
         }
@@ -318,7 +324,7 @@ impl Store {
                 self.objects.remove(content)?;
             }
         }
-        self.order(self.objects.dir()?)
+        self.order(self.objects.dir()?).map(|()| self.may_have_aliases = false)
     }
 
     /// An object of the head's stays even if no checkpoint has it, since it says that the file has changed.

@@ -78,7 +78,7 @@ struct Recorded {
 }
 
 fn number(key: &Key, entry: &Entry) -> u64 {
-    let of_dir = || FIRST_DIR | layer::hash(key.path().as_os_str().as_encoded_bytes()) % FIRST_DIR;
+    let of_dir = || FIRST_DIR + layer::hash(key.path().as_os_str().as_encoded_bytes()) % FIRST_DIR;
     if entry.is_dir() { of_dir() } else { entry.content }
 }
 

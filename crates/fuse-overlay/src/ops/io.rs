@@ -86,6 +86,14 @@ impl Overlay {
         Ok(done)
     }
 
+    pub fn fsync(&self, node: &Arc<Node>, data_only: bool) -> Result<()> {
+        if self.preserver.is_on() && self.durability.has_record(node) {
+            // The file is about to lose its note, which moves its ctime.
+            self.before_change(node, false)?;
+        }
+        self.durability.fsync(node, data_only)
+    }
+
     pub fn fallocate(
         &self,
         node: &Arc<Node>,

@@ -232,6 +232,10 @@ pub(super) fn prepare_unlinking<'a>(
         }
         last_name = node.is_dir() || names <= 1;
     }
+    if preserver.is_on() {
+        // A link among the checkpoints moves the ctime, even if the name stays after all.
+        node.knowledge.forget(Facts::STAT);
+    }
     let removal = preserver.before_removal(quota, (node.upper_id()?, &handle), last_name)?;
     Ok(Some(Unlinking { locator: tree.locator_for(node, handle)?, last_name, removal }))
 }

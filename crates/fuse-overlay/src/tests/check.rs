@@ -116,6 +116,9 @@ impl<'a> Comparison<'a> {
         if !(self.spare_links && !inode.is_dir() && stat.nlink > nlink) {
             same("the link count", stat.nlink, nlink)?;
         }
+        if inode.is_displaced {
+            return Ok(());
+        }
         let owner = inode.family.map_or((id, false), |family| (family.id, true));
         if self.numbers.iter().any(|(&number, &other)| other == owner && number != stat.ino) {
             return Err("two names of one file have different numbers".into());

@@ -105,7 +105,7 @@ pub fn execute_as(
                 copied => copied.map(drop),
             }
         }
-        Op::Fsync => core.durability.fsync(at.node(), false),
+        Op::Fsync => core.fsync(at.node(), false),
         other => panic!("{other:?} is no request"),
     }
     .map(|()| None)

@@ -44,7 +44,9 @@ fn sweep_in(spec: &Plan, steps: &[Step], scratch: &std::path::Path) {
         // A kill before a call that only reads leaves what a kill after it does.
         if !["statx", "getxattr", "listxattr", "getdents", "pread", "lseek"].contains(call) {
             run(Some(Fault::Kill(number)));
-            for point in [2 * number, 2 * number + 1] {
+            let is_request =
+                !matches!(last.op, Op::Checkpoint | Op::Restore(_) | Op::DeleteCheckpoint(_));
+            for point in [2 * number, 2 * number + 1].into_iter().filter(|_| is_request) {
                 run_in(World::new_in(spec, scratch).with_restarts(), Some(Fault::Kill(point)));
             }
         }
@@ -187,6 +189,31 @@ fn indexed_links() {
             &[Op::Unlink.at("d"), Op::Unlink.at("a/c")],
         ],
     );
+}
+
+#[test]
+fn changes_to_what_a_checkpoint_has() {
+    let write = Op::Write(0, 1).at("c");
+    for last in [
+        write,
+        Op::Truncate(0).at("c"),
+        Op::SetMtime(5).at("c"),
+        Op::Unlink.at("c"),
+        Op::RENAME.between("a/b", "c"),
+    ] {
+        sweep(&sample(Setup::default()), &[write, Op::Checkpoint.at(""), last]);
+    }
+}
+
+#[test]
+fn taking_restoring_and_deleting_a_checkpoint() {
+    let (write, take) = (Op::Write(0, 1).at("c"), Op::Checkpoint.at(""));
+    let first = [write, Op::Link.between("c", "b/b"), Op::Unlink.at("d"), take];
+    let second = [Op::Hold.at("c"), write, Op::RENAME.between("a", "d"), Op::Unlink.at("b/b")];
+    let spec = sample(Setup { capped: true, ..Setup::default() });
+    sweep(&spec, &[write, take]);
+    sweep(&spec, &[&first[..], &second, &[Op::Restore(0).at("")]].concat());
+    sweep(&spec, &[&first[..], &second, &[take, Op::DeleteCheckpoint(0).at("")]].concat());
 }
 
 #[test]

@@ -55,6 +55,8 @@ pub struct Inode {
     pub metacopy: bool,
     /// Made by O_TMPFILE, and not yet linked.
     pub linkable: bool,
+    /// A restore has taken its names, and may have given its number to the restored file.
+    pub is_displaced: bool,
 }
 
 impl Inode {
@@ -76,6 +78,7 @@ impl Inode {
             covered_names: 0,
             metacopy: false,
             linkable: false,
+            is_displaced: false,
         }
     }
 
@@ -410,6 +413,22 @@ impl Model {
             inode.perm & needed != needed && !self.setup.is_privileged()
         };
         !self.inodes.iter().any(|inode| inode.indexed && inode.touched || unreadable(inode))
+    }
+
+    /// This tree becomes `past`. All that it had stays, without a name.
+    pub fn restored(&self, past: &Self) -> Self {
+        let (mut model, offset) = (self.clone(), self.inodes.len());
+        for inode in &mut model.inodes {
+            inode.children.clear();
+            (inode.is_displaced, inode.covered_names, inode.family) = (!inode.linkable, 0, None);
+        }
+        for inode in &past.inodes {
+            let children = inode.children.iter().map(|(&name, id)| (name, id + offset)).collect();
+            model.inodes.push(Inode { children, number: None, ..inode.clone() });
+        }
+        model.inodes[ROOT] = model.inodes[offset].clone();
+        model.inodes[offset].children.clear();
+        model
     }
 
     /// The upper becomes a lower, under an empty one.

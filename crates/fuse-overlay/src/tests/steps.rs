@@ -69,6 +69,10 @@ pub enum Op {
     Reopen,
     /// Reopens with the upper as the topmost lower.
     Commit,
+    Checkpoint,
+    /// The number chooses among the checkpoints.
+    Restore(u8),
+    DeleteCheckpoint(u8),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -155,6 +159,9 @@ impl Op {
             2 => Just(Self::Flush),
             2 => Just(Self::Reopen),
             2 => Just(Self::Commit),
+            6 => Just(Self::Checkpoint),
+            6 => any::<u8>().prop_map(Self::Restore),
+            1 => any::<u8>().prop_map(Self::DeleteCheckpoint),
         ]
     }
 }
@@ -187,6 +194,15 @@ impl Step {
         };
         (Op::any(), Spot::any(20), Spot::any(5), fault).prop_map(|(op, at, to, fault)| {
             let at = if matches!(op, Op::Create(..)) { to } else { at };
+            // These make many more calls than a request does.
+            let spread = |call: usize| call * 7 + call % 7;
+            let fault = fault.map(|fault| match (op, fault) {
+                (Op::Checkpoint | Op::Restore(_), Fault::Error(call, errno)) => {
+                    Fault::Error(spread(call), errno)
+                }
+                (Op::Checkpoint | Op::Restore(_), Fault::Kill(call)) => Fault::Kill(spread(call)),
+                _ => fault,
+            });
             Self { op, at, to, fault }
         })
     }

@@ -1,5 +1,6 @@
 //! An overlay on real directories and its model, taking the same steps.
 
+mod checkpoints;
 mod restart;
 
 use std::collections::BTreeSet;
@@ -52,6 +53,7 @@ pub struct World {
     /// The nodes that the kernel would have cached.
     known: Vec<Arc<Node>>,
     cursor: Option<Cursor>,
+    checkpoints: Vec<checkpoints::Taken>,
     vacated: Vec<(Id, Name)>,
     spare_links: bool,
     /// A fault may have hit the look for a write error, so that the next mount has to judge the records.
@@ -119,6 +121,7 @@ impl World {
             held: Vec::new(),
             known: Vec::new(),
             cursor: None,
+            checkpoints: Vec::new(),
             vacated: Vec::new(),
             spare_links: false,
             keeps_records: false,
@@ -146,6 +149,7 @@ impl World {
         self.check(false).map_err(|why| format!("at the end: {why}"))?;
         self.reopen()?;
         self.check(false).map_err(|why| format!("after reopening: {why}"))?;
+        self.check_all_checkpoints()?;
         match self.lowers.iter().find(|(path, before)| fingerprint(path) != *before) {
             Some((path, _)) => Err(format!("{path:?} has changed")),
             None => Ok(()),
@@ -165,6 +169,9 @@ impl World {
             Op::Reopen => self.reopen()?,
             Op::Commit if self.model.can_commit() => self.commit()?,
             Op::Commit => {}
+            Op::Checkpoint => self.checkpoint(step.fault)?,
+            Op::Restore(number) => self.restore(number, step.fault)?,
+            Op::DeleteCheckpoint(number) => self.delete_checkpoint(number, step.fault)?,
             Op::Release => drop(self.held.pop()),
             Op::ReadDir(count) => self.read_on(at, count)?,
             Op::Empty => self.empty(at)?,
@@ -465,7 +472,7 @@ impl World {
             fs::remove_file(state.join("usage")).unwrap();
         }
         let mut left = fingerprint(&state);
-        left.retain(|entry| !entry.contains("/baseline\""));
+        left.retain(|entry| !entry.contains("/baseline\"") && !entry.contains("/checkpoints"));
         match (&left[1..], self.core.tree.table.len()) {
             ([], 1) => Ok(()),
             (_, 1) if self.keeps_records => Ok(()),
@@ -515,6 +522,7 @@ impl World {
         self.lowers.push((lower.clone(), fingerprint(&lower)));
         self.options.lowers.insert(0, lower);
         self.options.work = Some(work);
+        self.checkpoints.clear();
         self.open();
         self.model.commit();
         Ok(())

@@ -282,6 +282,11 @@ impl Tree {
                 if keeps_lower {
                     self.table.remember_sighting(&state);
                     stale.push(Stale::Attributes(node.id));
+                    // A write to it must not reach the file that the index has now.
+                    if state.upper_id().is_none() && state.is_indexed() {
+                        self.table.unshare(state.number());
+                        state.left_index(None);
+                    }
                 } else if !state.is_metacopy() {
                     // A metadata-only copy would read as zeros without it.
                     self.leave_lower(&node, &mut state);

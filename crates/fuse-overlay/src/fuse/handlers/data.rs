@@ -39,7 +39,7 @@ impl Handlers {
                 _ => self.overlay.write(&node, offset, data, writer())?,
             };
             if is_sync {
-                self.overlay.durability.fsync(&node, false)?;
+                self.overlay.fsync(&node, false)?;
             }
             Ok(count as u64)
         };
@@ -161,7 +161,7 @@ impl Serving<'_> {
         }
         let may_stall = self.overlay.durability.fsync_may_wait();
         self.run(call, may_stall, move |this, call| {
-            let synced = this.overlay.durability.fsync(&call.node, data_only);
+            let synced = this.overlay.fsync(&call.node, data_only);
             call.finish(synced);
         });
     }

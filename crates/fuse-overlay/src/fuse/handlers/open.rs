@@ -86,7 +86,7 @@ impl Handlers {
             return Ok(());
         }
         self.overlay.copy_up(node, Need::Data)?;
-        self.overlay.durability.fsync(node, false)
+        self.overlay.fsync(node, false)
     }
 
     /// Without a name, this is O_TMPFILE.

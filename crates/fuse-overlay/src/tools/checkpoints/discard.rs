@@ -17,10 +17,10 @@ use crate::sys::{self, OrLog};
 use crate::tools::apply::has_index_entries;
 use crate::tools::changes::changes_since;
 use crate::tools::flatten::make_self_contained;
-use crate::tools::merge::Merge;
+use crate::tools::merge::{Merge, UpperEntry};
 use crate::tools::selection::{Choice, Choices, Selection, Take};
 use crate::tools::{Comparison, Context};
-use crate::upper::Original;
+use crate::upper::{Original, TempFile};
 
 pub fn discard(overlay: &Overlay, live: &mut Live, selection: &Selection) -> Result<()> {
     let (paused, root) = (overlay.tree.pause(), Path::new("/"));
@@ -29,10 +29,14 @@ pub fn discard(overlay: &Overlay, live: &mut Live, selection: &Selection) -> Res
     if is_partial {
         selection.check(&overlay.tree)?;
         let mut merge = Merge::new(overlay, selection, None)?;
-        let tangled = tangled(&merge);
-        if !tangled.is_empty()
-            || has_index_entries(&overlay.tree).doing("read the index of", root)?
-        {
+        let mut has_index = has_index_entries(&overlay.tree).doing("read the index of", root)?;
+        let mut untangled = HashSet::new();
+        // Once one directory stands alone, the old path of another may turn out to show again.
+        loop {
+            let tangled = &tangled(&merge, selection)? - &untangled;
+            if tangled.is_empty() && !std::mem::take(&mut has_index) {
+                break;
+            }
             let (_changing, _uncapped) =
                 (overlay.durability.begin_change(), overlay.quota.suspend());
             overlay.preserver.before_any_change().map_err(super::cannot_write)?;
@@ -40,6 +44,7 @@ pub fn discard(overlay: &Overlay, live: &mut Live, selection: &Selection) -> Res
             live.stale
                 .extend(overlay.finish_reload(paused.reload_upper(&Default::default(), true)));
             merge = flattened.and_then(|()| Merge::new(overlay, selection, None))?;
+            untangled.extend(tangled);
         }
         bases.extend(merge.items.into_iter().map(|item| (item.path, item.key)));
     }
@@ -61,14 +66,27 @@ pub fn discard(overlay: &Overlay, live: &mut Live, selection: &Selection) -> Res
 
 /// The renamed directories that cannot stay as they are: one of which a part goes, and one whose old
 /// path shows again.
-fn tangled(merge: &Merge) -> HashSet<PathBuf> {
-    let is_tangled = |&(at, item): &(usize, &crate::tools::merge::Item)| {
-        let old_path = merge.sources.get(&at).map(|&source| merge.items[source].take);
-        item.upper.as_ref().is_some_and(|it| it.marks.redirect.is_some() && it.stat.is_dir())
-            && item.take != Take::Whole
-            && (item.take != Take::Nothing || old_path != Some(Take::Nothing))
-    };
-    merge.items.iter().enumerate().filter(is_tangled).map(|(_, item)| item.path.clone()).collect()
+fn tangled(merge: &Merge, selection: &Selection) -> Result<HashSet<PathBuf>> {
+    let taken = merge.items.iter().filter(|item| item.take != Take::Nothing);
+    // What only a lower directory holds has no item, but may be named or excluded all the same.
+    let taken: HashSet<_> = taken.map(|item| &*item.path).chain(selection.on_the_way()).collect();
+    let is_renamed = |it: &UpperEntry| it.marks.redirect.is_some() && it.stat.is_dir();
+    let mut tangled = HashSet::new();
+    for (at, item) in merge.items.iter().enumerate() {
+        let old_path = merge.sources.get(&at).map(|&source| &*merge.items[source].path);
+        let is_tangled = match (item.take, item.real.as_ref().and_then(|it| it.lower.dir())) {
+            _ if !item.upper.as_ref().is_some_and(is_renamed) => false,
+            (Take::Whole, None) => false,
+            (Take::Whole, Some(lower)) => {
+                !Merge::excludes_nothing(selection, lower, [&item.path; 2])
+                    .doing("list", &item.path)?
+            }
+            (Take::Nothing, _) => old_path.is_none_or(|it| taken.contains(it)),
+            _ => true,
+        };
+        tangled.extend(is_tangled.then(|| item.path.clone()));
+    }
+    Ok(tangled)
 }
 
 /// The changes to the upper, and the new baseline. `None` if there is nothing to discard.
@@ -158,8 +176,10 @@ impl Edit<'_> {
             (Take::Part | Take::Below, Some(lower)) => {
                 let was_hidden = is_in_reopened || !changed.is_dir() || self.hides_lower(&key);
                 let own = self.now.get(&key).filter(|it| it.is_dir() && *take == Take::Below);
-                let mut dir =
-                    own.cloned().map_or_else(|| self.copy_of(lower), Ok).doing("read", path)?;
+                let mut dir = own
+                    .cloned()
+                    .map_or_else(|| self.copy_of(lower, path), Ok)
+                    .doing("read", path)?;
                 let is_opaque =
                     |name: &OsStr| Marker::of(name).is_some_and(|it| it.1 == Marker::Opaque);
                 dir.xattrs =
@@ -205,14 +225,14 @@ impl Edit<'_> {
     }
 
     /// What a copy-up would make of a lower directory.
-    fn copy_of(&self, LowerEntry { lower, stat }: &LowerEntry) -> sys::Result<Entry> {
+    fn copy_of(&self, LowerEntry { lower, stat }: &LowerEntry, path: &Path) -> sys::Result<Entry> {
         let (tree, upper) = (&self.overlay.tree, self.overlay.tree.writable()?);
+        let is_like_marker = path.file_name().is_some_and(names::looks_like_whiteout);
+        let mark = |temp: &TempFile, _| {
+            if is_like_marker { upper.mark_ordinary(&temp.handle) } else { Ok(()) }
+        };
         let copy = lower.with_place(|layer, place| {
-            upper.copy(
-                &tree.caches.fds,
-                &Original { layer, place, stat: *stat, data: None },
-                |_, _| Ok(()),
-            )
+            upper.copy(&tree.caches.fds, &Original { layer, place, stat: *stat, data: None }, mark)
         })?;
         Entry::read(&upper.layer, copy.temp.handle.place(), &copy.temp.handle.stat()?)
     }

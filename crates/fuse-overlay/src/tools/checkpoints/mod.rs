@@ -15,7 +15,7 @@ use host::{Error, Result, ensure, failure};
 use present::Present;
 pub use restore::{Live, Outdated, Restored, restore};
 use serde::{Deserialize, Serialize};
-pub(super) use verify::verify;
+pub use verify::verify;
 use writeback::FileId;
 
 use super::{Change, Comparison, no_upper};

@@ -172,6 +172,7 @@ pub(super) fn travel(
         tree.forget_upper_inode(id);
     }
     overlay.reopen_baseline();
+    overlay.quota.recount();
     done
 }
 
@@ -203,7 +204,8 @@ fn release(
     locator: Option<Box<Locator>>,
 ) {
     let (tree, mut state) = (&overlay.tree, node.state());
-    if !state.links().is_empty() || state.upper_id() != Some(id) {
+    let has_name = !state.links().is_empty();
+    if state.upper_id() != Some(id) || has_name && (is_gone || node.is_dir()) {
         return;
     }
     if is_gone || node.is_dir() {
@@ -216,7 +218,7 @@ fn release(
     let is_in_index = |it: &Locator| {
         tree.place_of(it).and_then(|it| it.stat()).is_ok_and(|it| tree.numbering.number(&it) == id)
     };
-    if !state.locator().is_some_and(|it| state.is_indexed() && is_in_index(it)) {
+    if !has_name && !state.locator().is_some_and(|it| state.is_indexed() && is_in_index(it)) {
         state.left_index(locator);
     }
     drop(state);

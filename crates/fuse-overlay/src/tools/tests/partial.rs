@@ -14,17 +14,17 @@ use crate::overlay::Overlay;
 use crate::tools::{Request, Selection, SharedLower, Usage};
 
 /// Paths to name and to exclude, out of those that either tree has.
-struct Part {
+pub struct Part {
     named: Vec<PathBuf>,
     excluded: Vec<PathBuf>,
 }
 
-fn picks() -> impl Strategy<Value = (Vec<Index>, Vec<Index>)> {
+pub fn picks() -> impl Strategy<Value = (Vec<Index>, Vec<Index>)> {
     (prop::collection::vec(any::<Index>(), 0..3), prop::collection::vec(any::<Index>(), 0..2))
 }
 
 impl Part {
-    fn new((named, excluded): &(Vec<Index>, Vec<Index>), trees: [&View; 2]) -> Self {
+    pub fn new((named, excluded): &(Vec<Index>, Vec<Index>), trees: [&View; 2]) -> Self {
         let paths: BTreeSet<_> = trees.iter().flat_map(|tree| tree.items.keys()).collect();
         let paths = Vec::from_iter(paths);
         let pick = |picks: &[Index]| {
@@ -37,14 +37,14 @@ impl Part {
         Self { named: pick(named), excluded: pick(excluded) }
     }
 
-    fn selection(&self) -> Selection {
+    pub fn selection(&self) -> Selection {
         let excluded = self.excluded.clone();
         let selection = self.named.iter().fold(Selection::default(), Selection::path);
         selection.excluding(move |path| excluded.iter().any(|it| it == path))
     }
 
     /// Each path is as it was merged if it is taken, and otherwise as it was in the lowers.
-    fn assert_taken(&self, lowers: &View, merged: &View, after: &View) {
+    pub fn assert_taken(&self, lowers: &View, merged: &View, after: &View) {
         let [lowers, merged, after] = [lowers, merged, after].map(View::without_directory_times);
         let paths: BTreeSet<_> = lowers.keys().chain(merged.keys()).chain(after.keys()).collect();
         let is_taken = |path: &PathBuf| {
@@ -78,7 +78,7 @@ fn is_a_stated_limit(error: &Error) -> bool {
     ["removed as a whole", "hard link"].iter().any(|limit| error.to_string().contains(limit))
 }
 
-fn assert_the_rest_applies(world: &World, merged: &View) {
+pub fn assert_the_rest_applies(world: &World, merged: &View) {
     assert_eq!(world.merged().without_directory_times(), merged.without_directory_times());
     assert_eq!(world.layers().check().unwrap(), []);
     world.layers().apply(SharedLower::Refuse).unwrap();
