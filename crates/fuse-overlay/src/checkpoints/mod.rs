@@ -8,14 +8,13 @@
 //! |---|---|
 //! | States, and the differences between them | `entry`, `manifest`, `history`, `baseline` |
 //! | The files in the workdir | `log`, `objects`, `absences`, all held by `store` |
-//! | Finding what has changed | `scan` |
-//! | Keeping old data | `preserve` |
-//! | Going to another state | `converge` |
+//! | Finding what has changed | `store::scan` |
+//! | Keeping old data | `store::preserve` |
+//! | Going to another state | `store::converge` |
 //! | Reading another state | `view` |
 
 mod absences;
 mod baseline;
-mod converge;
 mod entry;
 mod history;
 mod key;
@@ -23,19 +22,16 @@ mod log;
 mod manifest;
 mod objects;
 mod places;
-mod preserve;
 mod preserver;
-mod scan;
 mod store;
 mod view;
 
 pub use baseline::{changes as baseline_changes, write as write_baseline};
-pub use converge::{Plan, is_in_the_way};
 pub use entry::{Entry, WHITEOUT};
 pub use history::{Cause, Event, History, Label};
 pub use key::{Area, Key};
 pub use manifest::{Changes, State};
 pub use places::Places;
 pub use preserver::{Preserver, Removal};
-pub use store::{Found, Store};
+pub use store::{Found, Plan, Store, is_in_the_way};
 pub use view::Contents;

@@ -10,12 +10,10 @@ use host::Error;
 use writeback::{FileId, Writeback};
 
 use super::absences::Absences;
-use super::converge::has_plan;
 use super::entry::Content;
 use super::log::Unreadable;
 use super::objects::name_of;
-use super::preserve::{Copy, write_out};
-use super::store::{Store, directory_in};
+use super::store::{Copy, Store, directory_in, has_plan, write_out};
 use crate::node::Node;
 use crate::quota::Quota;
 use crate::sync::Mutex;

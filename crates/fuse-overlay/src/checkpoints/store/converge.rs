@@ -14,15 +14,15 @@ use layer::format::inode_key;
 use serde::{Deserialize, Serialize};
 use writeback::FileId;
 
-use super::entry::{Content, Entry, WHITEOUT, unlock};
-use super::history::Event;
-use super::key::{Area, Key};
-use super::manifest::{Changes, Manifest, State};
-use super::objects::name_of;
-use super::places::Places;
 use super::scan::Scan;
-use super::store::{Found, Store};
-use super::{baseline, log};
+use super::{Found, Store};
+use crate::checkpoints::entry::{Content, Entry, WHITEOUT, unlock};
+use crate::checkpoints::history::Event;
+use crate::checkpoints::key::{Area, Key};
+use crate::checkpoints::manifest::{Changes, Manifest, State};
+use crate::checkpoints::objects::name_of;
+use crate::checkpoints::places::Places;
+use crate::checkpoints::{baseline, log};
 use crate::sys::{self, Access, Errno, Handle, ResultExt};
 use crate::upper::Index;
 
@@ -134,7 +134,7 @@ impl Pass<'_> {
     }
 }
 
-pub(super) fn has_plan(dir: &Handle) -> sys::Result<bool> {
+pub fn has_plan(dir: &Handle) -> sys::Result<bool> {
     Ok(dir.entry(OsStr::new(PLAN)).stat().found()?.is_some())
 }
 
@@ -184,7 +184,7 @@ impl Store {
     }
 
     /// Finishes the plan that a killed process has left, if there is one.
-    pub(super) fn resume_plan(&mut self, in_use: &HashSet<FileId>) -> Result<()> {
+    pub fn resume_plan(&mut self, in_use: &HashSet<FileId>) -> Result<()> {
         let Some(file) = self.dir()?.entry(OsStr::new(PLAN)).open(Access::Read).found()? else {
             return Ok(());
         };
@@ -207,7 +207,7 @@ impl Store {
     }
 
     /// Until this has succeeded the upper must not change, or a later mount would undo that.
-    pub(super) fn end_plan(&mut self) -> sys::Result<()> {
+    pub fn end_plan(&mut self) -> sys::Result<()> {
         self.dir()?.unlink(OsStr::new(PLAN)).found()?;
         self.order(&*self.dir()?)?;
         self.has_stale_plan = false;

@@ -8,11 +8,11 @@ use layer::format::index::is_entry_name;
 use layer::format::{inode_key, names};
 use writeback::FileId;
 
-use super::entry::{Content, Entry, Stamp, WHITEOUT, is_whiteout};
-use super::key::{Area, Key};
-use super::manifest::{Changes, Manifest};
-use super::places::Places;
-use super::store::Store;
+use super::Store;
+use crate::checkpoints::entry::{Content, Entry, Stamp, WHITEOUT, is_whiteout};
+use crate::checkpoints::key::{Area, Key};
+use crate::checkpoints::manifest::{Changes, Manifest};
+use crate::checkpoints::places::Places;
 use crate::sys::{self, Errno, FileType, Name, Result, ResultExt, Stat, has_changed_since};
 
 /// Past this many changed names, a directory is listed.

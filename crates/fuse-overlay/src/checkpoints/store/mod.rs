@@ -1,22 +1,28 @@
 //! The checkpoints of one upper, once they are read: recording a state, and freeing what none needs.
 
+mod converge;
+mod preserve;
+mod scan;
+
 use std::ffi::OsStr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
+pub use converge::{Plan, has_plan, is_in_the_way};
 use foldhash::HashMap;
 use layer::format::inode_key;
+pub use preserve::{Copy, write_out};
+use scan::{Marks, Scan};
 use writeback::{FileId, Writeback};
 
-use super::absences::Absences;
-use super::baseline;
-use super::entry::{Content, Entry};
-use super::history::{Event, History};
-use super::log::{Log, Unreadable};
-use super::manifest::Changes;
-use super::objects::Objects;
-use super::places::Places;
-use super::scan::{Marks, Scan};
+use crate::checkpoints::absences::Absences;
+use crate::checkpoints::baseline;
+use crate::checkpoints::entry::{Content, Entry};
+use crate::checkpoints::history::{Event, History};
+use crate::checkpoints::log::{Log, Unreadable};
+use crate::checkpoints::manifest::Changes;
+use crate::checkpoints::objects::Objects;
+use crate::checkpoints::places::Places;
 use crate::durability::Guarantee;
 use crate::sys::process::Owner;
 use crate::sys::{

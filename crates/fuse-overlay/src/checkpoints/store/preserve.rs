@@ -8,11 +8,11 @@ use layer::Data;
 use layer::format::inode_key;
 use writeback::FileId;
 
-use super::entry::{Content, Entry};
-use super::key::Key;
-use super::manifest::Changes;
-use super::objects::name_of;
-use super::store::{Store, fsync_dir};
+use super::{Store, fsync_dir};
+use crate::checkpoints::entry::{Content, Entry};
+use crate::checkpoints::key::Key;
+use crate::checkpoints::manifest::Changes;
+use crate::checkpoints::objects::name_of;
 use crate::durability::Guarantee;
 use crate::sys::{self, Access, Handle, OrLog, Place, RenameFlags, Result, Stat};
 use crate::tree::Tree;
@@ -20,13 +20,13 @@ use crate::upper::Staged;
 
 /// A copy of a file's data, which is in the session's directory and on its way to the disk.
 pub struct Copy {
-    pub(super) staged: Staged,
-    pub(super) stat: Stat,
+    pub staged: Staged,
+    pub stat: Stat,
 }
 
 impl Copy {
     /// `stat` has the size and the mtime that go with the content.
-    pub(super) fn make(tree: &Tree, from: Place<'_>, stat: &Stat) -> Result<(Self, Handle)> {
+    pub fn make(tree: &Tree, from: Place<'_>, stat: &Stat) -> Result<(Self, Handle)> {
         let (upper, fds) = (tree.writable()?, &tree.caches.fds);
         let (source, staged) =
             (fds.opening(|| upper.layer.open(from, Access::Read))?, upper.session.reserve()?);
@@ -39,7 +39,7 @@ impl Copy {
 }
 
 /// Writes a copy so that the next fsync of a directory makes it durable.
-pub(super) fn write_out(
+pub fn write_out(
     (tree, writeback, guarantee): (&Tree, &writeback::Writeback, Guarantee),
     copy: &Copy,
     file: &Handle,
@@ -55,7 +55,7 @@ pub(super) fn write_out(
 
 impl Store {
     /// The content that only this inode has, be it a file of the upper or an object.
-    pub(super) fn content_in(&self, id: FileId) -> Option<Content> {
+    pub fn content_in(&self, id: FileId) -> Option<Content> {
         self.objects.content_in(id).or_else(|| {
             let entry = self.history.head.of_inode(id).filter(|entry| entry.has_data())?;
             Some(entry.content).filter(|&content| !self.objects.has(content))
@@ -63,12 +63,12 @@ impl Store {
     }
 
     /// Whether [`Self::touch`] has yet to see the inode.
-    pub(super) fn is_untouched(&self, id: FileId) -> bool {
+    pub fn is_untouched(&self, id: FileId) -> bool {
         !self.marks.inodes.contains(&id) && self.history.head.names_of(id).next().is_some()
     }
 
     /// Notes that the inode is about to change, and whether another program has got there first.
-    pub(super) fn touch(&mut self, id: FileId, stat: impl FnOnce() -> Result<Stat>) -> Result<()> {
+    pub fn touch(&mut self, id: FileId, stat: impl FnOnce() -> Result<Stat>) -> Result<()> {
         if !self.is_untouched(id) {
             return Ok(());
         }
@@ -84,7 +84,7 @@ impl Store {
     }
 
     /// Makes a written copy the object. The original may change once the directory is synced.
-    pub(super) fn adopt(&mut self, content: Content, copy: Copy) -> Result<()> {
+    pub fn adopt(&mut self, content: Content, copy: Copy) -> Result<()> {
         let slot = copy.staged.slot();
         slot.dir.rename(slot.name, self.objects.dir()?, &name_of(content), RenameFlags::empty())?;
         copy.staged.moved_away();
@@ -93,7 +93,7 @@ impl Store {
         Ok(())
     }
 
-    pub(super) fn sync_objects(&mut self) -> Result<()> {
+    pub fn sync_objects(&mut self) -> Result<()> {
         if self.has_unsynced_objects {
             fsync_dir(self.objects.dir()?)?;
             self.has_unsynced_objects = false;
