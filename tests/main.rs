@@ -6,6 +6,7 @@ mod harness;
 mod archives;
 mod behaviour;
 mod cap;
+mod checkpoints;
 mod commands;
 mod durability;
 mod engines;

@@ -164,6 +164,16 @@ pub fn along(axis: &Axis) -> Vec<Job> {
         command("export", data, "./t export --output - m"),
         command("apply --dry-run", changes, "./t apply --dry-run m"),
         command("apply PATH", of_one, "./t apply m /note"),
+        command("checkpoint, the first", changes, "./t checkpoint m a"),
+        command("checkpoint", path, "./t checkpoint m b").after(with_one_change),
+        command("restore", path, "./t restore m a"),
+        command("fork", data, "./t fork m fork"),
+        command("discard PATH", of_one, "./t discard m /note").after(with_one_change),
+        command(
+            "checkpoint --delete",
+            changes,
+            "for it in a b; do ./t checkpoint m --delete $it; done",
+        ),
     ];
     let last = [
         command("unmount", nodes, "./t unmount --wait m").after(|site| {

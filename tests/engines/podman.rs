@@ -199,6 +199,46 @@ fn a_container_stops_at_its_cap_while_its_neighbour_goes_on() {
 }
 
 #[test]
+fn a_running_container_is_rolled_back_and_commits_that_state() {
+    on_ext4(User::Ordinary).run(|f| {
+        let store = Store::new(f, Path::new(BINARY));
+        let control = f.root.join("control");
+        mkdir(&control);
+        // The shell waits with what is built into it, since its programs go away.
+        let script = format!(
+            "mkdir /usr; mv /bin /usr/bin; /usr/bin/busybox ln -s usr/bin /bin; {CHANGES}; cd /
+            await() {{ : >/control/$1; until [ -e /control/$2 ]; do :; done; }}
+            await ready saved; rm -rf /usr /data; await broken restored
+            {REPORT}; echo later >/later; : >/control/done; exec sleep 1000"
+        );
+        let volume = format!("--volume={}:/control", control.display());
+        store.run(&["--detach", "--name=box", "--stop-timeout=0", &volume], "base", &script);
+        let at = |sign: &str| eventually(sign, || control.join(sign).exists());
+        at("ready");
+        sh("tricklefs checkpoint box good");
+        write(control.join("saved"), "");
+        at("broken");
+        assert!(
+            !store
+                .command("podman")
+                .args(["exec", "box", "true"])
+                .output()
+                .unwrap()
+                .status
+                .success()
+        );
+        sh("tricklefs restore box good");
+        write(control.join("restored"), "");
+        at("done");
+        assert_eq!(store.podman(&["logs", "box"]), CHANGED);
+        store.podman(&["commit", "--pause=false", "box", "localhost/committed"]);
+        let report = store.run(&["--rm"], "committed", &format!("{REPORT}; cat /later"));
+        assert_eq!(report, format!("{CHANGED}later\n"));
+        store.podman(&["rm", "--force", "box"]);
+    });
+}
+
+#[test]
 fn containers_made_under_fuse_overlayfs_carry_over() {
     on_ext4(User::Root).run(a_store_outlives_its_mount_program);
     on_ext4(User::Ordinary).run(a_store_outlives_its_mount_program);

@@ -56,6 +56,13 @@ impl File {
 }
 
 #[derive(Clone)]
+pub struct Checkpoint {
+    /// What a restore must give, if the checkpoint is there.
+    pub state: Arc<Contract>,
+    pub must_exist: bool,
+}
+
+#[derive(Clone)]
 pub struct Contract {
     files: Vec<File>,
     /// What each path has named since it was last durable, with the present last.
@@ -64,6 +71,11 @@ pub struct Contract {
     trails: Vec<Vec<(PathBuf, FileId)>>,
     /// A move or a removal is not durable yet. Only a journal makes those happen whole or not at all.
     pub needs_journal: bool,
+    pub checkpoints: BTreeMap<&'static str, Checkpoint>,
+    /// The state before the first step.
+    start: Option<Arc<Contract>>,
+    /// During a restore or a discard, the whole tree may be this one instead.
+    destination: Option<Arc<Contract>>,
 }
 
 impl Contract {
@@ -75,14 +87,20 @@ impl Contract {
             trails: numbered().map(|name| vec![name]).collect(),
             files: tree.into_values().map(File::durable).collect(),
             needs_journal: false,
+            checkpoints: BTreeMap::new(),
+            start: None,
+            destination: None,
         }
     }
 
     /// From here on the step may have taken effect. `data` is what it writes.
     pub fn begin(&mut self, step: Step, data: &[u8]) {
+        if self.start.is_none() {
+            self.start = Some(self.clone().into());
+        }
         self.needs_journal |= match step {
             Step::Rename(_, to) => self.named(to.as_ref()).is_none(),
-            Step::Remove(_) | Step::Apply => true,
+            Step::Remove(_) | Step::Apply | Step::Restore(_) | Step::Discard => true,
             _ => false,
         };
         match step {
@@ -119,6 +137,15 @@ impl Contract {
             Step::Remove(root) => {
                 self.present_under(root.as_ref()).iter().for_each(|(path, _)| self.bind(path, None))
             }
+            Step::Checkpoint(name) => {
+                let state = self.present().into();
+                self.checkpoints.insert(name, Checkpoint { state, must_exist: false });
+            }
+            Step::DeleteCheckpoint(name) => {
+                self.checkpoints.get_mut(name).unwrap().must_exist = false
+            }
+            Step::Restore(name) => self.destination = Some(self.checkpoints[name].state.clone()),
+            Step::Discard => self.destination = self.start.clone(),
             _ => {}
         }
     }
@@ -135,6 +162,16 @@ impl Contract {
             | Step::UnmountWait => {
                 *self = self.present();
             }
+            Step::Checkpoint(name) => {
+                *self = self.present();
+                self.checkpoints.get_mut(name).unwrap().must_exist = true;
+            }
+            Step::Restore(_) | Step::Discard => {
+                let Self { files, names, trails, .. } =
+                    Self::clone(&self.destination.take().unwrap());
+                (self.files, self.names, self.trails, self.needs_journal) =
+                    (files, names, trails, false);
+            }
             _ => {}
         }
     }
@@ -150,6 +187,9 @@ impl Contract {
     }
 
     pub fn check(&self, tree: &Tree) -> Result<(), String> {
+        if self.destination.as_ref().is_some_and(|it| it.check(tree).is_ok()) {
+            return Ok(());
+        }
         let shows = |path: &Path, id: Option<FileId>| match (id, tree.get(path)) {
             (Some(id), Some(found)) => self.files[id].allows(found),
             (id, found) => id.is_none() && found.is_none(),

@@ -212,6 +212,12 @@ impl Machine {
             Step::Fsync(path) => fsync(path),
             Step::SyncDisk => self.sync_disk(),
             Step::Apply if !setup.plain => run(&["apply"], &self.merged, &[]).map(drop),
+            Step::Checkpoint(name) => run(&["checkpoint"], &self.merged, &[name]).map(drop),
+            Step::DeleteCheckpoint(name) => {
+                run(&["checkpoint"], &self.merged, &["--delete", name]).map(drop)
+            }
+            Step::Restore(name) => run(&["restore"], &self.merged, &[name]).map(drop),
+            Step::Discard => run(&["discard"], &self.merged, &[]).map(drop),
             _ => return None,
         })
     }
@@ -258,6 +264,16 @@ impl Machine {
     pub fn unmount(&mut self) {
         unmount_if_mounted(&self.merged);
         self.daemons.drain(..).for_each(wait_for_exit);
+    }
+
+    pub fn checkpoints(&self) -> io::Result<Vec<String>> {
+        let listed: Vec<Value> =
+            serde_json::from_slice(&run(&["log", "--json"], &self.merged, &[])?)?;
+        Ok(listed.iter().map(|it| it["name"].as_str().unwrap().to_owned()).collect())
+    }
+
+    pub fn restore(&self, name: &str) -> io::Result<()> {
+        run(&["restore"], &self.merged, &[name]).map(drop)
     }
 
     fn status(&self) -> io::Result<Value> {

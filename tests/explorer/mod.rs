@@ -95,6 +95,9 @@ impl Plan {
         }
         jobs.retain(|job| self.only.split_whitespace().all(|word| job.name.contains(word)));
         jobs.retain(|job| !self.plain || job.scenario != Scenario::ChangedLower);
+        // A checkpoint is of the upper alone, and shows the lower layers as they are now.
+        let can_restore = |job: &Job| !self.plain && job.scenario != Scenario::ChangedLower;
+        jobs.retain(|job| !job.setup.workload.has_checkpoints() || can_restore(job));
         let logs_names = Scenario::PowerCut(Commits::OnlyNames);
         jobs.retain(|job| job.scenario != logs_names || job.setup.filesystem == Filesystem::Btrfs);
         assert!(!jobs.is_empty(), "no job's name has all of {:?}", self.only);

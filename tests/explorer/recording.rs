@@ -77,7 +77,8 @@ pub fn record(
             daemon_is_first &= !matches!(step, Step::Remount | Step::KillAndRemount);
             // A write error is reported only for as long as the daemon that met it lives.
             let informed = daemon_is_first || machine.device.first_failure().is_none();
-            if outcome == Outcome::AsPromised && informed {
+            let is_restore = matches!(step, Step::Restore(_) | Step::Discard);
+            if outcome == Outcome::AsPromised && informed || is_restore {
                 promises.change(machine, |contract| contract.succeed(step));
             }
             if commits != Commits::Never {

@@ -1,5 +1,7 @@
 //! What goes wrong around a workload, and the check of each state that this leaves.
 
+use std::collections::BTreeMap;
+
 use fastrand::Rng;
 use rustix::process::Signal;
 
@@ -96,7 +98,18 @@ impl Exploration<'_> {
                 else {
                     continue;
                 };
-                if !self.setup.plain && (self.machine.has_warned() || self.rng.u8(..16) == 0) {
+                if self.setup.workload.has_checkpoints() {
+                    // The restores of its checkpoints have changed the state that was just tried.
+                    if self.rng.u8(..4) == 0 && self.boot(log.image_at(&cut)).is_ok() {
+                        self.machine.mount(self.setup).unwrap();
+                        self.cut_recovery(
+                            &place,
+                            &contracts,
+                            self.machine.tree(self.setup).unwrap(),
+                        );
+                    }
+                } else if !self.setup.plain && (self.machine.has_warned() || self.rng.u8(..16) == 0)
+                {
                     self.cut_recovery(&place, &contracts, tree);
                 }
             }
@@ -228,17 +241,41 @@ impl Exploration<'_> {
         if is_unsafe && !self.setup.filesystem.has_journal() && !self.setup.plain {
             return None;
         }
+        let outcome = self.boot(image).and_then(|()| self.mount_and_check(contracts));
+        self.tally.count(origin, place, outcome)
+    }
+
+    fn boot(&mut self, image: Image) -> Result<(), String> {
         let booted = self.machine.boot(self.setup, image);
         // A second cut is to hit our recovery, not the filesystem's.
         self.machine.device.start_log(None);
-        let outcome = booted.and_then(|()| self.mount_and_check(contracts));
-        self.tally.count(origin, place, outcome)
+        booted
     }
 
     fn mount_and_check(&mut self, contracts: &[&Contract]) -> Result<Tree, String> {
         self.machine.mount(self.setup).map_err(|error| format!("no mount: {error}"))?;
         let tree = self.machine.tree(self.setup)?;
         contracts.iter().try_for_each(|contract| contract.check(&tree))?;
+        if self.setup.workload.has_checkpoints() {
+            self.restore_each_checkpoint(contracts)?;
+        }
         Ok(tree)
+    }
+
+    fn restore_each_checkpoint(&self, contracts: &[&Contract]) -> Result<(), String> {
+        let listed = self.machine.checkpoints().map_err(|error| format!("no log: {error}"))?;
+        let mut states = BTreeMap::new();
+        for (&name, checkpoint) in contracts.iter().flat_map(|it| &it.checkpoints) {
+            if listed.iter().any(|it| it == name) {
+                states.insert(name, &checkpoint.state);
+            } else if checkpoint.must_exist {
+                return Err(format!("the checkpoint {name} is gone"));
+            }
+        }
+        states.into_iter().try_for_each(|(name, state)| {
+            let restored = self.machine.restore(name).map_err(|error| error.to_string());
+            let checked = restored.and_then(|()| state.check(&self.machine.tree(self.setup)?));
+            checked.map_err(|fault| format!("in the checkpoint {name}: {fault}"))
+        })
     }
 }

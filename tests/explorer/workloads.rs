@@ -41,6 +41,11 @@ pub enum Step {
     /// Lets the flusher finish, which otherwise rests. A program learns of no error from this.
     Flusher,
     Apply,
+    Checkpoint(&'static str),
+    DeleteCheckpoint(&'static str),
+    Restore(&'static str),
+    /// Of all changes. The workload starts without an upper.
+    Discard,
     /// Mounts again while the old daemon drains.
     Remount,
     KillAndRemount,
@@ -70,6 +75,10 @@ pub struct Workload {
 }
 
 impl Workload {
+    pub fn has_checkpoints(&self) -> bool {
+        self.steps.iter().any(|step| matches!(step, Checkpoint(_) | Discard))
+    }
+
     pub fn has_special_files(&self) -> bool {
         self.lower.iter().chain(self.upper).any(|entry| !matches!(entry, File(..)))
     }
@@ -324,6 +333,102 @@ pub const WORKLOADS: &[Workload] = &[
         upper: &[File("a/replaced", 2 * SMALL), File("a/added", SMALL), File("b/c/added", SMALL)],
         lower_on_disk: true,
         steps: &[Remove("d"), Mkdir("d"), Create("d/new", SMALL), Barrier, Apply],
+        ..EMPTY
+    },
+    Workload {
+        name: "checkpoint_then_overwrite",
+        lower: &[File("a/copied", SMALL), File("saved", SMALL)],
+        upper: &[File("patched", MEDIUM), File("cut", SMALL)],
+        steps: &[
+            Chmod("a/copied", 0o600),
+            Create("young", SMALL),
+            Create("new", LARGE),
+            Rename("new", "saved"),
+            Checkpoint("one"),
+            Write("patched", BLOCK, 99),
+            Write("a/copied", 0, SMALL),
+            Shorten("cut", 0),
+            Checkpoint("two"),
+            Write("young", 0, 2 * SMALL),
+            Write("patched", 0, 99),
+            Chmod("saved", 0o600),
+        ],
+        ..EMPTY
+    },
+    Workload {
+        name: "checkpoint_then_remove",
+        upper: &[
+            File("gone", SMALL),
+            File("d/inner", SMALL),
+            File("small", SMALL),
+            File("large", SMALL),
+        ],
+        steps: &[
+            Link("gone", "d/twin"),
+            Checkpoint("one"),
+            Create("new", SMALL),
+            Rename("new", "small"),
+            Create("new", LARGE),
+            Rename("new", "large"),
+            Remove("gone"),
+            Remove("d"),
+            Create("reuses_their_blocks", MEDIUM),
+            Checkpoint("two"),
+            DeleteCheckpoint("one"),
+            Remove("small"),
+        ],
+        ..EMPTY
+    },
+    Workload {
+        name: "checkpoint_and_restore",
+        lower: &[File("a/gone", SMALL), File("d/moved", SMALL), File("edited", SMALL)],
+        upper: &[File("a/patched", SMALL), File("removed", SMALL)],
+        steps: &[
+            Checkpoint("one"),
+            Write("a/patched", 0, 99),
+            Write("edited", SMALL, 99),
+            Remove("removed"),
+            Remove("a/gone"),
+            Rename("d", "e"),
+            Create("e/new", SMALL),
+            Checkpoint("two"),
+            Create("unsaved", SMALL),
+            Restore("one"),
+            Write("removed", 0, 99),
+            Restore("two"),
+            Write("e/new", 0, 99),
+        ],
+        ..EMPTY
+    },
+    Workload {
+        name: "checkpoint_across_daemons",
+        lower: &[File("edited", SMALL)],
+        steps: &[
+            Write("edited", SMALL, 99),
+            Create("new", SMALL),
+            KillAndRemount,
+            Checkpoint("one"),
+            Write("new", 0, 99),
+            KillAndRemount,
+            Write("edited", 0, 99),
+            Restore("one"),
+            Write("new", 0, SMALL),
+        ],
+        ..EMPTY
+    },
+    Workload {
+        name: "checkpoint_and_discard",
+        lower: &[File("a/edited", SMALL), File("a/gone", SMALL)],
+        steps: &[
+            Write("a/edited", SMALL, 99),
+            Create("a/new", SMALL),
+            Remove("a/gone"),
+            Discard,
+            Create("kept", SMALL),
+            Chmod("a/edited", 0o600),
+            Checkpoint("one"),
+            Discard,
+        ],
         ..EMPTY
     },
     Workload {

@@ -49,7 +49,7 @@ fn every_scenario_is_measured_with_and_without_root() {
             let density = if kernel_is_at_least(6, 5) { " density" } else { "" };
             let archive = if host::find_program("mksquashfs").is_some() { " archive" } else { "" };
             let others = "storm replace loggers files mounts walk unpack copy-up crowd";
-            assert_eq!(scenarios.join(" "), format!("{others}{density}{archive}"));
+            assert_eq!(scenarios.join(" "), format!("{others}{density}{archive} checkpoint"));
             let median = |name: &str| figure(&report, "unpack")[name]["median"].as_f64().unwrap();
             let ratio = figure(&report, "unpack")["plain"]["ratio"].as_f64().unwrap();
             assert!((ratio - median("plain") / median("tricklefs")).abs() < 1e-9);

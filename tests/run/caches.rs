@@ -19,13 +19,10 @@ fn their_writes_are_discarded_and_what_they_hold_shows() {
                     test ! -e $dir/scratch; echo x > $dir/scratch; done
                 rm $(mktemp); cat ~/.cargo/bin/old ~/.cargo/bin/kept; rm ~/.cargo/bin/old
                 echo new > result; ! touch ~/notes";
-            for _ in 0..2 {
+            for counts in ["1 added, 0 changed, 0 d", "0 added, 1 changed, 0 d"] {
                 let output = in_project(&["--user", "--overlay", "."], script);
                 let stderr = String::from_utf8_lossy(&output.stderr);
-                assert!(
-                    output.status.success() && stderr.contains("2 added, 0 changed, 0 d"),
-                    "{stderr}"
-                );
+                assert!(output.status.success() && stderr.contains(counts), "{stderr}");
                 assert_eq!(output.stdout, b"12\n");
             }
             let listed = succeed(tricklefs().args(["diff", &keep]));

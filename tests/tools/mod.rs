@@ -74,7 +74,7 @@ pub fn unmounted(f: &Fixture, arguments: &[&str]) -> Command {
 }
 
 #[track_caller]
-fn refuses(command: &mut Command, reason: &str) {
+pub fn refuses(command: &mut Command, reason: &str) {
     let output = command.output().unwrap();
     let message = String::from_utf8_lossy(&output.stderr);
     assert_eq!(output.status.code(), Some(1), "{message}");
@@ -82,7 +82,7 @@ fn refuses(command: &mut Command, reason: &str) {
 }
 
 /// Makes sure that a change from now on gets a later ctime than the mount's start.
-fn await_next_tick(f: &Fixture) {
+pub fn await_next_tick(f: &Fixture) {
     let (now, probe) = (std::time::SystemTime::now(), f.root.join("clock"));
     eventually("file times have moved on", || {
         write(&probe, "x");

@@ -5,6 +5,7 @@ mod archive;
 mod args;
 mod causes;
 mod chart;
+mod checkpoints;
 mod contender;
 mod fleet;
 mod results;

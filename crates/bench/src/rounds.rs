@@ -50,8 +50,7 @@ pub fn run(args: &Args, candidates: Vec<Contender>, results: &mut Results) -> Re
     for round in 0..rounds {
         let mut repeatable = Duration::ZERO;
         for &scenario in &scenarios {
-            // That scenario is by far the longest, and its figures are medians over many mounts already.
-            let once = scenario == Scenario::Mounts && args.rounds.is_none();
+            let once = scenario.is_long() && args.rounds.is_none();
             if once && round > 0 {
                 continue;
             }

@@ -12,7 +12,7 @@ use crate::sample::Sample;
 use crate::workload::{
     self, EMPTY, FILE_SIZES, MIB, SIZED, Scale, TREE, Tree, count_files, fill, read_whole, timed,
 };
-use crate::{archive, fleet, stalls};
+use crate::{archive, checkpoints, fleet, stalls};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub enum Scenario {
@@ -38,6 +38,8 @@ pub enum Scenario {
     Density,
     /// A squashfs is listed and read: by tricklefs itself, and by the others through squashfuse
     Archive,
+    /// tricklefs takes and restores a checkpoint of a large upper, which `cp -a` also copies
+    Checkpoint,
 }
 
 impl Scenario {
@@ -49,8 +51,16 @@ impl Scenario {
         matches!(self, Self::Mounts | Self::Walk | Self::CopyUp | Self::Crowd)
     }
 
+    /// These are by far the longest, and each of their figures covers much work already.
+    pub fn is_long(self) -> bool {
+        matches!(self, Self::Mounts | Self::Checkpoint)
+    }
+
     /// A plain directory has no mounts, no copy-ups and no archives.
     pub fn applies_to(self, contender: &Contender) -> bool {
+        if self == Self::Checkpoint {
+            return contender.family == Family::Tricklefs;
+        }
         contender.family != Family::Plain
             || !matches!(
                 self,
@@ -71,6 +81,7 @@ impl Scenario {
             Self::Crowd => fleet::crowd,
             Self::Density => fleet::density,
             Self::Archive => archive::measure,
+            Self::Checkpoint => checkpoints::measure,
         };
         measure(contender, scale)
     }

@@ -8,50 +8,16 @@ use host::Result;
 use layer::DirLayer;
 use layer::format::names::{self, Marker};
 use layer::format::{Malformed, Note, Override, Redirect};
-use serde::Serialize;
 
 use super::apply::STAGING_DIR;
 use super::unfollowed::ignores_redirect;
-use super::{Context, is_of_one_entry, make_durable, no_upper};
+use super::{Context, Problem, ProblemKind, is_of_one_entry, make_durable, no_upper};
 use crate::durability::RecordKind;
 use crate::node::Node;
 use crate::overlay::Overlay;
 use crate::sys::{self, Access, Errno, Handle, Place, ResultExt};
 use crate::tree::Tree;
 use crate::upper::{Journal, Predecessors, STATE_DIR, Upper};
-
-/// One thing that is wrong with a layer or a workdir.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Problem {
-    /// What sort of thing.
-    pub kind: ProblemKind,
-    /// Where it is on the disk.
-    pub path: PathBuf,
-    /// What is wrong, in words.
-    pub detail: String,
-    /// Whether it has been mended.
-    pub repaired: bool,
-}
-
-/// The sorts of [`Problem`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum ProblemKind {
-    /// Files that a daemon or an apply left when it was killed.
-    Staging,
-    /// A replacement or a copy-up whose data may not have reached the disk.
-    Unfinished,
-    /// A redirect, or a metadata-only file, that leads to nothing in the lower layers.
-    Dangling,
-    /// A marker that cannot be understood.
-    Malformed,
-    /// An entry that cannot be examined.
-    Unreadable,
-    /// A checkpoint that cannot be restored.
-    Checkpoint,
-}
 
 const UNFINISHED_APPLY: &str = "left by an apply that did not finish; run `tricklefs apply` again";
 const DANGLING: &str = "it was renamed from a directory that no lower layer has; \

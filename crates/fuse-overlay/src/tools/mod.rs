@@ -14,6 +14,7 @@ mod export;
 mod flatten;
 mod layers;
 mod merge;
+mod problem;
 mod prune;
 mod review;
 mod selection;
@@ -29,7 +30,6 @@ use std::sync::Arc;
 
 pub use apply::{Applied, Request, SharedLower, Times, Usage, apply, check_live_apply};
 pub use changes::{Change, ChangeKind, changes};
-pub use check::{Problem, ProblemKind};
 pub use checkpoints::{Checkpoint, Outdated, Restored};
 pub(crate) use comparison::Comparison;
 pub use details::Detail;
@@ -39,6 +39,7 @@ use host::{Error, Result, failure};
 use layer::DirLayer;
 pub use layer::Outside;
 pub use layers::{Layers, has_checkpoints};
+pub use problem::{Problem, ProblemKind};
 pub use review::{Entry, Review};
 pub use selection::Selection;
 pub use versions::FileVersion;
@@ -136,6 +137,10 @@ fn find(tree: &Tree, path: &Path) -> Result<Option<Arc<Node>>> {
         dir_path.push(name);
     }
     Ok(Some(node))
+}
+
+fn has_index_entries(tree: &Tree) -> sys::Result<bool> {
+    tree.index().map_or(Ok(false), |index| Ok(!index.entries(tree.upper_layer()?)?.is_empty()))
 }
 
 /// Whether `index=on` has copied up a file that has names which the upper lacks.

@@ -31,7 +31,7 @@ pub use guard::SharedLower;
 use host::{Error, Result, bail, ensure, failure};
 use layer::{Cursor, DirLayer};
 use order::Step;
-pub(super) use plan::{Plan, has_index_entries};
+pub(super) use plan::Plan;
 pub use plan::{Request, Times, Usage};
 use serde::{Deserialize, Serialize};
 use stage::Prepared;
@@ -44,7 +44,7 @@ use super::checkpoints::before_apply;
 use super::flatten::make_self_contained;
 use super::merge::{Item, Merge};
 use super::selection::Take;
-use super::{Context, Selection};
+use super::{Context, Selection, has_index_entries};
 use crate::node::Locator;
 use crate::ops::Need;
 use crate::overlay::Overlay;
@@ -165,7 +165,7 @@ fn apply_paused(
         reload();
     }
     let mut flattened = HashSet::new();
-    let mut has_index = plan::has_index_entries(tree).doing("read the index of", root)?;
+    let mut has_index = has_index_entries(tree).doing("read the index of", root)?;
     while std::mem::take(&mut has_index) || !plan.to_flatten.is_empty() {
         if let Some(path) = plan.to_flatten.iter().find(|&path| !flattened.insert(path.clone())) {
             bail!(Conflict, "{path:?} keeps changing"; "apply again");

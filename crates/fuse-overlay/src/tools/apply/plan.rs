@@ -8,11 +8,9 @@ use host::{Error, Result, bail, failure};
 use super::order::{self, Step};
 use super::{SharedLower, guard, permit};
 use crate::overlay::Overlay;
-use crate::sys;
 use crate::tools::merge::{Item, Merge, REPOSITORY};
 use crate::tools::selection::{Selection, Take};
 use crate::tools::{Context, Outside, no_upper};
-use crate::tree::Tree;
 
 /// Whether programs may have the upper's files open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -140,10 +138,6 @@ fn refuse_split_links(merge: &Merge) -> Result<()> {
         }
     }
     Ok(())
-}
-
-pub fn has_index_entries(tree: &Tree) -> sys::Result<bool> {
-    tree.index().map_or(Ok(false), |index| Ok(!index.entries(tree.upper_layer()?)?.is_empty()))
 }
 
 pub(super) fn refusal(conflicts: &[PathBuf]) -> Error {

@@ -14,12 +14,11 @@ use crate::checkpoints::{Area, Changes, Entry, Key, State, Store, baseline_chang
 use crate::lower::LowerEntry;
 use crate::overlay::Overlay;
 use crate::sys::{self, OrLog};
-use crate::tools::apply::has_index_entries;
 use crate::tools::changes::changes_since;
 use crate::tools::flatten::make_self_contained;
 use crate::tools::merge::{Merge, UpperEntry};
 use crate::tools::selection::{Choice, Choices, Selection, Take};
-use crate::tools::{Comparison, Context};
+use crate::tools::{Comparison, Context, has_index_entries};
 use crate::upper::{Original, TempFile};
 
 pub fn discard(overlay: &Overlay, live: &mut Live, selection: &Selection) -> Result<()> {
