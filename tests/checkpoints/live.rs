@@ -101,6 +101,33 @@ fn an_open_file_that_a_restore_leaves_stays_in_the_tree() {
 }
 
 #[test]
+fn a_name_that_comes_back_leads_to_the_file_that_has_stayed() {
+    Sandbox::new().run(|f| {
+        f.lower(&[]);
+        f.mount();
+        sh("echo 1 >one; ln one two; tricklefs checkpoint . first; rm one; stat two");
+        call(f, "restore merged first");
+        assert_eq!(["one", "two"].map(|it| stat(it).nlink()), [2, 2]);
+        let held = File::open("one").unwrap();
+        held.lock().unwrap();
+        assert!(File::open("two").unwrap().try_lock().is_err());
+    });
+}
+
+#[test]
+fn a_discard_parts_a_lower_file_from_its_links() {
+    Sandbox::new().option("index=on").run(|f| {
+        let lower = f.lower(&["one=1", "plain=2"]);
+        link(lower.join("one"), lower.join("two"));
+        f.mount();
+        sh("echo -n a >>one; rm one; ln plain new");
+        call(f, "discard merged one plain");
+        sh("echo -n b >>one; echo -n c >>new");
+        f.expect_tree(&["one=1b", "two=1a", "plain=2", "new=2c"]);
+    });
+}
+
+#[test]
 fn a_mount_inside_keeps_its_place() {
     Sandbox::new().user(User::Root).run(|f| {
         f.lower(&["old/", "dir/volume/"]);

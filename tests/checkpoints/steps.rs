@@ -130,6 +130,21 @@ fn discard_drops_the_chosen_part_and_a_dry_run_only_lists_it() {
 }
 
 #[test]
+fn what_only_a_deleted_checkpoint_had_is_freed() {
+    Sandbox::new().run(|f| {
+        let states = two_states(f);
+        let kept =
+            || sh(&format!("find {} -type f -size +1000k", f.work.display())).lines().count();
+        sh("head -c 1M /dev/zero | tee early >late; tricklefs checkpoint . large; rm early");
+        assert_eq!(kept(), 1);
+        call(f, "checkpoint merged --delete large");
+        sh("echo more >>late; rm late");
+        assert_eq!(kept(), 0);
+        assert_both_restore(f, &states);
+    });
+}
+
+#[test]
 fn bad_names_are_refused() {
     Sandbox::new().run(|f| {
         two_states(f);

@@ -16,6 +16,23 @@ fn a_copy_of_the_layers_has_its_checkpoints() {
 }
 
 #[test]
+fn undo_takes_a_step_back_in_an_archive_that_has_only_whole_seconds() {
+    Sandbox::new().run(|f| {
+        let states = two_states(f);
+        f.unmount();
+        let layers = f.upper.parent().unwrap().display();
+        sh(&format!(
+            "mkdir copy; cp -a {layers}/upper {layers}/work copy
+            find copy -printf '@%Ts %p\\n' | xargs -n2 touch -hd"
+        ));
+        f.move_upper_to(f.root.join("copy"));
+        f.mount();
+        call(f, "undo merged");
+        assert_eq!(survey("."), states[0]);
+    });
+}
+
+#[test]
 fn a_damaged_or_newer_log_is_named_and_stops_no_mount() {
     for (at, cause) in [(100, "is damaged"), (22, "a newer tricklefs")] {
         Sandbox::new().run(|f| {

@@ -84,6 +84,10 @@ pub fn record(
             if commits != Commits::Never {
                 commit(machine, setup, commits)?;
             }
+            // A later checkpoint would be of data that may be lost already.
+            if !informed && setup.workload.has_checkpoints() {
+                break;
+            }
         }
         std::io::Result::Ok(())
     };

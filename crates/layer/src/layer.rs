@@ -54,7 +54,7 @@ pub struct Layer {
     pub hides_all_below: bool,
     /// As it was when the layer was opened.
     pub root_stat: Stat,
-    pub(crate) role: Role,
+    pub role: Role,
     pub(crate) reading: Arc<Reading>,
     pub(crate) temporary_modes: temporary_mode::TemporaryModes,
 }

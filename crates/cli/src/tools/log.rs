@@ -15,6 +15,10 @@ use super::target_args::{Intent, TargetArgs};
 /// deleted since the one before. SPACE is that of its files which neither the upper nor a later
 /// checkpoint has.
 #[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  tricklefs log trial
+  tricklefs log --json merged")]
 pub struct Args {
     /// Print an array of objects with `name`, `time`, `cause`, `command`, `parent`, `added`, `changed`, `deleted`, `bytes`, `current` and `outdated`
     #[arg(long)]

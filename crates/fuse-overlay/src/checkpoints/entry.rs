@@ -168,15 +168,19 @@ impl Entry {
     /// Whether a change of attributes at most turns one into the other.
     pub fn is_same_file(&self, other: &Self) -> bool {
         let [ours, theirs] = [self, other].map(|it| (it.content, it.kind(), it.size, &it.bytes));
-        let has_time = |a: &Self, b: &Self| a.mtime == b.mtime || a.mtime == (b.mtime.0, 0);
-        ours == theirs && (self.is_dir() || has_time(self, other) || has_time(other, self))
+        ours == theirs && (self.is_dir() || self.has_mtime_of(other))
+    }
+
+    /// A copy may have lost the fractions of a second.
+    fn has_mtime_of(&self, Self { mtime, .. }: &Self) -> bool {
+        self.mtime == *mtime || self.mtime.0 == mtime.0 && self.mtime.1.min(mtime.1) == 0
     }
 
     /// Whether they differ in their stamps at most.
     pub fn is_same(&self, other: &Self) -> bool {
         let [ours, theirs] =
-            [self, other].map(|it| (it.mode, it.uid, it.gid, it.mtime, it.locks, &it.xattrs));
-        ours == theirs && self.is_same_file(other)
+            [self, other].map(|it| (it.mode, it.uid, it.gid, it.locks, &it.xattrs));
+        ours == theirs && self.has_mtime_of(other) && self.is_same_file(other)
     }
 
     /// The markers that make a directory opaque, or merge it with one at another path.

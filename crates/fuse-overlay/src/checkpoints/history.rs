@@ -1,8 +1,8 @@
 //! The checkpoints of one upper, as differences that lead back from its last recorded state.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use serde::{Deserialize, Serialize};
 
 use super::entry::{Content, Entry, WHITEOUT};
@@ -70,6 +70,9 @@ pub struct History {
     /// Oldest first.
     pub points: Vec<Point>,
     pub head: Arc<Manifest>,
+    /// The contents in the points' differences, once they are asked for.
+    #[serde(skip)]
+    past: OnceLock<HashSet<Content>>,
 }
 
 /// The baseline knows a copy by its inode, so an entry's inode is part of a checkpoint.
@@ -78,6 +81,18 @@ fn is_identical(a: Option<&Entry>, b: Option<&Entry>) -> bool {
 }
 
 impl History {
+    pub fn new(root: u64) -> Self {
+        Self { root, ..Self::default() }
+    }
+
+    /// Whether any checkpoint has this content.
+    pub fn needs(&self, content: Content) -> bool {
+        let is_in_last = |key| self.points.last().is_some_and(|it| !it.back.contains_key(key));
+        let past = || self.points.iter().flat_map(|it| it.back.values().flatten());
+        self.head.holders(content).any(|(key, _)| is_in_last(key))
+            || self.past.get_or_init(|| past().map(|it| it.content).collect()).contains(&content)
+    }
+
     pub fn position(&self, name: &str) -> Option<usize> {
         self.points.iter().rposition(|point| point.label.name == name)
     }
@@ -115,6 +130,7 @@ impl History {
     }
 
     pub fn apply(&mut self, event: Event) {
+        self.past.take();
         match event {
             Event::Changed(changes) => self.change_head(changes),
             Event::Added(label) => {

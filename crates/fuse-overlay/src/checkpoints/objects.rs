@@ -1,7 +1,8 @@
 //! The data that checkpoints have and the upper no longer does: one file for each content.
 //!
 //! Once a content has an object, the upper's file no longer counts as having it, unless they are one
-//! inode. A symlink in place of an object says that another program has destroyed the content.
+//! inode. A symlink in place of an object says that the content is gone: another program has destroyed
+//! it, or no checkpoint needed it.
 
 use std::ffi::{OsStr, OsString};
 use std::sync::Arc;

@@ -111,7 +111,7 @@ impl<'a> Places<'a> {
         let path = last.as_ref().map_or_else(|| "/".into(), |(key, _)| key.path());
         let error = Error::io(format!("cannot {verb} {path:?}"), errno);
         match errno {
-            Errno::NOSPC | Errno::DQUOT => error.remedy("free some space, or delete a checkpoint"),
+            Errno::NOSPC | Errno::DQUOT => error.remedy("free some space on its disk"),
             Errno::XDEV => error.remedy("it is a mount inside the upper directory; unmount it"),
             Errno::TOOBIG => error.remedy("its xattrs are too many to list; remove some"),
             Errno::ACCESS | Errno::PERM => {

@@ -119,7 +119,7 @@ impl Inode for Recorded {
             ino: number(&key, entry),
             kind: entry.kind(),
             perm: entry.perm(),
-            nlink: 1,
+            nlink: if entry.is_dir() { 1 } else { entry.stamp.links.max(1) },
             size: size + entry.bytes.len() as u64,
             blocks: 0,
             atime: mtime,

@@ -6,13 +6,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use host::Result;
+use layer::Role;
 use layer::format::names::hidden_by;
 use serde::{Deserialize, Serialize};
 
 use super::attributes::{Attributes, attributes, same_data};
 use super::unfollowed::refuse_unfollowed_redirect;
 use super::{Context, has_unlinked_names, is_of_one_entry, names_in, no_upper, upper_names};
-use crate::lower::{LowerEntry, Stack};
+use crate::lower::{Lower, LowerEntry, Stack};
 use crate::node::Node;
 use crate::sys::{self, Errno, ResultExt, VANISHED};
 use crate::tree::{Entry, Tree, check_name};
@@ -297,7 +298,10 @@ fn compare(tree: &Tree, visit: &Visit, name: &OsStr) -> sys::Result<Outcome> {
 fn differs(tree: &Tree, Entry { node, stat }: &Entry, before: &LowerEntry) -> sys::Result<bool> {
     // A layer can link only names that it holds, so it needs all of them.
     let kept_links = node.state().is_indexed() && stat.nlink == before.stat.nlink;
-    if node.is_upper() && !node.is_dir() && stat.nlink > 1 && !kept_links {
+    let is_frozen = |lower: &Lower| lower.layer().role == Role::FrozenUpper;
+    let is_copy =
+        node.is_upper() || node.state().lower().is_some_and(is_frozen) && !is_frozen(&before.lower);
+    if is_copy && !node.is_dir() && stat.nlink > 1 && !kept_links {
         return Ok(true);
     }
     let old = before.lower.with_place(|layer, place| attributes(tree, layer, place))?;

@@ -64,6 +64,8 @@ fn empty_index(tree: &Tree, upper: &Upper) -> sys::Result<()> {
     for node in tree.table.nodes() {
         if matches!(node.state().locator(), Some(Locator::IndexEntry(_))) {
             let nameless = node.is_removed().then(|| tree.locate_upper(&node)).transpose()?;
+            // The lower's other names no longer lead to this copy.
+            tree.table.unshare(node.state().number());
             node.state().left_index(nameless.map(|handle| tree.hold(handle)));
         }
     }

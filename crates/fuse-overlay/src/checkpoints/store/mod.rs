@@ -78,7 +78,7 @@ impl Store {
         let upper = tree.upper_layer()?;
         let (root, dir) = (upper.root.stat()?, directory_in(work)?);
         let mut store = Self {
-            history: History { root: inode_key(&root), ..History::default() },
+            history: History::new(inode_key(&root)),
             objects: Objects::default(),
             tree: tree.clone(),
             writeback: writeback.clone(),
@@ -246,6 +246,11 @@ impl Store {
             };
             waiting.extend((is_due || is_dirty).then_some((key, entry)));
         }
+        // An fsync before the commit could log a file under the old name of its directory.
+        if self.guarantee == Guarantee::Transactions && places.layer.filesystem == Filesystem::Btrfs
+        {
+            self.tree.writable()?.session.get()?.dir.commit_btrfs_transaction()?;
+        }
         for (key, &Entry { stamp, size, .. }) in waiting {
             let file = places.open(key, Access::Read)?;
             let written = match self.guarantee {
@@ -255,9 +260,6 @@ impl Store {
             written.map_err(|error| sys::errno_of(&error)).unless(&[Errno::INVAL])?;
         }
         match self.guarantee {
-            Guarantee::Transactions if places.layer.filesystem == Filesystem::Btrfs => {
-                self.tree.writable()?.session.get()?.dir.commit_btrfs_transaction()
-            }
             Guarantee::Unordered => self.tree.index().map_or(Ok(()), |index| fsync_dir(&index.dir)),
             _ => Ok(()),
         }
@@ -266,12 +268,9 @@ impl Store {
     /// Makes the events durable, all or none.
     fn commit(&mut self, events: Vec<Event>) -> Result<()> {
         self.create()?;
-        let frees = events.iter().any(|event| matches!(event, Event::Removed(_)));
         let dir = self.dir()?;
         self.log.commit(&dir, &mut self.history, events)?;
-        if frees {
-            self.free_objects().or_log("free what a checkpoint held");
-        }
+        self.free_objects().or_log("free what no checkpoint has");
         Ok(())
     }
 
@@ -333,17 +332,24 @@ impl Store {
         self.order(self.objects.dir()?).map(|()| self.may_have_aliases = false)
     }
 
-    /// An object of the head's stays even if no checkpoint has it, since it says that the file has changed.
-    pub fn free_objects(&mut self) -> Result<()> {
-        let (objects, head) = (self.objects.all(), self.history.head.clone());
-        let past = self.history.points.iter().flat_map(|point| point.back.values().flatten());
-        let needed: foldhash::HashSet<_> = past.map(|entry| entry.content).collect();
-        let is_needless = |it: &Content| !needed.contains(it) && head.holders(*it).next().is_none();
-        objects
-            .into_iter()
-            .map(|it| it.0)
-            .filter(is_needless)
-            .try_for_each(|it| self.objects.remove(it))
+    /// A content of the head leaves a mark, which says that the upper's file has changed.
+    fn free_objects(&mut self) -> Result<()> {
+        for (content, id) in self.objects.all() {
+            let is_in_head = self.history.head.holders(content).next().is_some();
+            let is_upper_file =
+                self.history.head.of_inode(id).is_some_and(|it| it.content == content);
+            if self.history.needs(content) || is_in_head && id == 0 {
+                continue;
+            }
+            if is_upper_file && self.objects.stat(content)?.is_some_and(|stat| stat.nlink > 1) {
+                continue;
+            }
+            self.objects.remove(content)?;
+            if is_in_head {
+                self.objects.mark_lost(content)?;
+            }
+        }
+        Ok(())
     }
 
     /// Removes the store, durably. Without its log, the rest means nothing.

@@ -67,7 +67,7 @@ impl Store {
         !self.marks.inodes.contains(&id) && self.history.head.names_of(id).next().is_some()
     }
 
-    /// Notes that the inode is about to change, and whether another program has got there first.
+    /// Notes that the inode is about to change, and whether its content is lost or of no use.
     pub fn touch(&mut self, id: FileId, stat: impl FnOnce() -> Result<Stat>) -> Result<()> {
         if !self.is_untouched(id) {
             return Ok(());
@@ -75,7 +75,7 @@ impl Store {
         if let Some(entry) = self.history.head.of_inode(id)
             && entry.has_data()
             && !self.objects.has(entry.content)
-            && !self.is_intact(entry, &stat()?)
+            && (!self.history.needs(entry.content) || !self.is_intact(entry, &stat()?))
         {
             self.objects.mark_lost(entry.content)?;
         }

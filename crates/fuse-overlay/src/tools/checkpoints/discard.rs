@@ -13,7 +13,7 @@ use crate::base::{PathKey, RECORD_BYTES, Record};
 use crate::checkpoints::{Area, Changes, Entry, Key, State, Store, baseline_changes};
 use crate::lower::LowerEntry;
 use crate::overlay::Overlay;
-use crate::sys::{self, OrLog};
+use crate::sys::{self};
 use crate::tools::changes::changes_since;
 use crate::tools::flatten::make_self_contained;
 use crate::tools::merge::{Merge, UpperEntry};
@@ -57,9 +57,7 @@ pub fn discard(overlay: &Overlay, live: &mut Live, selection: &Selection) -> Res
         present.record(store)?;
         let (mut changes, baseline) = changes;
         changes.extend(baseline_changes(&store.history.head, 0, &baseline));
-        let done = travel(overlay, (&paused, live), store, changes, None);
-        store.free_objects().or_log("free what was discarded");
-        done
+        travel(overlay, (&paused, live), store, changes, None)
     })
 }
 

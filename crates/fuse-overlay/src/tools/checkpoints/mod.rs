@@ -56,7 +56,7 @@ pub struct Checkpoint {
 fn cannot_write(errno: Errno) -> Error {
     let error = Error::io("cannot write to the workdir", errno);
     match errno {
-        Errno::NOSPC | Errno::DQUOT => error.remedy("free some space, or delete a checkpoint"),
+        Errno::NOSPC | Errno::DQUOT => error.remedy("free some space on its disk"),
         _ => error,
     }
 }

@@ -1,6 +1,6 @@
 //! Going to another state of the upper, also under programs that have its files open.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -78,19 +78,23 @@ pub fn restore(
         let target = target.ok_or_else(nothing)?.to_owned();
         ensure!(outdated == Outdated::Restore || !find(&store.history, &target)?.is_outdated, Conflict,
             "an apply has changed the lower layer since the checkpoint {target:?}";
-            "restore it with --force to lay it over the lower layers as they are now");
+            "`tricklefs restore --force` lays it over the lower layers as they are now");
         let saved = match unrecorded.is_empty() {
             true => present.record(store).map(|()| None),
             false => present.record_as(store, (None, Cause::Found, None), &unrecorded, Some(&target)).map(Some),
         }?;
         let mut changes = store.history.way_back(&target).unwrap_or_default();
-        pass_over_lost(store, &mut changes, outdated)?;
+        pass_over_lost(store, (&target, &mut changes), outdated)?;
         travel(overlay, (&paused, live), store, changes, Some(target.clone()))?;
         Ok(Restored { name: target, saved })
     })
 }
 
-fn pass_over_lost(store: &Store, changes: &mut Changes, outdated: Outdated) -> Result<()> {
+fn pass_over_lost(
+    store: &Store,
+    (name, changes): (&str, &mut Changes),
+    outdated: Outdated,
+) -> Result<()> {
     let lost = store
         .lost(&store.history.head, changes)
         .doing("read the checkpoints of", Path::new("/"))?;
@@ -99,8 +103,8 @@ fn pass_over_lost(store: &Store, changes: &mut Changes, outdated: Outdated) -> R
     let files =
         format!("{first:?}{}", more.map_or(String::new(), |more| format!(" and {more} more")));
     if outdated == Outdated::Refuse {
-        bail!(Conflict, "another program has changed or removed what the checkpoint had of {files}";
-            "--force restores the rest");
+        bail!(Conflict, "another program has changed or removed what the checkpoint {name:?} had of {files}";
+            "`tricklefs restore --force` restores the rest of it");
     }
     for key in lost {
         let kept = store.history.head.get(&key).filter(|entry| entry.has_data());
@@ -132,21 +136,22 @@ pub(super) fn travel(
     }
     let is_everywhere = changes.keys().any(|key| key.area() == Area::Index);
     let head = &store.history.head;
-    let going = changes.iter().filter_map(|(key, wanted)| {
-        Some((key, head.get(key).filter(|now| is_in_the_way(now, wanted.as_ref()))?.stamp.id))
+    let replaced = changes.iter().filter_map(|(key, wanted)| {
+        head.get(key).filter(|now| is_in_the_way(now, wanted.as_ref()))
     });
-    let going: HashMap<_, _> = going.map(|(key, id)| (id, key)).collect();
+    let going: HashSet<FileId> = replaced.map(|entry| entry.stamp.id).collect();
+    let linked = changes.values().flatten().filter_map(|it| head.holders(it.content).next());
+    let renamed: HashSet<_> = linked.map(|(_, it)| it.stamp.id).chain(going.clone()).collect();
     let nodes = match is_everywhere {
         true => tree.table.nodes(),
-        false => changes
-            .keys()
-            .filter_map(|key| tree.known(&key.path()))
-            .chain(going.keys().filter_map(|&id| tree.table.shared(id)))
-            .collect(),
+        false => {
+            let names = renamed.iter().flat_map(|&id| head.names_of(id));
+            let shared = renamed.iter().filter_map(|&id| tree.table.shared(id));
+            names.filter_map(|key| tree.known(&key.path())).chain(shared).collect()
+        }
     };
     let held =
-        hold(overlay, nodes, |id| going.contains_key(&id)).doing("keep the open files of", root)?;
-    let going: HashSet<FileId> = going.into_keys().collect();
+        hold(overlay, nodes, |id| renamed.contains(&id)).doing("keep the open files of", root)?;
 
     let plan = Plan { changes: changes.into(), name };
     overlay.durability.discard_baseline();
@@ -178,15 +183,15 @@ pub(super) fn travel(
 
 type Held = (Arc<Node>, FileId, Option<Box<Locator>>);
 
-/// Keeps the files that are about to lose a name within reach of their descriptors.
+/// Keeps the files that may lose or gain a name within reach of their descriptors.
 fn hold(
     overlay: &Overlay,
     nodes: Vec<Arc<Node>>,
-    is_going: impl Fn(FileId) -> bool,
+    is_renamed: impl Fn(FileId) -> bool,
 ) -> sys::Result<Vec<Held>> {
     let (tree, mut seen, mut held) = (&overlay.tree, HashSet::new(), Vec::new());
     for node in nodes {
-        let Some(id) = node.upper_id().ok().filter(|&id| is_going(id) && seen.insert(node.id))
+        let Some(id) = node.upper_id().ok().filter(|&id| is_renamed(id) && seen.insert(node.id))
         else {
             continue;
         };

@@ -38,10 +38,14 @@ fn differences(before: &View, after: &View) -> BTreeMap<PathBuf, ChangeKind> {
     listed.filter_map(|path| Some((path.clone(), kind(path)?))).collect()
 }
 
-fn without_changed_dirs(changes: Vec<Change>, after: &View) -> BTreeMap<PathBuf, ChangeKind> {
-    let is_dir =
-        |it: &Change| it.kind == ChangeKind::Changed && after.items[&it.path].kind.is_dir();
-    changes.into_iter().filter(|it| !is_dir(it)).map(|it| (it.path, it.kind)).collect()
+/// Without the changed directories, and the files that have only gained a name.
+fn of_files(changes: Vec<Change>, [before, after]: [&View; 2]) -> BTreeMap<PathBuf, ChangeKind> {
+    let is_other = |path: &PathBuf| {
+        let is_linked = after.upper_files.values().any(|it| it.len() > 1 && it.contains(path));
+        after.items[path].kind.is_dir() || is_linked && before.items[path] == after.items[path]
+    };
+    let is_kept = |it: &Change| it.kind != ChangeKind::Changed || !is_other(&it.path);
+    changes.into_iter().filter(is_kept).map(|it| (it.path, it.kind)).collect()
 }
 
 fn fork(world: &World, name: &str, at: Option<&str>) -> (Layers, View) {
@@ -132,9 +136,9 @@ proptest! {
         // The index shows a change under names that the upper lacks.
         if !world.settings.contains("index") {
             let since = layers.select(Selection::default()).since("before").changes().unwrap();
-            prop_assert_eq!(without_changed_dirs(since, &after), differences(&before, &after));
+            prop_assert_eq!(of_files(since, [&before, &after]), differences(&before, &after));
             let between = later.select(Selection::default()).against(&earlier).changes().unwrap();
-            prop_assert_eq!(without_changed_dirs(between, &after), differences(&before, &after));
+            prop_assert_eq!(of_files(between, [&before, &after]), differences(&before, &after));
         }
         for part in ["upper", "work"] {
             host::fs::remove_tree(&world.path(part)).unwrap();
