@@ -128,6 +128,19 @@ fn a_discard_parts_a_lower_file_from_its_links() {
 }
 
 #[test]
+fn an_indexed_file_comes_back_after_all_its_names_were_removed() {
+    Sandbox::new().option("index=on").run(|f| {
+        let lower = f.lower(&["one=1"]);
+        link(lower.join("one"), lower.join("two"));
+        f.mount();
+        let held = File::open("one").unwrap();
+        sh("tricklefs checkpoint . first; rm one two; tricklefs restore . first; echo -n 2 >>one");
+        drop(held);
+        f.expect_tree(&["one=12", "two=12"]);
+    });
+}
+
+#[test]
 fn a_mount_inside_keeps_its_place() {
     Sandbox::new().user(User::Root).run(|f| {
         f.lower(&["old/", "dir/volume/"]);

@@ -39,11 +39,11 @@ impl Absences {
     }
 
     pub fn saw_change_of(&self, stat: &Stat) -> bool {
-        // Reading a file that is closed to its owner widens its mode, which moves the ctime too.
+        // Opening a file that its owner cannot read or write widens its mode, which moves the ctime too.
         let within = |it: &Range<i64>| {
             sys::nanoseconds(stat.ctime) > it.start && !has_changed_since(stat.ctime, it.end)
         };
-        stat.perm & 0o400 != 0 && self.0.iter().any(within)
+        stat.perm & 0o600 == 0o600 && self.0.iter().any(within)
     }
 
     /// Comes before our first change.

@@ -12,7 +12,9 @@ use super::permissions::{Permissions, is_public};
 use super::stack::Effort;
 use super::{Lower, LowerDir, LowerEntry, Lowers, Stack};
 use crate::base::PathKey;
-use crate::sys::{Access, Errno, Filesystem, Name, Result, Stat, from_nanoseconds, nanoseconds};
+use crate::sys::{
+    Access, Errno, Filesystem, Name, Result, ResultExt, Stat, from_nanoseconds, nanoseconds,
+};
 
 /// A copy of this much takes about as long as a few requests.
 const QUICK_COPY: u64 = 256 << 10;
@@ -92,7 +94,8 @@ impl LowerFile {
     /// ESTALE if the file has been written to. `data` is from [`Self::open_data`].
     pub fn confirm_data(&self, data: &dyn Data) -> Result<()> {
         let is_metacopy = || self.with_place(|layer, place| Ok(layer.marks(place)?.metacopy));
-        if self.has_data_of(&data.stat_cached()?) || self.stat().is_ok() && is_metacopy()? {
+        let is_there = || self.stat().unless(&[Errno::STALE, Errno::NOENT]).map(|it| it.is_some());
+        if self.has_data_of(&data.stat_cached()?) || is_there()? && is_metacopy()? {
             return Ok(());
         }
         Err(Errno::STALE)

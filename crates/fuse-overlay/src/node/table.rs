@@ -147,6 +147,11 @@ impl Table {
         self.shared.remove(&inode);
     }
 
+    /// The names of a lower file no longer lead to `node`. They may lead to another by now.
+    pub fn part(&self, inode: u64, node: &Node) {
+        self.shared.remove_if(&inode, |_, known| std::ptr::eq(known.as_ptr(), node));
+    }
+
     pub fn get(&self, id: u64) -> Result<Arc<Node>> {
         self.slots.get(&id).and_then(|slot| slot.node()).ok_or(Errno::STALE)
     }

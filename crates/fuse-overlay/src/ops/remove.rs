@@ -150,6 +150,8 @@ impl Overlay {
                     (old_locator.as_deref(), self.tree.index())
                 {
                     index.dir.unlink(name).or_log("remove an index entry");
+                    // A restore may bring the lower file's names back.
+                    self.tree.table.part(node.state().number(), node);
                 }
                 self.quota.lost_last_name(node, id);
                 if let Ok(upper) = self.tree.writable() {

@@ -18,7 +18,7 @@ use crate::node::{Locator, Node};
 use crate::ops::Need;
 use crate::overlay::Overlay;
 use crate::sys::{self, Access};
-use crate::tree::{Entry, Tree};
+use crate::tree::Entry;
 use crate::upper::{Slot, Upper};
 
 /// What flattening an upper layer took.
@@ -59,19 +59,28 @@ fn tidy_whiteouts(upper: &Upper, dir: &sys::Handle, merges: bool) -> sys::Result
 }
 
 /// Each indexed file has all its names in the upper by now.
-fn empty_index(tree: &Tree, upper: &Upper) -> sys::Result<()> {
+fn empty_index(Overlay { tree, quota, preserver, .. }: &Overlay, upper: &Upper) -> sys::Result<()> {
     let Some(index) = tree.index() else { return Ok(()) };
     for node in tree.table.nodes() {
         if matches!(node.state().locator(), Some(Locator::IndexEntry(_))) {
             let nameless = node.is_removed().then(|| tree.locate_upper(&node)).transpose()?;
-            // The lower's other names no longer lead to this copy.
-            tree.table.unshare(node.state().number());
+            tree.table.part(node.state().number(), &node);
             node.state().left_index(nameless.map(|handle| tree.hold(handle)));
         }
     }
     for entry in index.entries(&upper.layer)? {
         let file = index.dir.entry(&entry.name).open(Access::Path)?;
+        let stat = file.stat()?;
+        let removal = preserver.before_removal(
+            quota,
+            (tree.numbering.number(&stat), &file),
+            stat.nlink == 1,
+        )?;
         index.dir.unlink(&entry.name)?;
+        removal.commit();
+        if stat.nlink == 1 {
+            continue;
+        }
         upper.strip(&file, |marker| matches!(marker, Marker::Origin | Marker::Nlink))?;
     }
     make_durable(&upper.layer, &index.dir)
@@ -114,7 +123,7 @@ fn detach_from_lowers(
         let file = overlay.tree.upper_handle(node);
         file.and_then(|file| make_durable(&upper.layer, &file)).doing("sync", path)?;
     }
-    empty_index(&overlay.tree, upper).doing("empty the index of", Path::new("/"))?;
+    empty_index(overlay, upper).doing("empty the index of", Path::new("/"))?;
     let mut directories = 0;
     // Children first, for a redirect to a sibling leads through its parent's.
     for Visited { dir, path, .. } in visited.iter().rev().filter(|it| it.has_redirect) {

@@ -284,7 +284,7 @@ impl Tree {
                     stale.push(Stale::Attributes(node.id));
                     // A write to it must not reach the file that the index has now.
                     if state.upper_id().is_none() && state.is_indexed() {
-                        self.table.unshare(state.number());
+                        self.table.part(state.number(), &node);
                         state.left_index(None);
                     }
                 } else if !state.is_metacopy() {

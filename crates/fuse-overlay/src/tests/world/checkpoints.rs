@@ -7,6 +7,7 @@ use super::super::execute::traced;
 use super::super::model::{Model, ROOT, Target};
 use super::super::steps::{Fault, Op};
 use super::{World, pick};
+use crate::node::Node;
 use crate::overlay::Overlay;
 use crate::tools::Outdated;
 use crate::tools::checkpoints::{self, Live};
@@ -81,7 +82,7 @@ impl World {
         self.check(false)?;
         self.cursor = None;
         let present = self.taken(String::new());
-        let (restored, _) = self.command(fault, |core| {
+        let (restored, is_hit) = self.command(fault, |core| {
             checkpoints::restore(core, &mut Live::default(), Some(&past.name), Outdated::Refuse)
         })?;
         self.spare_links |= past.spare_links;
@@ -99,8 +100,9 @@ impl World {
             *id = nodes.iter().find(|(_, node)| Arc::ptr_eq(node, held)).map_or(*id, |it| *it.0);
         }
         // An indexed file may live on under names that a higher layer covers.
-        self.held
-            .retain(|(id, node)| !model.inodes[*id].is_displaced || !node.state().is_indexed());
+        // So does one whose name could not be looked up again.
+        let may_live_on = |node: &Node| is_hit || node.state().is_indexed();
+        self.held.retain(|(id, node)| !(model.inodes[*id].is_displaced && may_live_on(node)));
         if model.setup.descriptors.is_some() {
             self.held.retain(|&(id, _)| !(model.inodes[id].is_dir() && model.is_removed(id)));
         }

@@ -157,7 +157,7 @@ pub(super) fn travel(
     overlay.durability.discard_baseline();
     overlay.baseline.close();
     let done = store.travel(&plan, &overlay.preserver.deleted_files());
-    let is_gone = |id: &FileId| done.is_ok() && store.history.head.names_of(*id).next().is_none();
+    let is_gone = |id: &FileId| store.history.head.names_of(*id).next().is_none();
 
     let mut paths = BTreeSet::new();
     for path in plan.changes.keys().filter(|key| key.area() == Area::Upper).map(|key| key.path()) {
@@ -214,7 +214,7 @@ fn release(
         return;
     }
     if is_gone || node.is_dir() {
-        tree.table.unshare(state.number());
+        tree.table.part(state.number(), node);
         state.left_index(None);
         state.lost_last_name(locator);
         tree.writable().into_iter().for_each(|upper| state.count_as_deleted(upper.deleted.add()));
