@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use twox_hash::XxHash3_64;
 
 use super::history::{Event, History};
-use crate::sys::{Access, Errno, Handle, OrLog, RenameFlags, Result, ResultExt};
+use crate::sys::{Access, Errno, Handle, OrLog, RenameFlags, Result, ResultExt, fsync_dir};
 use crate::upper::CHECKPOINTS_LOG as FILE;
 
 const STAGED: &str = "log.new";
@@ -169,7 +169,7 @@ impl Log {
         };
         write().inspect_err(|_| _ = dir.unlink(staged).or_debug("remove a staging file"))?;
         *self = Self { end, snapshot_bytes: end, is_doubtful: true };
-        dir.fsync().unless(&[Errno::INVAL])?;
+        fsync_dir(dir)?;
         self.is_doubtful = false;
         Ok(())
     }

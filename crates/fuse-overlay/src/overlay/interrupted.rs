@@ -7,7 +7,7 @@ use layer::Cursor;
 use layer::format::inode_key;
 
 use super::Overlay;
-use crate::sys::{Access, Errno, RenameFlags, Result, ResultExt};
+use crate::sys::{Access, Errno, RenameFlags, Result, ResultExt, fsync_dir};
 use crate::upper::{Journal, JournalEntry, Slot};
 
 impl Overlay {
@@ -56,9 +56,9 @@ impl Overlay {
                 }
                 _ => continue,
             };
-            upper.layer.open(changed.place(), Access::Read)?.fsync().unless(&[Errno::INVAL])?;
+            fsync_dir(&upper.layer.open(changed.place(), Access::Read)?)?;
         }
         journal.settle()?;
-        journal.dir.fsync().unless(&[Errno::INVAL]).map(drop)
+        fsync_dir(&journal.dir)
     }
 }

@@ -5,3 +5,8 @@ mod raw;
 pub use host::fs::*;
 pub use host::{OrLog, credentials, process};
 pub use raw::*;
+
+/// Some filesystems have no fsync for directories.
+pub fn fsync_dir(dir: &Handle) -> Result<()> {
+    dir.fsync().unless(&[Errno::INVAL]).map(drop)
+}

@@ -207,11 +207,14 @@ impl Layers {
         fs::read_dir(self.upper()).is_ok_and(|mut entries| entries.next().is_none())
     }
 
+    fn may_have_steps(&self, options: &Options) -> bool {
+        self.base.kept.is_some()
+            && (!self.is_upper_empty() || fuse_overlay::has_checkpoints(options))
+    }
+
     /// Gives a keep directory's state a checkpoint, unless it has one. The call forks.
     pub fn begin_step(&self, options: &Options) -> Result<()> {
-        if self.base.kept.is_none()
-            || self.is_upper_empty() && !fuse_overlay::has_checkpoints(options)
-        {
+        if !self.may_have_steps(options) {
             return Ok(());
         }
         // Opening the layers starts threads, after which this process could not fork.
@@ -229,9 +232,7 @@ impl Layers {
 
     /// What this run has changed, as for [`Self::changes`]. In a keep directory that becomes a step.
     pub fn end_step(&self, options: &Options, command: &str) -> Result<Vec<Change>> {
-        if self.base.kept.is_none()
-            || self.is_upper_empty() && !fuse_overlay::has_checkpoints(options)
-        {
+        if !self.may_have_steps(options) {
             return self.changes(options);
         }
         let step = fuse_overlay::Layers::new(options)?.checkpoints().record_step(Some(command));

@@ -26,7 +26,7 @@ use crate::checkpoints::places::Places;
 use crate::durability::Guarantee;
 use crate::sys::process::Owner;
 use crate::sys::{
-    self, Access, Errno, Filesystem, Handle, OrLog, Result, ResultExt, Stat, Timespec,
+    self, Access, Errno, Filesystem, Handle, OrLog, Result, ResultExt, Stat, Timespec, fsync_dir,
 };
 use crate::tree::Tree;
 use crate::upper::{CHECKPOINTS_DIR, CHECKPOINTS_LOG, OBJECTS_DIR, STATE_DIR};
@@ -366,9 +366,4 @@ impl Store {
 pub(super) fn directory_in(work: &Handle) -> Result<Option<Handle>> {
     let state_dir = work.open_dir(OsStr::new(STATE_DIR));
     state_dir.and_then(|it| it.open_dir(OsStr::new(CHECKPOINTS_DIR))).found()
-}
-
-/// Some filesystems have no fsync for directories.
-pub(super) fn fsync_dir(dir: &Handle) -> Result<()> {
-    dir.fsync().unless(&[Errno::INVAL]).map(drop)
 }

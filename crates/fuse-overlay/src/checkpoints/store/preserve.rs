@@ -8,13 +8,13 @@ use layer::Data;
 use layer::format::inode_key;
 use writeback::FileId;
 
-use super::{Store, fsync_dir};
+use super::Store;
 use crate::checkpoints::entry::{Content, Entry};
 use crate::checkpoints::key::Key;
 use crate::checkpoints::manifest::Changes;
 use crate::checkpoints::objects::name_of;
 use crate::durability::Guarantee;
-use crate::sys::{self, Access, Handle, OrLog, Place, RenameFlags, Result, Stat};
+use crate::sys::{self, Access, Handle, OrLog, Place, RenameFlags, Result, Stat, fsync_dir};
 use crate::tree::Tree;
 use crate::upper::Staged;
 

@@ -33,7 +33,7 @@ pub fn discard(overlay: &Overlay, live: &mut Live, selection: &Selection) -> Res
         // Once one directory stands alone, the old path of another may turn out to show again.
         loop {
             let tangled = &tangled(&merge, selection)? - &untangled;
-            if tangled.is_empty() && !std::mem::take(&mut has_index) {
+            if !std::mem::take(&mut has_index) && tangled.is_empty() {
                 break;
             }
             let (_changing, _uncapped) =

@@ -128,8 +128,5 @@ fn copy_workdir(
         file.write_all_at(&bytes, 0).and_then(|()| file.fsync())?;
     }
     let index = work.open_dir(OsStr::new(Index::DIR)).found()?;
-    index
-        .iter()
-        .chain([&state_dir, work])
-        .try_for_each(|dir| dir.fsync().unless(&[Errno::INVAL]).map(drop))
+    index.iter().chain([&state_dir, work]).try_for_each(sys::fsync_dir)
 }

@@ -175,12 +175,11 @@ pub(super) fn before_apply(
         }
         if !store.history.points.is_empty() {
             Present::find(overlay, store)?.record(store)?;
-            let (needed, head) = (store.history.contents(), store.history.head.clone());
-            let is_needed =
-                |id: &FileId| head.of_inode(*id).is_some_and(|it| needed.contains_key(&it.content));
-            store.preserve_all(std::collections::BTreeSet::from_iter(
-                files.into_iter().filter(is_needed),
-            ))?;
+            let history = &store.history;
+            let is_needed = |id: &FileId| {
+                history.head.of_inode(*id).is_some_and(|it| history.needs(it.content))
+            };
+            store.preserve_all(Vec::from_iter(files.into_iter().filter(is_needed)))?;
             store.lose_track();
         }
         Ok(())

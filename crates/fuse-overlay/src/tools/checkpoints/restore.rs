@@ -11,7 +11,7 @@ use writeback::FileId;
 
 use super::present::Present;
 use super::{find, mountpoints};
-use crate::checkpoints::{Area, Cause, Changes, Plan, Store, is_in_the_way};
+use crate::checkpoints::{Area, Cause, Changes, Key, Plan, Store, is_in_the_way};
 use crate::node::{Locator, Node};
 use crate::overlay::Overlay;
 use crate::sys;
@@ -90,6 +90,12 @@ pub fn restore(
     })
 }
 
+/// `None` if there is no path.
+fn first_and_count(mut paths: impl ExactSizeIterator<Item: AsRef<Path>>) -> Option<String> {
+    let first = format!("{:?}", paths.next()?.as_ref());
+    Some(if paths.len() > 0 { format!("{first} and {} more", paths.len()) } else { first })
+}
+
 fn pass_over_lost(
     store: &Store,
     (name, changes): (&str, &mut Changes),
@@ -98,10 +104,7 @@ fn pass_over_lost(
     let lost = store
         .lost(&store.history.head, changes)
         .doing("read the checkpoints of", Path::new("/"))?;
-    let Some(first) = lost.first().map(|key| key.path()) else { return Ok(()) };
-    let more = Some(lost.len() - 1).filter(|&more| more > 0);
-    let files =
-        format!("{first:?}{}", more.map_or(String::new(), |more| format!(" and {more} more")));
+    let Some(files) = first_and_count(lost.iter().map(Key::path)) else { return Ok(()) };
     if outdated == Outdated::Refuse {
         bail!(Conflict, "another program has changed or removed what the checkpoint {name:?} had of {files}";
             "`tricklefs restore --force` restores the rest of it");
@@ -126,13 +129,8 @@ pub(super) fn travel(
     let _changing = overlay.durability.begin_change();
     let spared =
         mountpoints::spare(&live.mountpoints, &store.history.state(Changes::new()), &mut changes)?;
-    if let Some(first) = spared.first() {
-        let more = if spared.len() > 1 {
-            format!(" and {} more", spared.len() - 1)
-        } else {
-            String::new()
-        };
-        log::warn!("left in place, for the mount on it: {first:?}{more}");
+    if let Some(spared) = first_and_count(spared.into_iter()) {
+        log::warn!("left in place, for the mount on it: {spared}");
     }
     let is_everywhere = changes.keys().any(|key| key.area() == Area::Index);
     let head = &store.history.head;
