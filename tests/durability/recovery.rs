@@ -29,6 +29,8 @@ on_each_filesystem! {
     reserved_blocks_do_not_revert_a_whole_replacement,
     a_rollback_stops_at_the_last_durable_version,
     a_replacement_written_through_a_mapping_is_old_or_new,
+    a_store_to_a_large_written_file_is_part_of_its_replacement,
+    a_reader_that_comes_first_after_a_power_cut_sees_old_or_new,
     a_copy_with_a_time_out_of_range_keeps_its_data,
     a_rotated_log_keeps_what_was_durable,
     a_replacement_of_an_unwritten_file_is_old_or_new,
@@ -275,6 +277,38 @@ fn a_replacement_written_through_a_mapping_is_old_or_new(f: &mut Fixture, disk: 
     disk.commit_journal();
     disk.cut_power(f);
     assert_targets_hold(&[&old(), &content]);
+}
+
+fn a_store_to_a_large_written_file_is_part_of_its_replacement(f: &mut Fixture, _: &Disk) {
+    mount_with_targets(f);
+    let file = open("mapped", OFlags::CREATE | OFlags::RDWR);
+    file.write_all_at(&vec![b'-'; 33 << 20], 0).unwrap();
+    let mapping = Mapping::shared(&file, 4096);
+    mapping.store(0, "header");
+    rename("mapped", TARGETS[0]);
+    assert_eq!(&read(f.upper.join(TARGETS[0]))[..7], "header-");
+}
+
+fn a_reader_that_comes_first_after_a_power_cut_sees_old_or_new(f: &mut Fixture, disk: &Disk) {
+    mount_with_targets(f);
+    let (options, content, exported) = (f.option_string(), large(), f.root.join("exported"));
+    for is_export in [true, false] {
+        replace_targets(&content);
+        disk.commit_journal();
+        disk.shut_down();
+        disk.restart(f);
+        if is_export {
+            let (lower, to) = (f.lowers[0].display(), exported.display());
+            sh(&format!(
+                "cp -a {lower} {to}; tricklefs export -o {options} --output - | tar -xC {to}"
+            ));
+            assert_holds(&format!("{to}/{}", TARGETS[0]), &[&old(), &content]);
+        } else {
+            f.option("ro");
+        }
+        f.mount();
+        assert_targets_hold(&[&old(), &content]);
+    }
 }
 
 fn a_copy_with_a_time_out_of_range_keeps_its_data(f: &mut Fixture, disk: &Disk) {

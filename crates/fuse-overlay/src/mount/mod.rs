@@ -34,6 +34,7 @@ use crate::overlay::Overlay;
 use crate::saved::schema::Tuning;
 use crate::saved::{SINGLE, Saved};
 use crate::sys::{Filesystem, Handle, OrLog};
+use crate::tools::Layers;
 
 /// A mounted overlay, served by threads of this process.
 ///
@@ -155,6 +156,9 @@ impl Mount {
         start: impl FnOnce(&Arc<Overlay>) -> Result<(Server, Device, Option<Mountpoint>)>,
     ) -> Result<Self> {
         let layout = Layout::new(options, path, &Layout::current_dir());
+        if options.read_only {
+            Layers::recover_for_reading(options)?;
+        }
         let overlay = Overlay::start(options, path, saved)?;
         let (server, device, mountpoint) = start(&overlay).inspect_err(|_| overlay.abandon())?;
         overlay.begin_baseline();

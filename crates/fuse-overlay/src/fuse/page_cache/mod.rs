@@ -36,9 +36,6 @@ use crate::ops;
 use crate::sync::Counted;
 use crate::tree::{Entered, Tree};
 
-/// Dropping the pages of a file up to this size takes no noticeable time.
-const QUICK_TO_DROP: u64 = 32 << 20;
-
 pub struct PageCache {
     tree: Arc<Tree>,
     transport: Arc<Transport>,
@@ -121,8 +118,6 @@ impl PageCache {
             let is_needed = is_needed && self.may_be_dirty(node);
             Guard { flush_first: is_needed.then_some(PageRange(node.id, 0, 0)), _under_way: None }
         };
-        // Where all pages came from write(2), no store can have gone to a hole.
-        let may_be_unseen = || writeback_cache || node.state().pages() == Pages::Read;
         match intent {
             Intent::Write(write) => self.begin_write(entered, node, write),
             Intent::Truncate | Intent::ChangeData => {
@@ -135,14 +130,11 @@ impl PageCache {
             }
             // A later page would move the mtime again. The writeback cache sees to that itself.
             Intent::SetMtime => flush_if(!writeback_cache),
-            Intent::Protect => flush_if(true),
-            // A flush drops the pages, which a small file can afford even if none was dirty.
-            Intent::Replace => {
-                let is_small = || self.tree.getattr(node).is_ok_and(|it| it.size <= QUICK_TO_DROP);
-                flush_if(self.may_be_dirty(node) && (may_be_unseen() || is_small()))
-            }
+            Intent::Protect | Intent::Replace => flush_if(true),
             // What looks like a hole, or like the end, may be data in a dirty page.
             Intent::Seek => {
+                // Where all pages came from write(2), no store can have gone to a hole.
+                let may_be_unseen = || writeback_cache || node.state().pages() == Pages::Read;
                 let has_holes = || writeback_cache || ops::has_holes(&self.tree, node) != Ok(false);
                 flush_if(self.may_be_dirty(node) && may_be_unseen() && has_holes())
             }

@@ -266,6 +266,7 @@ proptest! {
         let before = world.merged();
         for moment in &moments {
             apply(&world, (calls as f64 * moment / moments.len() as f64) as u64);
+            crate::Layers::recover_for_reading(&world.options()).unwrap();
             prop_assert_eq!(world.merged().without_directory_times(), before.without_directory_times());
         }
         world.layers().apply(SharedLower::Refuse).unwrap();
