@@ -139,3 +139,20 @@ fn a_layer_takes_two_descriptors() {
         assert_eq!(sh(script), "100\n");
     });
 }
+
+#[test]
+fn the_fork_of_a_live_mount_keeps_its_image() {
+    sandbox(User::AnyRoot, |_| {
+        let layers = [Tar::busybox(), Tar::default().file("base", "image\n")];
+        Layout::of("image", &layers, json!({"Env": ["PATH=/bin", "NOTE=setting"]}));
+        populate("top", &["extra=lower\n"]);
+        showing("--image image --lower top --upper changes", || {
+            write("shown/new", "upper\n");
+            succeed(&mut command("fork shown box"));
+        });
+        sh("rm -r image");
+        succeed(&mut command("cache prune"));
+        let shown = succeed(&mut shell("--keep box", "cat /base /extra /new; echo $NOTE"));
+        assert_eq!(shown, "image\nlower\nupper\nsetting\n");
+    });
+}

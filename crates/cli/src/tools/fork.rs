@@ -4,9 +4,9 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use host::{Context, Result, failure};
+use image_layers::Unpacked;
 use sandbox::images;
 use sandbox::keep::{Fork, Origin};
-use terminal::output;
 
 use super::target::Target;
 use super::target_args::{Intent, TargetArgs};
@@ -38,25 +38,33 @@ pub fn run(mut args: Args) -> Result<()> {
     let dir = args.target.word_after(args.dir)?.ok_or_else(missing)?;
     let mut fork = Fork::create(Path::new(&dir))?;
     let target = args.target.open(Intent::Copy)?;
-    let origin = match target.found().and_then(|found| found.keep.as_ref()) {
+    let found = target.found();
+    let recognised = match found.is_some_and(|it| it.keep.is_some() || it.image.is_some()) {
+        true => None,
+        false => cached_image(&target)?,
+    };
+    let image = found.and_then(|found| found.image.as_ref()).or(recognised.as_ref());
+    let origin = match found.and_then(|found| found.keep.as_ref()) {
         Some(keep) => Origin::Keep(keep),
-        None => Origin::Layers { lowers: lowers_above_image(&target)?, image: target.image() },
+        None => {
+            let lowers = lowers_above(image, &target)?;
+            Origin::Layers { lowers, image: image.map(|it| &it.image) }
+        }
     };
     fork.fill(origin, |dir| target.fork(dir, args.at.as_deref()))?;
-    let cache = target.found().and_then(|found| found.cache.as_ref());
+    let own_cache = images::cache_of(recognised.as_ref())?;
+    let cache = found.and_then(|found| found.cache.as_ref()).or(own_cache.as_ref());
     cache.map_or(Ok(()), |cache| images::hold_for(cache, &fork.keep))
 }
 
-fn lowers_above_image(target: &Target) -> Result<Vec<PathBuf>> {
+/// Without its image, the fork could not keep the layers from being pruned.
+fn cached_image(target: &Target) -> Result<Option<Unpacked>> {
+    target.image_in_cache()?.as_ref().map(images::reload).transpose()
+}
+
+fn lowers_above(image: Option<&Unpacked>, target: &Target) -> Result<Vec<PathBuf>> {
     let mut lowers = target.lowers();
-    let of_image = target.found().and_then(|found| found.image.as_ref());
-    lowers.truncate(lowers.len() - of_image.map_or(0, |image| image.lowers.len()));
-    if lowers.iter().any(|lower| image_layers::is_cached_layer(lower)) {
-        output::warn(
-            "the fork relies on layers in the image cache, and does not keep them from being pruned; \
-            unmount, and fork with --image and --upper to have it do so",
-        );
-    }
+    lowers.truncate(lowers.len().saturating_sub(image.map_or(0, |image| image.lowers.len())));
     let resolve = |lower: &PathBuf| {
         lower
             .canonicalize()
