@@ -168,9 +168,73 @@ fn a_program_that_cannot_mount_is_skipped_aloud() {
             "{table}"
         );
         assert!(
-            table.ends_with("Skipped\n  fuse-overlayfs 0.0: cannot mount: out of order\n"),
+            table
+                .contains("Skipped\n  fuse-overlayfs 0.0: cannot mount: out of order\n\nVerdict\n"),
             "{table}"
         );
+    });
+}
+
+fn own_command(flags: &[&str], script: &str) -> Command {
+    let mut command = tricklefs();
+    command.args(["bench", "--dir", "a:dir", "--lower", "my,pro:ject"]).args(flags);
+    command.args(["--", "sh", "-ec", script]);
+    command
+}
+
+#[test]
+fn ones_own_command_starts_afresh_on_each_overlay_and_changes_no_original() {
+    for user in [User::AnyRoot, User::Ordinary] {
+        Sandbox::new().user(user).run(|f| {
+            std::env::set_current_dir(&f.root).unwrap();
+            populate(".", &["a:dir/", "my,pro:ject/input=old", "my,pro:ject/dir/gone="]);
+            let script = format!(
+                "test $(cat input) = old; rm dir/gone; echo new >$PWD/input; sleep 1000 &
+                stat -fc %T . >>{}/seen",
+                f.root.display()
+            );
+            let flags = ["--rounds=2", "--only=tricklefs,kernel,plain", "--json"];
+            let report: Value =
+                serde_json::from_str(&succeed(&mut own_command(&flags, &script))).unwrap();
+            assert_eq!(tree("my,pro:ject"), ["dir/gone=", "input=old"]);
+            assert_eq!(list("a:dir"), [""; 0]);
+            if report["skipped"] != json!([]) {
+                skip(&report["skipped"].to_string());
+            }
+            // One run warms up, and each round starts with the next contender.
+            let seen = read("seen").replace("fuseblk", "fuse");
+            assert_eq!(seen, "fuse\nfuse\noverlayfs\ntmpfs\noverlayfs\ntmpfs\nfuse\n");
+            assert_eq!(figure(&report, "command")["plain"]["samples"].as_array().unwrap().len(), 2);
+            let verdict = report["verdict"].to_string();
+            assert!(verdict.contains("Choose") && verdict.contains("your command"), "{verdict}");
+        });
+    }
+}
+
+#[test]
+fn ones_own_command_that_cannot_be_timed_gets_a_reason() {
+    Sandbox::new().run(|f| {
+        std::env::set_current_dir(&f.root).unwrap();
+        populate(".", &["a:dir/", "my,pro:ject/inner/", "file="]);
+        let refused = |command: &mut Command, reason: &str| {
+            let output = command.output().unwrap();
+            let stderr = String::from_utf8_lossy(&output.stderr);
+            assert!(!output.status.success() && stderr.contains(reason), "{reason}: {stderr}");
+        };
+        let script = r"printf 'first\n\033[2Jno rule\n' >&2; exit 3";
+        refused(&mut own_command(&["--only=tricklefs"], script), r"3): \u{1b}[2Jno rule");
+        for (words, reason) in [
+            ("--lower file -- true", "is not a directory"),
+            ("--lower absent -- true", "cannot use absent"),
+            ("--lower my,pro:ject --dir my,pro:ject/inner -- true", "is inside"),
+            ("--lower my,pro:ject --only tricklefs -- ./absent", "cannot run ./absent in"),
+            ("--lower my,pro:ject storm -- true", "cannot be used with"),
+            ("--lower my,pro:ject", "COMMAND"),
+            ("-- true", "--lower"),
+        ] {
+            refused(tricklefs().arg("bench").args(words.split(' ')), reason);
+        }
+        assert_eq!((list("a:dir"), tree("my,pro:ject")), (vec![], vec!["inner/".into()]));
     });
 }
 

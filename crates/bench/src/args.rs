@@ -8,25 +8,32 @@ use crate::scenarios::Scenario;
 
 /// Compare tricklefs, kernel overlay and fuse-overlayfs on your own disk
 ///
-/// Needs no image and no privilege. Every figure is a median over interleaved rounds, and lower
-/// is better. Unmounting a kernel overlay syncs the whole filesystem under --dir, which other
+/// It times its own scenarios, or with --lower your command, and ends with a verdict. It needs no
+/// image and no privilege. Unmounting a kernel overlay syncs the whole filesystem under --dir, which other
 /// programs on that filesystem will notice.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   tricklefs bench
+  tricklefs bench --lower ~/project -- make -j4
   tricklefs bench --dir /srv --svg chart.svg
   tricklefs bench --rounds 9 --only tricklefs,kernel storm replace")]
 pub struct Args {
     /// What to measure [default: all]
     #[arg(value_name = "SCENARIO")]
     pub scenarios: Vec<Scenario>,
+    /// Time COMMAND on new overlays of this directory, in place of the scenarios
+    #[arg(long, value_name = "DIR", requires = "command", conflicts_with_all = ["scenarios", "scale"])]
+    pub lower: Option<PathBuf>,
+    /// It starts in the directory of --lower, and runs many times. Only what it writes there is discarded
+    #[arg(value_name = "COMMAND", last = true, requires = "lower")]
+    pub command: Vec<OsString>,
     /// A directory on the filesystem to measure [default: $TMPDIR, or /var/tmp]
     #[arg(long, value_name = "DIR")]
     pub dir: Option<PathBuf>,
     /// Rounds of every scenario [default: up to 5, as many as fit in two minutes]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     pub rounds: Option<u32>,
-    /// Multiply every size and count
+    /// Multiply every size and count, by 0.001 to 100
     #[arg(long, value_name = "FACTOR", default_value = "1", value_parser = parse_scale)]
     pub scale: f64,
     /// Measure only these, separated by commas

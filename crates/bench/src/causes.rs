@@ -53,6 +53,11 @@ impl Disk {
         })
     }
 
+    #[cfg(test)]
+    pub fn without_journal() -> Self {
+        Self { fsync: Duration::ZERO, mib_per_second: f64::MAX, needs_fsync: true }
+    }
+
     pub fn causes(&self, filesystem: &str) -> Vec<Cause> {
         let mut causes = Vec::new();
         let mut add = |usual: &[&'static str], if_fsynced: &[&'static str], why| {

@@ -1,8 +1,10 @@
 //! The results as an SVG chart: a small panel of bars for each figure.
 
+use crate::comparison::{Comparison, Outcome};
 use crate::contender::Family;
 use crate::results::{Figure, Results};
 use crate::sample::number;
+use crate::table::titles;
 
 const COLUMNS: usize = 3;
 const MARGIN: usize = 20;
@@ -31,31 +33,53 @@ fn colour(family: Family) -> &'static str {
     }
 }
 
-/// A run with more figures than these is drawn with these alone: a few of each scenario.
+/// A run with more figures than this is drawn with the [`HEADLINES`] and the worst losses alone.
+const MOST_FIGURES: usize = 15;
 const HEADLINES: [&str; 14] = [
     "unmount",
     "durable",
     "neighbour_fsync",
     "rename",
-    "logger",
+    "append",
     "read_1k",
     "write_1k",
     "mount_last",
-    "walk_first",
-    "read_again",
+    "read_first",
     "unpack",
     "copy_up",
     "crowd",
     "container_memory",
+    "archive_read",
 ];
+/// In characters.
+const NOTE_WIDTH: usize = 150;
+
+/// Whether the first contender loses this figure to a rival, and no other of its scenario by more.
+fn is_worst_loss(results: &Results, figure: &Figure) -> bool {
+    results.rivals().any(|rival| {
+        let siblings = results.figures.iter().filter(|it| it.scenario == figure.scenario);
+        let compared = siblings.filter_map(|it| Some((it, Comparison::of(it, 0, rival)?)));
+        let losses = compared.filter(|(_, it)| it.by_medians() == Outcome::Loss);
+        let worst = losses.max_by(|(_, a), (_, b)| a.ratio.total_cmp(&b.ratio));
+        worst.is_some_and(|(worst, _)| worst.name == figure.name)
+    })
+}
 
 pub fn draw(results: &Results) -> String {
-    let all_fit = results.figures.len() <= HEADLINES.len();
-    let is_shown = |figure: &&Figure| all_fit || HEADLINES.contains(&&*figure.name);
+    let all_fit = results.figures.len() <= MOST_FIGURES;
+    let is_shown = |figure: &&Figure| {
+        all_fit || HEADLINES.contains(&&*figure.name) || is_worst_loss(results, figure)
+    };
     let figures: Vec<_> = results.figures.iter().filter(is_shown).collect();
+    let notes = results.causes().flat_map(|(slowed, why)| {
+        let note = format!("† Slowed by the disk: {}: {why}", titles(&slowed));
+        Vec::from_iter(textwrap::wrap(&note, NOTE_WIDTH).iter().map(|line| escape(line)))
+    });
+    let notes: Vec<_> = notes.collect();
     let panel_height = PANEL_TITLE + results.contenders.len() * ROW + PANEL_GAP;
     let width = 2 * MARGIN + COLUMNS * PANEL_WIDTH;
-    let height = HEADER + figures.len().div_ceil(COLUMNS) * panel_height;
+    let bottom = HEADER + figures.len().div_ceil(COLUMNS) * panel_height;
+    let height = bottom + notes.len() * ROW;
     let mut svg = format!(
         r#"<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" role="img">
 <title>Overlay filesystems compared by tricklefs bench</title>
@@ -71,13 +95,17 @@ pub fn draw(results: &Results) -> String {
     for (index, figure) in figures.iter().enumerate() {
         let (x, y) =
             (MARGIN + index % COLUMNS * PANEL_WIDTH, HEADER + index / COLUMNS * panel_height);
-        let panel = panel(figure, &results.contenders);
+        let is_slowed = results.causes().flat_map(|it| it.0).any(|it| it.name == figure.name);
+        let panel = panel(figure, if is_slowed { " †" } else { "" }, &results.contenders);
         svg += &format!("<g transform=\"translate({x} {y})\">\n{panel}</g>\n");
+    }
+    for (row, line) in notes.iter().enumerate() {
+        svg += &format!("<text x=\"{MARGIN}\" y=\"{}\">{line}</text>\n", bottom + row * ROW);
     }
     svg + "</svg>\n"
 }
 
-fn panel(figure: &Figure, contenders: &[(String, Family)]) -> String {
+fn panel(figure: &Figure, mark: &str, contenders: &[(String, Family)]) -> String {
     let summaries = contenders.iter().enumerate().map(|(at, it)| (it, figure.summary(at)));
     let rows: Vec<_> =
         summaries.filter_map(|((name, family), it)| Some((name, *family, it?))).collect();
@@ -89,7 +117,7 @@ fn panel(figure: &Figure, contenders: &[(String, Family)]) -> String {
     let (scenario, title, unit) =
         (figure.scenario.name(), escape(&figure.title), figure.unit.symbol());
     let mut svg = format!(
-        "<text y=\"4\">{scenario}: <tspan class=\"strong\">{title}</tspan> ({unit})</text>\n"
+        "<text y=\"4\">{scenario}: <tspan class=\"strong\">{title}</tspan> ({unit}){mark}</text>\n"
     );
     for (row, (name, family, summary)) in rows.iter().enumerate() {
         let top = PANEL_TITLE + row * ROW;

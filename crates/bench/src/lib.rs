@@ -6,6 +6,8 @@ mod args;
 mod causes;
 mod chart;
 mod checkpoints;
+mod command;
+mod comparison;
 mod contender;
 mod fleet;
 mod results;
@@ -14,6 +16,9 @@ mod sample;
 mod scenarios;
 mod stalls;
 mod table;
+#[cfg(test)]
+mod tests;
+mod verdict;
 mod workload;
 
 use std::fs::File;
@@ -32,6 +37,7 @@ use nix::sys::signal::{SigSet, SigmaskHow, Signal, kill};
 use terminal::{exit, output};
 
 pub use self::args::Args;
+use self::command::OwnCommand;
 
 const INTERRUPTS: [Signal; 4] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT];
 
@@ -40,11 +46,12 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         *chart = std::path::absolute(&chart)?;
         check_writable(chart).with_context(|| format!("cannot write {}", chart.display()))?;
     }
+    let home = args.dir.clone().unwrap_or_else(scratch::default_parent);
+    let command = OwnCommand::of(&args, &home)?;
     let ids = namespace::enter()?;
     let awaited: SigSet = INTERRUPTS.into_iter().chain([Signal::SIGCHLD]).collect();
     let mask = awaited.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
-    let scratch =
-        Scratch::new(&args.dir.clone().unwrap_or_else(scratch::default_parent), "tricklefs-bench")?;
+    let scratch = Scratch::new(&home, "tricklefs-bench")?;
 
     // When the first process of a PID namespace dies, so do all the daemons and with them the
     // mounts. That process makes no request of them, so a hung one cannot keep it alive.
@@ -54,7 +61,7 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
             let worker = child::spawn(CloneFlags::empty(), || {
                 status_of(|| {
                     mask.thread_set_mask()?;
-                    measure(&args, scratch.path(), ids).map(|()| 0)
+                    measure(&args, command.as_ref(), scratch.path(), ids).map(|()| 0)
                 })
             })?;
             Ok(child::wait(worker)?)
@@ -91,7 +98,7 @@ fn check_writable(file: &Path) -> Result<()> {
     Ok(())
 }
 
-fn measure(args: &Args, scratch: &Path, ids: Ids) -> Result<()> {
+fn measure(args: &Args, command: Option<&OwnCommand>, scratch: &Path, ids: Ids) -> Result<()> {
     // Daemons become our children, so we can tell when they have finished.
     prctl::set_child_subreaper(true)?;
     // Where a container forbids this, the outer /proc serves as well.
@@ -103,9 +110,12 @@ fn measure(args: &Args, scratch: &Path, ids: Ids) -> Result<()> {
         })?;
     // Relative layer paths need no escaping, whatever --dir is called.
     std::env::set_current_dir(scratch)?;
-    rounds::run(args, candidates, &mut results)?;
-    ensure!(!results.is_empty(), Other, "nothing could be measured";
-        "`tricklefs doctor` may say why");
+    rounds::run(args, command, candidates, &mut results)?;
+    let remedy = match command.filter(|_| !results.contenders.is_empty()) {
+        Some(_) => "the command has to succeed in the directory of --lower, without input",
+        None => "`tricklefs doctor` may say why",
+    };
+    ensure!(!results.is_empty(), Other, "nothing could be measured"; "{remedy}");
 
     if let Some(file) = &args.svg {
         std::fs::write(file, chart::draw(&results))
@@ -113,7 +123,9 @@ fn measure(args: &Args, scratch: &Path, ids: Ids) -> Result<()> {
     }
     let mut out = output::stdout();
     if args.json {
-        writeln!(out, "{:#}", results.to_json())?;
+        let mut report = results.to_json();
+        report["verdict"] = verdict::paragraphs(&results).into();
+        writeln!(out, "{report:#}")?;
     } else {
         table::print(&results, &mut out)?;
     }

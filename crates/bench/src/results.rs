@@ -25,12 +25,15 @@ pub struct Summary {
     pub median: f64,
     pub least: f64,
     pub most: f64,
-    pub samples: usize,
     /// To the first contender's median, where both are finite and that one is not zero.
     pub ratio: Option<f64>,
 }
 
 impl Figure {
+    pub fn samples(&self, contender: usize) -> &[f64] {
+        &self.samples[contender]
+    }
+
     /// `None` if the contender has no such figure.
     pub fn summary(&self, contender: usize) -> Option<Summary> {
         let median_of = |index: usize| {
@@ -42,7 +45,6 @@ impl Figure {
             median,
             least: samples.iter().copied().fold(f64::INFINITY, f64::min),
             most: samples.iter().copied().fold(0.0, f64::max),
-            samples: samples.len(),
             ratio: base.map(|base| median / base).filter(|ratio| ratio.is_finite()),
         })
     }
@@ -102,6 +104,31 @@ impl Results {
         causes.filter(|(figures, _)| !figures.is_empty())
     }
 
+    pub fn name(&self, contender: usize) -> &str {
+        &self.contenders[contender].0
+    }
+
+    /// Those that the first contender is compared with. The two that are only yardsticks count
+    /// where there is no other.
+    pub fn rivals(&self) -> impl Iterator<Item = usize> {
+        let is_choice =
+            |&it: &usize| !matches!(self.contenders[it].1, Family::KernelVolatile | Family::Plain);
+        let others = 1..self.contenders.len();
+        let has_choices = others.clone().any(|it| is_choice(&it));
+        others.filter(move |it| is_choice(it) || !has_choices)
+    }
+
+    /// The overlays with the lowest median, unless all have the same.
+    pub fn best(&self, figure: &Figure) -> Vec<usize> {
+        let overlays =
+            (0..self.contenders.len()).filter(|&it| self.contenders[it].1 != Family::Plain);
+        let mut medians =
+            Vec::from_iter(overlays.filter_map(|it| Some((it, figure.summary(it)?.median))));
+        let lowest = medians.iter().map(|&(_, median)| median).fold(f64::INFINITY, f64::min);
+        let best = Vec::from_iter(medians.extract_if(.., |it| it.1 == lowest).map(|it| it.0));
+        if medians.is_empty() { Vec::new() } else { best }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.figures.is_empty()
     }
@@ -155,7 +182,7 @@ impl Results {
     pub fn to_json(&self) -> serde_json::Value {
         let figure = |figure: &Figure| {
             let results = self.contenders.iter().enumerate().filter_map(|(index, (name, _))| {
-                let Summary { median, least, most, ratio, .. } = figure.summary(index)?;
+                let Summary { median, least, most, ratio } = figure.summary(index)?;
                 let samples = &figure.samples[index];
                 let result = json!({"median": median, "min": least, "max": most, "ratio": ratio, "samples": samples});
                 Some((name.clone(), result))
@@ -165,6 +192,7 @@ impl Results {
                 "name": figure.name,
                 "title": figure.title,
                 "unit": figure.unit.symbol(),
+                "best": Vec::from_iter(self.best(figure).into_iter().map(|it| self.name(it))),
                 "results": results.collect::<serde_json::Map<_, _>>(),
             })
         };

@@ -12,7 +12,8 @@ use terminal::output;
 use crate::archive;
 use crate::args::Args;
 use crate::causes::Disk;
-use crate::contender::{Contender, SAMPLE, await_daemons};
+use crate::command::OwnCommand;
+use crate::contender::{Contender, Family, SAMPLE, await_daemons};
 use crate::results::Results;
 use crate::scenarios::Scenario;
 use crate::workload::{self, EMPTY, MIB, Scale};
@@ -21,25 +22,30 @@ const DEFAULT_ROUNDS: u32 = 5;
 /// Without `--rounds`, no round starts that would probably end later than this.
 const DEFAULT_TIME: Duration = Duration::from_secs(105);
 
-pub fn run(args: &Args, candidates: Vec<Contender>, results: &mut Results) -> Result<()> {
+pub fn run(
+    args: &Args,
+    command: Option<&OwnCommand>,
+    mut candidates: Vec<Contender>,
+    results: &mut Results,
+) -> Result<()> {
     let start = Instant::now();
     let scale = Scale(args.scale);
-    let mut scenarios = Scenario::value_variants().to_vec();
-    scenarios.retain(|scenario| args.scenarios.is_empty() || args.scenarios.contains(scenario));
-    check_space(scale)?;
     results.show_progress("preparing");
-    workload::make_lowers(scale, scenarios.iter().any(|scenario| scenario.needs_tree()))
-        .context("cannot write the lower layers")?;
-    if scenarios.contains(&Scenario::Density) {
-        workload::make_libraries(scale).context("cannot write the lower layers")?;
-    }
-    if scenarios.contains(&Scenario::Archive)
-        && let Err(error) = archive::make_image(scale)
-    {
-        results.skip(&Scenario::Archive.name(), &error.to_string());
-        scenarios.retain(|&scenario| scenario != Scenario::Archive);
-    }
+    let scenarios = match command {
+        Some(command) => {
+            fs::create_dir(EMPTY).and_then(|()| command.prepare())?;
+            // The plain directory is a whole copy for each round, which has to be asked for.
+            candidates.retain(|it| it.family != Family::Plain || !args.only.is_empty());
+            vec![Scenario::Command]
+        }
+        None => prepare(args, scale, results)?,
+    };
     let contenders = usable(candidates, results)?;
+    if let Some((command, first)) = command.zip(contenders.first()) {
+        results.show_progress("warming up");
+        // This brings the lower into the page cache. The first round reports a failure.
+        drop(in_isolation(|| command.measure(first))?);
+    }
     match in_isolation(|| Disk::examine(&contenders))? {
         Ok(disk) => results.explain_by(&disk),
         Err(error) => results.skip("the examination of the disk", &error.to_string()),
@@ -63,7 +69,7 @@ pub fn run(args: &Args, candidates: Vec<Contender>, results: &mut Results) -> Re
                 if !scenario.applies_to(contender) || failed.contains(&(scenario, index)) {
                     continue;
                 }
-                match in_isolation(|| scenario.measure(contender, scale))? {
+                match in_isolation(|| scenario.measure(contender, scale, command))? {
                     Ok(samples) => results.record(scenario, index, samples),
                     Err(error) => {
                         failed.push((scenario, index));
@@ -75,6 +81,9 @@ pub fn run(args: &Args, candidates: Vec<Contender>, results: &mut Results) -> Re
             repeatable += if once { Duration::ZERO } else { began.elapsed() };
         }
         results.rounds = round + 1;
+        if results.is_empty() {
+            break;
+        }
         if args.rounds.is_none()
             && round + 1 < rounds
             && start.elapsed() + repeatable > DEFAULT_TIME
@@ -86,6 +95,25 @@ pub fn run(args: &Args, candidates: Vec<Contender>, results: &mut Results) -> Re
     }
     results.progress.finish_and_clear();
     Ok(())
+}
+
+/// Writes the lowers, and returns the scenarios that have theirs.
+fn prepare(args: &Args, scale: Scale, results: &mut Results) -> Result<Vec<Scenario>> {
+    let mut scenarios = Scenario::value_variants().to_vec();
+    scenarios.retain(|scenario| args.scenarios.is_empty() || args.scenarios.contains(scenario));
+    check_space(scale)?;
+    workload::make_lowers(scale, scenarios.iter().any(|scenario| scenario.needs_tree()))
+        .context("cannot write the lower layers")?;
+    if scenarios.contains(&Scenario::Density) {
+        workload::make_libraries(scale).context("cannot write the lower layers")?;
+    }
+    if scenarios.contains(&Scenario::Archive)
+        && let Err(error) = archive::make_image(scale)
+    {
+        results.skip(&Scenario::Archive.name(), &error.to_string());
+        scenarios.retain(|&scenario| scenario != Scenario::Archive);
+    }
+    Ok(scenarios)
 }
 
 fn check_space(scale: Scale) -> Result<()> {

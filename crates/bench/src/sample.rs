@@ -29,6 +29,20 @@ pub enum Value {
     Unknown(&'static str),
 }
 
+impl Value {
+    pub const UNCOUNTED: Self =
+        Self::Unknown("counting unwritten pages needs cachestat, of Linux 6.5");
+
+    /// `time`, if no byte was left `unwritten` after it.
+    pub fn until_durable(unwritten: &std::io::Result<u64>, time: Duration) -> Self {
+        match unwritten {
+            Ok(0) => Self::Measured(time.as_secs_f64() * 1e3),
+            Ok(_) => Self::Never,
+            Err(_) => Self::UNCOUNTED,
+        }
+    }
+}
+
 /// One figure of one contender in one round.
 pub struct Sample {
     pub name: String,

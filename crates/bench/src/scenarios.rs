@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 use clap::ValueEnum;
 use host::{Result, ensure};
 
+use crate::command::OwnCommand;
 use crate::contender::{Contender, Family};
 use crate::sample::Sample;
 use crate::workload::{
@@ -40,11 +41,14 @@ pub enum Scenario {
     Archive,
     /// tricklefs takes and restores a checkpoint of a large upper, which `cp -a` also copies
     Checkpoint,
+    /// The user's own command
+    #[value(skip)]
+    Command,
 }
 
 impl Scenario {
     pub fn name(self) -> String {
-        self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+        self.to_possible_value().as_ref().map_or("command", |value| value.get_name()).to_owned()
     }
 
     pub fn needs_tree(self) -> bool {
@@ -68,7 +72,12 @@ impl Scenario {
             )
     }
 
-    pub fn measure(self, contender: &Contender, scale: Scale) -> Result<Vec<Sample>> {
+    pub fn measure(
+        self,
+        contender: &Contender,
+        scale: Scale,
+        command: Option<&OwnCommand>,
+    ) -> Result<Vec<Sample>> {
         let measure = match self {
             Self::Storm => stalls::storm,
             Self::Replace => stalls::replace,
@@ -82,6 +91,7 @@ impl Scenario {
             Self::Density => fleet::density,
             Self::Archive => archive::measure,
             Self::Checkpoint => checkpoints::measure,
+            Self::Command => return command.map_or(Ok(Vec::new()), |it| it.measure(contender)),
         };
         measure(contender, scale)
     }

@@ -12,7 +12,10 @@ use terminal::output;
 
 use crate::contender::{Contender, Family, Mounted, SAMPLE, await_daemons, daemon_memory};
 use crate::sample::{Sample, Unit, Value, median};
-use crate::workload::{EMPTY, MIB, NOISE, Scale, TREE, fill, in_parallel, joined, timed};
+use crate::workload::{
+    EMPTY, MIB, NOISE, Scale, TREE, fill, in_parallel, joined, timed, unwritten_below,
+    unwritten_bytes,
+};
 
 pub fn storm(contender: &Contender, scale: Scale) -> Result<Vec<Sample>> {
     const MOUNTS: usize = 10;
@@ -41,21 +44,15 @@ pub fn storm(contender: &Contender, scale: Scale) -> Result<Vec<Sample>> {
         io::Result::Ok((unmounts, finished, joined(watcher)?))
     })?;
 
-    let left =
-        mounts.iter().map(|mounted| unwritten_bytes(&File::open(mounted.upper.join("data"))?));
-    let left = left.sum::<io::Result<u64>>();
+    let left: io::Result<u64> = mounts.iter().map(|mounted| unwritten_below(&mounted.upper)).sum();
     let forced =
         neighbour_before.and_then(|before| Ok(before.saturating_sub(unwritten_bytes(&neighbour)?)));
-    let counted = |bytes: &io::Result<u64>, value: &dyn Fn(u64) -> Value| match bytes {
-        Ok(bytes) => value(*bytes),
-        Err(_) => Value::Unknown("counting unwritten pages needs cachestat, of Linux 6.5"),
+    let mebibytes = |bytes: io::Result<u64>| {
+        bytes.map_or(Value::UNCOUNTED, |bytes| Value::Measured(bytes as f64 / MIB as f64))
     };
-    let mebibytes = |bytes| Value::Measured(bytes as f64 / MIB as f64);
-    let durable =
-        |left| if left == 0 { Value::Measured(finished.as_secs_f64() * 1e3) } else { Value::Never };
     let slowest = |times: Vec<Duration>| times.into_iter().max().unwrap_or_default();
-    let (durable, unwritten) = (counted(&left, &durable), counted(&left, &mebibytes));
-    let forced = counted(&forced, &mebibytes);
+    let durable = Value::until_durable(&left, finished);
+    let (unwritten, forced) = (mebibytes(left), mebibytes(forced));
     Ok(vec![
         Sample::millis("unmount", format!("slowest of {MOUNTS} unmounts"), slowest(unmounts)),
         Sample::new("durable", "until their data is on disk", Unit::Millis, durable),
@@ -144,8 +141,4 @@ pub fn mounts(contender: &Contender, scale: Scale) -> Result<Vec<Sample>> {
         Sample::new("memory", "daemon memory per mount", Unit::Kibibytes, Value::Measured(kib))
     }));
     Ok(samples)
-}
-
-fn unwritten_bytes(file: &File) -> io::Result<u64> {
-    host::unwritten(file, &(0..0)).map(|bytes| bytes.dirty + bytes.in_flight)
 }

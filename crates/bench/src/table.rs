@@ -4,65 +4,88 @@ use std::io::{self, Write};
 
 use terminal::output::{HEADING, printable};
 
-use crate::results::{Results, Summary};
+use crate::comparison::Comparison;
+use crate::results::{Figure, Results};
 use crate::sample::number;
+use crate::verdict;
 
-const TITLE: usize = 36;
-const CELL: usize = 15;
+const LINE: usize = 100;
+const COLUMN_TITLE: usize = 11;
 
 pub fn print(results: &Results, out: &mut impl Write) -> io::Result<()> {
-    let Some((first, _)) = results.contenders.first() else { return Ok(()) };
     writeln!(out, "{}", results.setting())?;
-    writeln!(out, "Medians ± half their range, and ratios to {first}. Lower is better.\n")?;
-    let names =
-        results.contenders.iter().map(|(name, _)| name.split_once(' ').unwrap_or((name, "")));
-    let (upper, lower): (Vec<_>, Vec<_>) = names.unzip();
-    row(out, "", upper)?;
-    row(out, "", lower)?;
-    for figures in results.figures.chunk_by(|one, next| one.scenario == next.scenario) {
-        writeln!(out, "{HEADING}{}{HEADING:#}", figures[0].scenario.name())?;
-        for figure in figures {
-            let summaries: Vec<_> =
-                (0..results.contenders.len()).map(|index| figure.summary(index)).collect();
-            let title = format!("  {} ({})", figure.title, figure.unit.symbol());
-            row(out, &title, summaries.iter().map(|it| it.as_ref().map_or("-".into(), cell)))?;
-            let ratio =
-                |summary: &Option<Summary>| Some(format!("{}×", number(summary.as_ref()?.ratio?)));
-            let ratios = summaries[1..].iter().map(|summary| ratio(summary).unwrap_or_default());
-            row(out, "", std::iter::once(String::new()).chain(ratios))?;
-        }
-    }
-    if results.causes().next().is_some() {
-        writeln!(out, "\n{HEADING}Slowed by the disk{HEADING:#}")?;
-    }
-    for (figures, why) in results.causes() {
-        let titles = Vec::from_iter(figures.iter().map(|figure| format!("\"{}\"", figure.title)));
-        writeln!(out, "  {}: {}", titles.join(", "), printable(why))?;
-    }
-    if !results.skipped.is_empty() {
-        writeln!(out, "\n{HEADING}Skipped{HEADING:#}")?;
-    }
-    results.skipped.iter().try_for_each(|(what, why)| writeln!(out, "  {what}: {}", printable(why)))
+    writeln!(
+        out,
+        "Medians; lower is better. * marks the best overlay, and ? rounds that disagree.\n"
+    )?;
+    figures(results, out)?;
+    let causes = results.causes().map(|(figures, why)| format!("{}: {why}", titles(&figures)));
+    section(out, "Slowed by the disk", causes)?;
+    section(out, "Skipped", results.skipped.iter().map(|(what, why)| format!("{what}: {why}")))?;
+    section(out, "Verdict", verdict::paragraphs(results).into_iter())
 }
 
-fn cell(summary: &Summary) -> String {
-    let spread = 50.0 * (summary.most - summary.least) / summary.median;
-    if summary.samples > 1 && spread.is_finite() {
-        format!("{} ±{spread:.0}%", number(summary.median))
-    } else {
-        number(summary.median)
-    }
+pub fn titles(figures: &[&Figure]) -> String {
+    Vec::from_iter(figures.iter().map(|figure| format!("\"{}\"", figure.title))).join(", ")
 }
 
-/// A row with nothing in it is left out.
-fn row(
+fn section(
     out: &mut impl Write,
     title: &str,
-    cells: impl IntoIterator<Item = impl AsRef<str>>,
+    paragraphs: impl Iterator<Item = String>,
 ) -> io::Result<()> {
-    let cells: String = cells.into_iter().map(|cell| format!("{:>CELL$}", cell.as_ref())).collect();
-    match format!("{title:TITLE$}{cells}").trim_end() {
-        "" => Ok(()),
-        line => writeln!(out, "{line}"),
+    let shape = textwrap::Options::new(LINE).initial_indent("  ").subsequent_indent("    ");
+    let shape = shape.word_splitter(textwrap::WordSplitter::NoHyphenation).break_words(false);
+    let text: String =
+        paragraphs.map(|it| textwrap::fill(&printable(&it), &shape) + "\n").collect();
+    if text.is_empty() { Ok(()) } else { write!(out, "\n{HEADING}{title}{HEADING:#}\n{text}") }
+}
+
+fn figures(results: &Results, out: &mut impl Write) -> io::Result<()> {
+    let head = head(results);
+    let rows: Vec<_> = results.figures.iter().map(|figure| cells(results, figure)).collect();
+    let width = |column: usize| head.iter().chain(&rows).map(|it| it[column].chars().count()).max();
+    let widths: Vec<_> = (0..head[0].len()).filter_map(width).collect();
+    let line = |cells: &[String]| {
+        let others = cells.iter().zip(&widths).skip(1);
+        let others: String = others.map(|(cell, width)| format!(" {cell:>width$}")).collect();
+        format!("{:1$}{others}", cells[0], widths[0]).trim_end().to_owned()
+    };
+    head.iter().try_for_each(|cells| writeln!(out, "{}", line(cells)))?;
+    let mut scenario = None;
+    for (figure, cells) in results.figures.iter().zip(&rows) {
+        if scenario.replace(figure.scenario) != Some(figure.scenario) {
+            writeln!(out, "{HEADING}{}{HEADING:#}", figure.scenario.name())?;
+        }
+        writeln!(out, "{}", line(cells))?;
     }
+    Ok(())
+}
+
+/// The columns' titles, on as many rows as the longest needs.
+fn head(results: &Results) -> Vec<Vec<String>> {
+    let names = results.contenders.iter().map(|(name, _)| name.clone());
+    let ratios = results.rivals().map(|it| format!("{} vs {}", results.name(0), results.name(it)));
+    let wrap = |title: String| -> Vec<String> {
+        textwrap::wrap(&printable(&title), COLUMN_TITLE).iter().map(|it| format!("{it} ")).collect()
+    };
+    let titles: Vec<_> = [String::new()].into_iter().chain(names).chain(ratios).map(wrap).collect();
+    let row = |at: usize| titles.iter().map(|it| it.get(at).cloned().unwrap_or_default()).collect();
+    (0..titles.iter().map(Vec::len).max().unwrap_or(1)).map(row).collect()
+}
+
+/// Each cell ends in its mark or a space, so that the digits line up.
+fn cells(results: &Results, figure: &Figure) -> Vec<String> {
+    let best = results.best(figure);
+    let medians = (0..results.contenders.len()).map(|contender| {
+        let median = figure.summary(contender).map_or("-".into(), |it| number(it.median));
+        median + if best.contains(&contender) { "*" } else { " " }
+    });
+    let ratios = results.rivals().map(|rival| {
+        let words = Comparison::of(figure, 0, rival).map(|it| it.in_words(figure.unit));
+        let words = words.unwrap_or_default();
+        format!(" {words}{}", if words.ends_with('?') { "" } else { " " })
+    });
+    let title = format!("  {} ({})", figure.title, figure.unit.symbol());
+    [title].into_iter().chain(medians).chain(ratios).collect()
 }

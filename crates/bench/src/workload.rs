@@ -173,6 +173,22 @@ pub fn count_files(root: &Path) -> io::Result<usize> {
     Ok(files)
 }
 
+pub fn unwritten_bytes(file: impl AsFd) -> io::Result<u64> {
+    host::unwritten(file, &(0..0)).map(|bytes| bytes.dirty + bytes.in_flight)
+}
+
+/// The same of all files in a tree.
+pub fn unwritten_below(root: &Path) -> io::Result<u64> {
+    let mut bytes = 0;
+    walk(CWD, root, &mut |dir, name, kind| {
+        if kind.is_file() {
+            bytes += unwritten_bytes(openat(dir, name, OFlags::CLOEXEC, Mode::empty())?)?;
+        }
+        Ok(())
+    })?;
+    Ok(bytes)
+}
+
 /// Stats and removes every entry, as `rm -r` does.
 pub fn remove(root: &Path) -> io::Result<()> {
     walk(CWD, root, &mut |dir, name, kind| {
