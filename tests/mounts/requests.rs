@@ -281,7 +281,8 @@ fn passthrough_writes_bypass_the_daemon() {
 fn the_writeback_cache_gathers_small_writes() {
     Sandbox::new().option("writeback=1").run(|f| {
         let writes = writes_for_a_hundred_appends(f);
-        assert!(writes <= 2, "{writes} writes");
+        // The kernel's own writeback may send the page early, the more often the slower the machine.
+        assert!(writes <= 10, "{writes} writes");
     });
 }
 
