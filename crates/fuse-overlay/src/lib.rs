@@ -1,4 +1,27 @@
-//! A FUSE overlay filesystem with controlled writeback.
+//! An overlay filesystem for Linux that needs no privilege, unmounts at once and keeps your data.
+//!
+//! It shows read-only **lower** layers as one tree, and puts every change into an **upper** directory. It tracks its
+//! own dirty files and writes them to the disk on a budget, so it never syncs a whole filesystem. This crate is the
+//! filesystem of the `tricklefs` program, whose manual has the semantics and the durability contract.
+//!
+//! | To | Use |
+//! |---|---|
+//! | name the layers, and set any mount option | [`Options`] |
+//! | serve an overlay from threads of this process | [`Mount`] |
+//! | list, export, apply, check or flatten an upper that is not mounted | [`Layers`] |
+//! | do so with a part of the changes | [`Selection`], for [`Mount::select`] or [`Layers::select`] |
+//! | record a state, and go back to it | [`Checkpoints`] |
+//!
+//! A [`Mount`] needs `/dev/fuse`, and either root, also of a user namespace, or `fusermount3`. It starts no process and
+//! reads no configuration file, so it ends with the program that made it.
+//!
+//! # Example
+//!
+//! This is `examples/overlay.rs`. `examples/executor.rs` is a build executor's loop.
+//!
+//! ```no_run
+#![doc = include_str!("../examples/overlay.rs")]
+//! ```
 
 mod base;
 mod cache;

@@ -2,8 +2,48 @@
 //!
 //! A program writes to its files as usual and tells a [`Writeback`] what it changed. A background thread lets the
 //! changes rest, paces them out with `sync_file_range` under a bound on the bytes in flight, and then makes them durable
-//! with `fsync`, in batches. Other users of the disk never wait behind more than that bound. `examples/trickle.rs` is a
-//! whole program.
+//! with `fsync`, in batches. Other users of the disk never wait behind more than that bound. The crate is for Linux, and
+//! knows nothing of overlays or FUSE.
+//!
+//! The program names each file by a [`FileId`] of its choice, and gives a [`Source`] by which the flusher can open it
+//! later. A [`Budget`] sets the pace, [`Writeback::throttle`] holds a quick writer back, and a [`Barrier`] waits until
+//! the changes are durable.
+//!
+//! # Example
+//!
+//! ```
+//! use std::fs::{self, File};
+//! use std::os::fd::AsFd;
+//! use std::os::unix::fs::MetadataExt;
+//! use std::path::PathBuf;
+//! use std::sync::Arc;
+//! use std::time::Duration;
+//!
+//! use writeback::{Config, Source, Writeback};
+//!
+//! struct ByPath(PathBuf);
+//!
+//! impl Source for ByPath {
+//!     fn open(&self) -> std::io::Result<Option<Arc<dyn AsFd + Send + Sync>>> {
+//!         Ok(Some(Arc::new(File::open(&self.0)?)))
+//!     }
+//! }
+//!
+//! let writeback = Writeback::new(Config::default());
+//! let dir = tempfile::tempdir()?;
+//! let path = dir.path().join("log");
+//! fs::write(&path, "a line\n")?;
+//! // The data has changed, and so has the directory, which has a new name.
+//! writeback.wrote(path.metadata()?.ino(), 0..7, || Arc::new(ByPath(path.clone())));
+//! writeback.changed(dir.path().metadata()?.ino(), || Arc::new(ByPath(dir.path().into())));
+//!
+//! let barrier = writeback.barrier();
+//! while !barrier.wait(Duration::from_secs(1))?.done {}
+//! assert_eq!(writeback.stats().dirty_inodes, 0);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! `examples/trickle.rs` is a whole program, with a budget and throttling.
 
 mod barrier;
 mod budget;
