@@ -1,5 +1,5 @@
 //! Whether cost follows the job: every kind of request and every command, at N and 10 N along each
-//! axis. docs/testing.md says how to run it.
+//! axis. docs/dev/testing.md says how to run it.
 
 mod axes;
 mod jobs;

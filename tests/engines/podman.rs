@@ -37,7 +37,7 @@ impl Store {
         store
     }
 
-    /// Writes the configuration that docs/engines.md gives.
+    /// Writes the configuration that docs/guides/engines.md gives.
     fn set_mount_program(&self, program: &Path) {
         let (graphroot, runroot) = (self.home.join("store"), self.home.join("run"));
         let storage = format!(
@@ -148,7 +148,7 @@ fn a_store_outlives_its_mount_program(f: &mut Fixture) {
     assert_eq!(store.restart_box(), CHANGED);
     store.assert_diff_of_box();
 
-    // And back, by the recipe in docs/engines.md.
+    // And back, by the recipe in docs/guides/engines.md.
     store.podman(&["rm", "box"]);
     store.make_box();
     store.podman(&["container", "cleanup", "box"]);

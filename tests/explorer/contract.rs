@@ -1,4 +1,4 @@
-//! The contract of docs/writeback.md as a model: which trees a power cut may leave after some steps.
+//! The contract of docs/reference/durability.md as a model: which trees a power cut may leave after some steps.
 
 use std::collections::BTreeMap;
 use std::ops::Range;

@@ -1,5 +1,5 @@
 //! The crash explorer: it logs the block writes of short workloads, opens the disk as a crash may
-//! have left it, and checks the durability contract. docs/testing.md says how to run it.
+//! have left it, and checks the durability contract. docs/dev/testing.md says how to run it.
 
 mod contract;
 mod device;

@@ -1,4 +1,4 @@
-//! Nobody gains a privilege through a layer that root mounts. docs/security.md has the rules.
+//! Nobody gains a privilege through a layer that root mounts. docs/reference/security.md has the rules.
 
 use std::fs;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};

@@ -1,10 +1,10 @@
-//! docs/architecture.md names every crate, and modules import in one direction only.
+//! docs/dev/architecture.md names every crate, and modules import in one direction only.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
-const PAGE: &str = include_str!("../../docs/architecture.md");
+const PAGE: &str = include_str!("../../docs/dev/architecture.md");
 
 /// From the crate's root.
 type ModulePath = Vec<String>;

@@ -39,7 +39,8 @@ fn the_readmes_commands_work() {
 #[test]
 fn every_link_leads_to_a_file() {
     let top = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
-    let docs = list(top.join("docs")).into_iter().map(|name| top.join("docs").join(name));
+    let inside = |dir: std::path::PathBuf| list(&dir).into_iter().map(move |name| dir.join(name));
+    let docs = inside(top.join("docs")).flat_map(inside);
     let pages = docs.chain(["README.md", "CONTRIBUTING.md"].map(|name| top.join(name)));
     for page in pages.filter(|page| page.extension().is_some_and(|kind| kind == "md")) {
         for link in read(&page).split("](").skip(1) {

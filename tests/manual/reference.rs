@@ -1,4 +1,4 @@
-//! The help and docs/commands.md leave nothing out.
+//! The help and docs/reference/commands.md leave nothing out.
 
 use std::process::Command;
 
@@ -6,7 +6,7 @@ use fuse_overlay::Options;
 
 use crate::harness::succeed;
 
-const MANUAL: &str = include_str!("../../docs/commands.md");
+const MANUAL: &str = include_str!("../../docs/reference/commands.md");
 
 fn help(words: &[&str]) -> String {
     succeed(Command::new(env!("CARGO_BIN_EXE_tricklefs")).args(words).arg("--help"))
@@ -37,7 +37,7 @@ fn section(title: &str) -> &'static str {
 fn every_mount_option_is_in_the_manual() {
     let (_, reference) = MANUAL.split_once("\n## Mount options").unwrap();
     for (name, _) in Options::known() {
-        assert!(mentions(reference, name), "docs/commands.md lacks the option {name}");
+        assert!(mentions(reference, name), "docs/reference/commands.md lacks the option {name}");
     }
 }
 
@@ -54,7 +54,7 @@ fn the_help_has_the_options_that_engines_pass_with_their_values() {
 fn every_feature_that_can_be_disabled_is_in_the_manual() {
     let refusal = Options::new().parse("disable=?").unwrap_err().to_string();
     for feature in refusal.split_once("one of ").unwrap().1.split(", ") {
-        assert!(mentions(MANUAL, feature), "docs/commands.md lacks the feature {feature}");
+        assert!(mentions(MANUAL, feature), "docs/reference/commands.md lacks the feature {feature}");
     }
 }
 
@@ -69,7 +69,7 @@ fn every_command_has_examples_and_its_flags_are_in_the_manual() {
         for flag in words.map(|word| word.trim_end_matches([',', '.'])).filter(|it| it.len() > 1) {
             let documented =
                 mentions(section(&title), flag) || mentions(section(" Shared flags"), flag);
-            assert!(documented, "docs/commands.md lacks {flag} under{title}");
+            assert!(documented, "docs/reference/commands.md lacks {flag} under{title}");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The differences in docs/semantics.md that no other module shows, and that page's list of tests.
+//! The differences in docs/reference/semantics.md that no other module shows, and that page's list of tests.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -11,7 +11,7 @@ use crate::harness::*;
 #[test]
 fn each_documented_difference_names_a_test_that_exists() {
     let listing = succeed(Command::new(std::env::current_exe().unwrap()).arg("--list"));
-    let lines: Vec<&str> = include_str!("../../docs/semantics.md").lines().chain([""]).collect();
+    let lines: Vec<&str> = include_str!("../../docs/reference/semantics.md").lines().chain([""]).collect();
     let is_row = |pair: &&[&str]| pair[0].starts_with("| ") && !pair[1].starts_with("|---");
     let rows: Vec<&str> = lines.windows(2).filter(is_row).map(|pair| pair[0]).collect();
     assert!(rows.len() > 20);

@@ -1,4 +1,4 @@
-//! What an image may ask of this machine. docs/images.md states the same figures.
+//! What an image may ask of this machine. docs/reference/images.md states the same figures.
 
 pub const LAYERS: usize = 500;
 /// Of an index, a manifest or a configuration.

@@ -1,7 +1,7 @@
 //! How far an owner, mode or privilege that a layer records in an xattr is believed.
 //!
 //! Whoever may write to a file can set its `user.` xattrs, so an override is worth no more than the
-//! real owner's word. docs/security.md has the rule.
+//! real owner's word. docs/reference/security.md has the rule.
 
 use host::fs::{FileType, Result, STICKY, Stat};
 use host::process::Owner;

@@ -1,4 +1,4 @@
-//! The bytes of a tar's index, as docs/format.md describes them. A cache stores them, so they never change.
+//! The bytes of a tar's index, as docs/dev/format.md describes them. A cache stores them, so they never change.
 
 use host::fs::{FileType, Timespec};
 

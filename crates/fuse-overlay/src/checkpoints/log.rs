@@ -1,4 +1,4 @@
-//! The file that holds a history: a snapshot of it, and the events since. docs/format.md has the bytes.
+//! The file that holds a history: a snapshot of it, and the events since. docs/dev/format.md has the bytes.
 
 use std::ffi::OsStr;
 

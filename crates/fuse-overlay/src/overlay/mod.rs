@@ -1,6 +1,6 @@
 //! One overlay: the merged tree, and what keeps its changes durable. It needs no mount.
 //!
-//! docs/architecture.md has the order in which locks are taken.
+//! docs/dev/architecture.md has the order in which locks are taken.
 
 mod facts;
 mod interrupted;

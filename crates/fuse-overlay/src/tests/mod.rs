@@ -1,4 +1,4 @@
-//! The core on real directories, with no mount. docs/testing.md says how to run more.
+//! The core on real directories, with no mount. docs/dev/testing.md says how to run more.
 
 mod calls;
 mod check;

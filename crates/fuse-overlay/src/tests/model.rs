@@ -1,4 +1,4 @@
-//! A plain filesystem in memory, with the differences that docs/semantics.md lists.
+//! A plain filesystem in memory, with the differences that docs/reference/semantics.md lists.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;

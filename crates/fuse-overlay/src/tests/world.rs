@@ -266,7 +266,7 @@ impl World {
         Ok(Operand { node: node.transpose()?, entry: entry.transpose()? })
     }
 
-    /// Whether docs/testing.md lists the request among those that take two visible steps.
+    /// Whether docs/dev/testing.md lists the request among those that take two visible steps.
     fn takes_two_steps(&self, op: Op, ends: [Target; 2], fault: Option<Fault>) -> bool {
         let Model { setup, inodes } = &self.model;
         let cannot_cover = |(dir, name): (Id, Name)| {

@@ -1,4 +1,4 @@
-//! How layers encode things, as pure functions of bytes. docs/format.md describes them.
+//! How layers encode things, as pure functions of bytes. docs/dev/format.md describes them.
 
 pub mod acl;
 pub mod index;

@@ -1,4 +1,4 @@
-//! The directory of `tricklefs run --keep`, as docs/format.md describes it.
+//! The directory of `tricklefs run --keep`, as docs/dev/format.md describes it.
 //!
 //! The files in it say which directories a command may write to, so they are believed only if nobody but
 //! this user could have written them.
