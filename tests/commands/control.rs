@@ -18,6 +18,9 @@ fn status_shows_the_backlog_in_every_format() {
             (&path.clone().into(), &1.into())
         );
         assert!(ok("status merged").starts_with(&format!("{path}: mounted\n")));
+        for (words, internal) in [("status merged", "whiteouts"), ("status", "COPY-UPS")] {
+            assert!(!ok(words).contains(internal) && ok(&format!("{words} -v")).contains(internal));
+        }
         let table = ok("status");
         let row: Vec<_> = table.lines().nth(1).unwrap().split_whitespace().take(4).collect();
         assert_eq!(row, ["mounted", &daemon.to_string(), "1.0", "MiB"]);

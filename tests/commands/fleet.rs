@@ -221,7 +221,7 @@ fn the_metrics_have_the_bytes_moved_and_the_time_of_held_writes() {
         assert_eq!(within("+Inf"), value("request_duration_seconds_count", ""));
         assert!(within("0.03") < within("+Inf"), "no write was seen to wait: {page}");
         assert!(value("request_duration_seconds_sum", "") > 0.03);
-        let status = ok("status merged");
+        let status = ok("status --verbose merged");
         assert!(status.contains("99% within"), "{status}");
     });
 }

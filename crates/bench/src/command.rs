@@ -12,7 +12,6 @@ use nix::mount::{MsFlags, mount};
 use nix::sched::CloneFlags;
 use terminal::output;
 
-use crate::args::Args;
 use crate::contender::{Contender, Family, SAMPLE, await_daemons};
 use crate::sample::{Sample, Unit, Value};
 use crate::workload::{timed, unwritten_below};
@@ -26,9 +25,8 @@ pub struct OwnCommand {
 }
 
 impl OwnCommand {
-    /// `None` if no command was given. The uppers will be in `home`.
-    pub fn of(args: &Args, home: &Path) -> Result<Option<Self>> {
-        let Some(lower) = &args.lower else { return Ok(None) };
+    /// There is at least one word. The uppers will be in `home`.
+    pub fn new(lower: &Path, words: &[OsString], home: &Path) -> Result<Self> {
         let resolve =
             |it: &Path| it.canonicalize().with_context(|| format!("cannot use {}", it.display()));
         let (dir, shown) = (resolve(lower)?, lower.display());
@@ -37,7 +35,7 @@ impl OwnCommand {
         ensure!(!resolve(home)?.starts_with(&dir), InvalidInput,
             "the changes would go to {}, which is inside {shown}", home.display();
             "name a directory outside it with --dir");
-        Ok(Some(Self { dir, words: args.command.clone() }))
+        Ok(Self { dir, words: words.into() })
     }
 
     pub fn prepare(&self) -> io::Result<()> {

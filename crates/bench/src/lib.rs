@@ -47,7 +47,8 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         check_writable(chart).with_context(|| format!("cannot write {}", chart.display()))?;
     }
     let home = args.dir.clone().unwrap_or_else(scratch::default_parent);
-    let command = OwnCommand::of(&args, &home)?;
+    let command = args.lower.as_ref().map(|it| OwnCommand::new(it, &args.command, &home));
+    let command = command.transpose()?;
     let ids = namespace::enter()?;
     let awaited: SigSet = INTERRUPTS.into_iter().chain([Signal::SIGCHLD]).collect();
     let mask = awaited.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;

@@ -9,6 +9,9 @@ use host::Result;
 use crate::{mount_options, remount};
 
 /// Mount an overlay, with the command line of fuse-overlayfs
+///
+/// Container engines and mount(8) call it so, and under the name `fuse-overlayfs` the program takes no
+/// other form. After a failure nothing is mounted and the layers are unchanged.
 #[derive(Parser)]
 #[command(
     name = "tricklefs",
@@ -30,7 +33,7 @@ pub struct Args {
     #[arg(short)]
     single_threaded: bool,
     /// A directory, or /dev/fd/N for a FUSE descriptor that is already mounted. A word before it
-    /// names the mount's source
+    /// names the mount's source, and cannot be `mount` or `run`
     #[arg(value_name = "MOUNTPOINT", required = true)]
     first: PathBuf,
     #[arg(hide = true)]

@@ -5,6 +5,7 @@ mod config;
 mod doctor;
 mod engine;
 mod generate;
+mod help;
 mod image_args;
 mod json;
 mod mount;
@@ -24,7 +25,7 @@ mod upgrade;
 use std::collections::HashSet;
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser};
+use clap::{CommandFactory, FromArgMatches, Parser};
 use daemon::logging;
 use fuse_overlay::restart::Allocator;
 use host::Result;
@@ -33,11 +34,12 @@ use terminal::exit;
 #[global_allocator]
 static ALLOCATOR: Allocator = Allocator;
 
-/// An overlay filesystem in userspace that unmounts at once and still makes your data durable
+/// An overlay filesystem that needs no privilege, unmounts at once and keeps your data
 #[derive(Parser)]
 #[command(
     name = "tricklefs",
     version,
+    max_term_width = 120,
     override_usage = "tricklefs COMMAND [ARGUMENTS]\n       \
                       tricklefs [-f] [-d] -o OPTIONS [SOURCE] MOUNTPOINT",
     after_help = EXAMPLES,
@@ -54,10 +56,10 @@ The second form is that of fuse-overlayfs, for container engines and mount(8):
 `tricklefs mount --help` lists the mount options.
 
 Examples:
-  tricklefs run --image docker://debian -- bash
-  tricklefs run --keep ../trial -- ./refactor.sh
-  tricklefs diff --patch ../trial .
+  tricklefs run --overlay . --keep ../trial -- ./refactor.sh
+  tricklefs diff --patch ../trial
   tricklefs apply ../trial src
+  tricklefs run --image docker://debian -- bash
   tricklefs mount --image debian.tar --upper changes merged
   tricklefs unmount --wait merged
   tricklefs -o lowerdir=app:base,upperdir=upper,workdir=work merged";
@@ -142,6 +144,7 @@ fn dispatch() -> Result<ExitCode> {
     if engine::recognises(&arguments, commands) {
         engine::run(engine::Args::from_arguments(&arguments)).map(|()| ExitCode::SUCCESS)
     } else {
-        Cli::parse_from(arguments).command.run()
+        let matches = help::grouped(Cli::command()).get_matches_from(arguments);
+        Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command.run()
     }
 }

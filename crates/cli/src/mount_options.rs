@@ -69,7 +69,7 @@ pub struct BudgetFlags {
     max_inodes: Option<String>,
 }
 
-const BUDGET: &str = "Writeback budget";
+pub const BUDGET: &str = "Writeback budget";
 const CAP: &str = "Disk cap";
 
 impl BudgetFlags {
@@ -121,10 +121,14 @@ pub fn add(options: &mut Options, lists: &[OsString]) -> Result<Vec<String>> {
     Ok(warnings)
 }
 
+pub const SYNTAX: &str = r#"Mount options are separated by commas, and a later one wins. `\,`, `\:`, `\"` and `\\` stand for those characters, and a value in double quotes may hold commas. Relative paths start at the caller's directory. An unknown option gives a warning, and a bad value an error. A switch takes `on`, `off`, `1` or `0`, and its bare name means `on`.
+
+A SIZE is written `4096`, `64M`, `64MiB` or `1.5g`, always in powers of 1024, and a TIME `500ms`, `30s`, `2m`, `1h` or as a number of seconds. `off` lifts a limit."#;
+
 /// Every mount option, for `--help`.
 pub fn help() -> String {
     const COLUMN: usize = 24;
-    let mut help = String::new();
+    let mut help = format!("\n{SYNTAX}\n");
     for group in Options::REFERENCE {
         let title = group.title.to_lowercase();
         help += &format!("\n{HEADING}Mount options, {title}:{HEADING:#}\n");

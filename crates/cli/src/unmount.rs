@@ -21,14 +21,16 @@ const DEAD_REMEDY: &str = "mount again and run `tricklefs sync`";
 
 /// Unmount an overlay, without waiting for the disk
 ///
-/// The daemon makes the remaining changes durable in the background, and then exits.
+/// The daemon makes the remaining changes durable in the background, and then exits. Unlike umount(8),
+/// this first fetches the pages of shared mappings, which Linux 6.1 and 6.12 may drop. It also removes
+/// a dead mount, and frees its callers.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
   tricklefs unmount merged
   tricklefs unmount --wait --timeout 2m merged")]
 pub struct Args {
-    /// Return only once the changes are durable
+    /// Return only once the changes are durable and the layers are free; it also waits for a mount that is already draining
     #[arg(short, long)]
     wait: bool,
     /// Stop waiting after this long, with exit status 3; the flushing goes on

@@ -10,8 +10,7 @@ use crate::sync::Mounts;
 
 /// Hand live mounts over to this binary, without their users noticing
 ///
-/// If this binary cannot take a mount over, its old daemon goes on serving. A mount with
-/// restart=off needs a remount, and so does one whose version saves its state in another format.
+/// If this binary cannot take a mount over, the old one goes on serving it, and the exit status is 1.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:

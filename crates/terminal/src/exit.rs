@@ -13,7 +13,7 @@ const CLOSED_PIPE: u8 = 141;
 
 pub const HELP: &str = "\
 Exit status: 0 done, 1 failed, 2 wrong command line, 3 timed out, 141 output closed early.
-A command's own --help names any others.";
+A command's own help names any others.";
 
 /// Prints the error and chooses the exit status.
 pub fn report(error: Error) -> u8 {

@@ -82,9 +82,9 @@ fn kernel() -> Result<String> {
 fn restart() -> Result<String> {
     let [major, minor, _] = FIRST_WITH_RESEND;
     ensure!(host::kernel_version() >= FIRST_WITH_RESEND, Unsupported,
-        "a daemon's crash ends its mount, though `upgrade` works";
+        "a crash of its server ends a mount, though `upgrade` works";
         "use Linux {major}.{minor} or later");
-    Ok("a mount outlives a crash of its daemon".to_owned())
+    Ok("a mount outlives a crash of its server".to_owned())
 }
 
 /// The kernel ends a whole mount if one request takes longer than the smaller of these.

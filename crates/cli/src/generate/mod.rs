@@ -1,4 +1,6 @@
-//! `tricklefs generate`: man pages and shell completions, from the definitions of the commands.
+//! `tricklefs generate`: man pages, shell completions and the manual's reference, from the definitions of the commands.
+
+mod reference;
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -29,6 +31,9 @@ enum What {
         /// Where the pages go; it is made if it is missing
         dir: PathBuf,
     },
+    /// Write the generated pages of the manual
+    #[command(hide = true)]
+    Reference { dir: PathBuf },
 }
 
 pub fn run(args: Args, mut commands: clap::Command) -> Result<()> {
@@ -41,6 +46,10 @@ pub fn run(args: Args, mut commands: clap::Command) -> Result<()> {
         }
         What::Man { dir } => std::fs::create_dir_all(&dir)
             .and_then(|()| clap_mangen::generate_to(commands, &dir))
+            .with_context(|| format!("cannot write to {}", dir.display()))?,
+        What::Reference { dir } => reference::pages(&commands)
+            .into_iter()
+            .try_for_each(|(name, text)| std::fs::write(dir.join(name), text))
             .with_context(|| format!("cannot write to {}", dir.display()))?,
     }
     Ok(())

@@ -13,7 +13,7 @@ use terminal::output;
 
 use self::ask::Asker;
 use crate::image_args::ImageArgs;
-use crate::mount_options::MountOptions;
+use crate::mount_options::{BUDGET, MountOptions};
 
 /// Run a command in an image, or on an overlay of this system, so that it changes no original
 ///
@@ -24,63 +24,74 @@ use crate::mount_options::MountOptions;
 /// The exit status is the command's; 125 if tricklefs fails, 126 if the command cannot be run, and
 /// 127 if it is not found.
 #[derive(clap::Args)]
-#[command(after_help = "Examples:
-  tricklefs run --image docker://python:3 -- python3
-  tricklefs run --image lab.sif --bind data:/data:ro --bind results -- ./job
-  tricklefs run -- sh -c 'rm -r ~/.config; ls -a ~'
-  tricklefs run --keep changes -- make install
-  tricklefs run --user --no-net --overlay . --ask -- ./refactor.sh")]
+#[command(after_help = AFTER_HELP)]
+#[command(mut_args = |arg| if arg.get_help_heading() == Some(BUDGET) { arg.hide(true) } else { arg })]
 pub struct Args {
-    #[command(flatten)]
-    image: ImageArgs,
-    /// Run this in place of the image's entrypoint and command; '' leaves only COMMAND
-    #[arg(long, value_name = "PROGRAM")]
-    entrypoint: Option<OsString>,
-    /// A read-only layer above any image: a directory, a squashfs, a SIF or a tar; repeat it, topmost first [default: those of --keep, or /]
-    #[arg(long, value_name = "LAYER")]
-    lower: Vec<PathBuf>,
-    /// Keep the changes in DIR/upper, and resume from those already there
-    #[arg(long, value_name = "DIR")]
-    keep: Option<PathBuf>,
-    /// End by asking whether to show, apply, keep or discard the changes
-    #[arg(long)]
-    ask: bool,
-    /// Let the command change only DIR. Writes to /tmp and to caches are discarded, and the rest is read-only; may be repeated [default: those of --keep, or /]
-    #[arg(long, value_name = "DIR")]
-    overlay: Vec<PathBuf>,
-    /// Show this machine's SRC at DST, or at its own path. Writes to it are real, unless it has :ro; may be repeated
-    #[arg(short = 'B', long, short_alias = 'v', alias = "volume", value_name = "SRC[:DST][:ro]")]
-    bind: Vec<OsString>,
-    /// Set a variable, or pass on your own; may be repeated
-    #[arg(short, long, value_name = "NAME[=VALUE]")]
-    env: Vec<OsString>,
-    /// The command's working directory [default: the image's, or yours]
-    #[arg(short, long, aliases = ["pwd", "cwd"], value_name = "DIR")]
-    workdir: Option<PathBuf>,
-    /// Make the command process 1, for one that is an init
-    #[arg(long = "as-pid-1")]
-    as_pid_1: bool,
-    /// Stay yourself, in place of root or the image's user; --keep remembers it
-    #[arg(long, overrides_with = "no_user")]
-    user: bool,
-    /// Lift the --user of an earlier run with --keep
-    #[arg(long, overrides_with = "user")]
-    no_user: bool,
-    /// Take the network away, all but a loopback of its own; --keep remembers it
-    #[arg(long, overrides_with = "net")]
-    no_net: bool,
-    /// Lift the --no-net of an earlier run with --keep
-    #[arg(long, overrides_with = "no_net")]
-    net: bool,
-    /// Leave the seccomp listener to the command; its sync may then make nothing durable, and with one id its chown fails
-    #[arg(long)]
-    no_seccomp: bool,
     /// The program and its arguments [default: the image's]
     #[arg(value_name = "COMMAND", required_unless_present_any = ["image", "keep", "entrypoint"], trailing_var_arg = true)]
     command: Vec<OsString>,
     #[command(flatten)]
+    image: ImageArgs,
+    /// A read-only layer above any image: a directory, a squashfs, a SIF or a tar; repeat it, topmost first [default: those of --keep, or /]
+    #[arg(long, value_name = "LAYER")]
+    lower: Vec<PathBuf>,
+    /// Show this machine's SRC at DST, or at its own path. Writes to it are real, unless it has :ro; may be repeated
+    #[arg(short = 'B', long, short_alias = 'v', alias = "volume", value_name = "SRC[:DST][:ro]")]
+    bind: Vec<OsString>,
+    /// Keep the changes in DIR/upper, and resume from those already there
+    #[arg(long, value_name = "DIR", help_heading = CHANGES)]
+    keep: Option<PathBuf>,
+    /// End by asking whether to show, apply, keep or discard the changes
+    #[arg(long, help_heading = CHANGES)]
+    ask: bool,
+    /// Let the command change only DIR. Writes to /tmp and to caches are discarded, and the rest is read-only; may be repeated [default: those of --keep, or /]
+    #[arg(long, value_name = "DIR", help_heading = CHANGES)]
+    overlay: Vec<PathBuf>,
+    /// Run this in place of the image's entrypoint and command; '' leaves only COMMAND
+    #[arg(long, value_name = "PROGRAM", help_heading = PROCESS)]
+    entrypoint: Option<OsString>,
+    /// Set a variable, or pass on your own; may be repeated
+    #[arg(short, long, value_name = "NAME[=VALUE]", help_heading = PROCESS)]
+    env: Vec<OsString>,
+    /// The command's working directory [default: the image's, or yours]
+    #[arg(short, long, aliases = ["pwd", "cwd"], value_name = "DIR", help_heading = PROCESS)]
+    workdir: Option<PathBuf>,
+    /// Make the command process 1, for one that is an init
+    #[arg(long = "as-pid-1", help_heading = PROCESS)]
+    as_pid_1: bool,
+    /// Stay yourself, in place of root or the image's user; --keep remembers it
+    #[arg(long, overrides_with = "no_user", help_heading = PROCESS)]
+    user: bool,
+    /// Lift the --user of an earlier run with --keep
+    #[arg(long, overrides_with = "user", help_heading = PROCESS)]
+    no_user: bool,
+    /// Take the network away, all but a loopback of its own; --keep remembers it
+    #[arg(long, overrides_with = "net", help_heading = PROCESS)]
+    no_net: bool,
+    /// Lift the --no-net of an earlier run with --keep
+    #[arg(long, overrides_with = "no_net", help_heading = PROCESS)]
+    net: bool,
+    /// Leave the seccomp listener to the command; its sync may then make nothing durable, and with one id its chown fails
+    #[arg(long, help_heading = PROCESS)]
+    no_seccomp: bool,
+    #[command(flatten)]
     options: MountOptions,
 }
+
+const CHANGES: &str = "The changes";
+const PROCESS: &str = "The process";
+
+const AFTER_HELP: &str = "\
+The writeback budget has the flags that `tricklefs mount --help` explains:
+  --flush-rate, --flush-iops,
+  --flush-inflight, --flush-age,
+  --max-dirty
+
+Examples:
+  tricklefs run --user --no-net --overlay . --ask -- ./refactor.sh
+  tricklefs run --keep changes -- make install
+  tricklefs run --image docker://python:3 -- python3
+  tricklefs run --image lab.sif --bind data:/data:ro --bind results -- ./job";
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let setup = args.options.to_setup()?;

@@ -10,7 +10,7 @@ pub fn render<'a>(mounts: impl Iterator<Item = (&'a String, &'a Traffic)>) -> St
     const NAME: &str = "tricklefs_request_duration_seconds";
     let seconds = |microseconds: u64| microseconds as f64 / 1e6;
     let mut text = format!(
-        "# HELP {NAME} Time from reading a FUSE request to answering it.\n# TYPE {NAME} histogram\n"
+        "# HELP {NAME} A histogram of the time from reading a FUSE request to answering it.\n# TYPE {NAME} histogram\n"
     );
     for (labels, traffic) in mounts {
         let mut below = -1.0;

@@ -24,11 +24,14 @@ use crate::sync;
 #[command(after_help = "\
 Examples:
   tricklefs status                    # every mount, one a line
-  tricklefs status merged             # one mount, in full
+  tricklefs status merged             # one mount, in detail
   tricklefs status --watch
   tricklefs status --json merged | jq .dirty_bytes")]
 pub struct Args {
-    /// Print JSON: an object for one mount, an array for all
+    /// Also show the filesystem's internals: its requests, their latency, and the formats and fallbacks in use
+    #[arg(short, long)]
+    verbose: bool,
+    /// Print all that is known as JSON: an object for one mount, an array for all
     #[arg(long, conflicts_with = "prometheus")]
     json: bool,
     /// Print metrics in Prometheus's text format
@@ -41,7 +44,7 @@ pub struct Args {
     #[arg(long, value_name = "TIME", default_value = "1s", requires = "watch")]
     #[arg(value_parser = sync::parse_duration)]
     interval: Duration,
-    /// The mount or container to show in full [default: all, in brief]
+    /// The mount or container to show in detail, or a keep directory that a run is using [default: all, in brief]
     mountpoint: Option<PathBuf>,
 }
 
@@ -70,6 +73,11 @@ pub fn run(args: Args) -> Result<()> {
     }
 }
 
+/// The help and the type of each metric.
+pub fn metrics_without_mounts() -> String {
+    prometheus::render(&[])
+}
+
 fn render(args: &Args) -> Result<String> {
     let rows = rows(args.mountpoint.as_deref())?;
     let only = rows.first().filter(|_| args.mountpoint.is_some());
@@ -77,8 +85,10 @@ fn render(args: &Args) -> Result<String> {
         _ if args.prometheus => prometheus::render(&rows),
         Some(row) if args.json => json(row, args.watch)?,
         None if args.json => json(&rows, args.watch)?,
-        Some(_) => rows.iter().map(text::details).collect::<Result<_, _>>()?,
-        None => text::table(&rows),
+        Some(_) => {
+            rows.iter().map(|row| text::details(row, args.verbose)).collect::<Result<_, _>>()?
+        }
+        None => text::table(&rows, args.verbose),
     })
 }
 

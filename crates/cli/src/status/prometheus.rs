@@ -35,10 +35,14 @@ const METRICS: &[Metric] = &[
     ("syncfs_is_barrier", "1 if syncfs waits until the changes are durable.", |it| {
         Some(it.status.syncfs_is_barrier.into())
     }),
-    ("read_bytes_total", "Bytes read for programs.", |it| Some(it.status.traffic.read_bytes)),
-    ("written_bytes_total", "Bytes written for programs.", |it| {
-        Some(it.status.traffic.written_bytes)
+    ("read_bytes_total", "Bytes read for programs, without the kernel's cache hits.", |it| {
+        Some(it.status.traffic.read_bytes)
     }),
+    (
+        "written_bytes_total",
+        "Bytes written for programs, without passthrough and copy-ups.",
+        |it| Some(it.status.traffic.written_bytes),
+    ),
     ("flush_bytes_per_second", "Recent flush rate.", |it| Some(it.status.writeback.flush_rate)),
     ("flushed_bytes_total", "Bytes flushed.", |it| Some(it.status.writeback.flushed_bytes)),
     ("throttled_seconds_total", "Time for which writers were held back.", |it| {
@@ -63,11 +67,12 @@ pub fn render(rows: &[Row]) -> String {
         .collect();
     let answering: Vec<_> = reports.iter().map(|&(labels, it)| (labels, &it.status)).collect();
     let states = labelled.iter().map(|(labels, row)| (with(labels, "state", row.state()), 1.0));
-    let mut text = family("mount_state", "Always 1; the label tells the state.", states);
+    let mut text = family("mount_state", "Always 1, with the label `state`.", states);
     let owners = labelled.iter().map(|(labels, row)| (with_owner(labels, row), 1.0));
-    text += &family("mount_info", "Always 1; the labels tell the user and the container.", owners);
+    text +=
+        &family("mount_info", "Always 1, with `uid`, `container_id` and `container_name`.", owners);
     let versions = reports.iter().map(|&(labels, it)| (with(labels, "version", &it.version), 1.0));
-    text += &family("daemon_info", "Always 1; the label tells the daemon's version.", versions);
+    text += &family("daemon_info", "Always 1, with the label `version`.", versions);
     let pids =
         labelled.iter().filter_map(|(labels, row)| Some((labels.clone(), row.pid()?.into())));
     text += &family("server_pid", "The process that serves the mount.", pids);
@@ -77,7 +82,7 @@ pub fn render(rows: &[Row]) -> String {
         .filter_map(|(labels, row)| Some((with_request(labels, row.slow_request()?), 1.0)));
     text += &family(
         "slow_request_info",
-        "Always 1; the labels tell a request that is a second old.",
+        "1 while a request is a second old, with its `kind`, `path`, `caller` and `caller_pid`.",
         slow,
     );
     for (name, help, value) in METRICS {
@@ -92,7 +97,7 @@ pub fn render(rows: &[Row]) -> String {
         kinds.map(move |(kind, &count)| (with(labels, "kind", kind), count as f64))
     });
     text += &histogram::render(answering.iter().map(|&(labels, it)| (labels, &it.traffic)));
-    text + &family("requests_total", "FUSE requests received.", requests)
+    text + &family("requests_total", "FUSE requests received, by `kind`.", requests)
 }
 
 fn family(name: &str, help: &str, samples: impl Iterator<Item = (String, f64)>) -> String {

@@ -2,7 +2,7 @@
 
 use daemon::client::{Daemon, Report, Silence, SilentMount};
 use daemon::container::Container;
-use fuse_overlay::{OpenRequest, State};
+use fuse_overlay::{OpenRequest, State, Status};
 use serde::Serialize;
 
 #[derive(Serialize)]
@@ -54,9 +54,13 @@ impl Row {
         }
     }
 
-    pub fn slow_request(&self) -> Option<&OpenRequest> {
+    pub fn status(&self) -> Option<&Status> {
         let Self::Answering { report, .. } = self else { return None };
-        report.status.traffic.slow_request()
+        Some(&report.status)
+    }
+
+    pub fn slow_request(&self) -> Option<&OpenRequest> {
+        self.status()?.traffic.slow_request()
     }
 
     pub fn uid(&self) -> Option<u32> {

@@ -13,21 +13,10 @@ use terminal::output::{BAD, GOOD, HEADING, NOTABLE, printable, size};
 use super::histogram;
 use super::row::Row;
 
-const COLUMNS: [&str; 11] = [
-    "STATE",
-    "PID",
-    "DIRTY",
-    "FILES",
-    "OLDEST",
-    "FLUSHING",
-    "THROTTLED",
-    "COPY-UPS",
-    "REQUESTS",
-    "IN-FLIGHT",
-    "ERRORS",
-];
+const COLUMNS: [&str; 9] =
+    ["STATE", "PID", "DIRTY", "FILES", "OLDEST", "FLUSHING", "THROTTLED", "IN-FLIGHT", "ERRORS"];
 
-pub fn table(rows: &[Row]) -> String {
+pub fn table(rows: &[Row], is_verbose: bool) -> String {
     if rows.is_empty() {
         return "no tricklefs mounts\n".into();
     }
@@ -38,6 +27,12 @@ pub fn table(rows: &[Row]) -> String {
         let values = rows.iter().map(|row| cell(row).unwrap_or("-".into()));
         cells.iter_mut().zip(values).for_each(|(cells, value)| cells.push(value));
     };
+    if is_verbose {
+        add_column("COPY-UPS", |row| Some(row.status()?.facts.copy_ups.to_string()));
+        add_column("REQUESTS", |row| {
+            Some(row.status()?.requests.values().copied().fold(0, u64::saturating_add).to_string())
+        });
+    }
     if rows.iter().filter_map(Row::uid).any(|uid| !client::is_us(uid)) {
         add_column("USER", |row| Some(row.uid()?.to_string()));
     }
@@ -68,8 +63,7 @@ pub fn table(rows: &[Row]) -> String {
 
 /// Of the space or of the inodes, whichever is nearer to its limit.
 fn share_of_cap(row: &Row) -> Option<String> {
-    let Row::Answering { report, .. } = row else { return None };
-    let Status { cap, upper_bytes, upper_inodes, .. } = &report.status;
+    let Status { cap, upper_bytes, upper_inodes, .. } = row.status()?;
     let percent =
         |used: Option<u64>, most: Option<u64>| used?.saturating_mul(100).checked_div(most?);
     let fullest = percent(*upper_bytes, cap.max_size).max(percent(*upper_inodes, cap.max_inodes));
@@ -98,7 +92,7 @@ fn cells(row: &Row) -> [String; COLUMNS.len()] {
         let mut known = [row.state().into(), pid].into_iter();
         return std::array::from_fn(|_| known.next().unwrap_or("-".into()));
     };
-    let Status { writeback, facts, requests, traffic, .. } = &report.status;
+    let Status { writeback, traffic, .. } = &report.status;
     [
         row.state().into(),
         pid,
@@ -107,8 +101,6 @@ fn cells(row: &Row) -> [String; COLUMNS.len()] {
         time(writeback.oldest_age_ms),
         size(writeback.flush_rate) + "/s",
         time(writeback.throttled_ms),
-        facts.copy_ups.to_string(),
-        requests.values().copied().fold(0, u64::saturating_add).to_string(),
         traffic.in_flight.to_string(),
         writeback.errors.to_string(),
     ]
@@ -124,7 +116,7 @@ fn style(row: &Row) -> Style {
     }
 }
 
-pub fn details(row: &Row) -> serde_json::Result<String> {
+pub fn details(row: &Row, is_verbose: bool) -> serde_json::Result<String> {
     let mut fields = Vec::new();
     if let Some(Container { id, name }) = row.container() {
         let name = name.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
@@ -133,7 +125,10 @@ pub fn details(row: &Row) -> serde_json::Result<String> {
     fields.extend(row.uid().map(|uid| ("user".into(), uid.to_string())));
     fields.extend(row.pid().map(|pid| ("pid".into(), pid.to_string())));
     match row {
-        Row::Answering { report, .. } => fields.extend(fields_of(report)?),
+        Row::Answering { report, .. } => {
+            fields.extend(fields_of(report));
+            fields.extend(if is_verbose { internals(report)? } else { Vec::new() });
+        }
         Row::Silent { state, mountpoint, pid, .. } => {
             fields.push(("problem".into(), state.explain(mountpoint.as_ref(), *pid).to_string()));
         }
@@ -149,16 +144,15 @@ pub fn details(row: &Row) -> serde_json::Result<String> {
     Ok(text)
 }
 
-fn fields_of(report: &Report) -> serde_json::Result<Vec<(String, String)>> {
+fn fields_of(report: &Report) -> Vec<(String, String)> {
     let Report { status, warnings, .. } = report;
     let Status { layout, writeback, .. } = status;
     let mut fields = Vec::new();
-    let mut add = |name: &str, value: String| fields.push((name.replace('_', " "), value));
+    let mut add = |name: &str, value: String| fields.push((name.to_owned(), value));
     warnings.iter().for_each(|warning| add("warning", warning.clone()));
     add("version", report.version.clone());
     let next = if report.restartable { "" } else { "; a crash would end the mount" };
     add("restarts", format!("{}{next}", report.history.restarts));
-    add("upgrades", report.history.upgrades.to_string());
     layout.lowers.iter().for_each(|lower| add("lower", lower.clone()));
     layout.upper.iter().for_each(|upper| add("upper", upper.clone()));
     layout.work.iter().for_each(|work| add("work", work.clone()));
@@ -166,7 +160,7 @@ fn fields_of(report: &Report) -> serde_json::Result<Vec<(String, String)>> {
     let volatile = if layout.volatile { ", volatile" } else { "" };
     add("mode", format!("{access}{volatile}, io={}", status.io));
     add("syncfs", if status.syncfs_is_barrier { "a barrier" } else { "no barrier" }.into());
-    report.log.log_file.iter().for_each(|file| add("log", file.clone()));
+    add("log", report.log.log_file.clone().unwrap_or("syslog".into()));
     report.log.debug.then(|| add("debug", "yes".into()));
     let sharing = if writeback.shared { "shared on the device" } else { "this mount's own" };
     add("budget", format!("{} ({sharing})", status.budget));
@@ -178,14 +172,21 @@ fn fields_of(report: &Report) -> serde_json::Result<Vec<(String, String)>> {
     add("oldest change", time(writeback.oldest_age_ms));
     let rate = size(writeback.flush_rate);
     add("flushed", format!("{}, now {rate}/s", size(writeback.flushed_bytes)));
+    add("throttled", time(writeback.throttled_ms));
+    add("write errors", writeback.errors.to_string());
+    writeback.last_error.iter().for_each(|error| add("last error", error.clone()));
+    fields
+}
+
+fn internals(Report { status, history, .. }: &Report) -> serde_json::Result<Vec<(String, String)>> {
+    let mut fields = Vec::new();
+    let mut add = |name: &str, value: String| fields.push((name.replace('_', " "), value));
+    add("upgrades", history.upgrades.to_string());
     add("read", size(status.traffic.read_bytes));
     add("written", size(status.traffic.written_bytes));
     histogram::summary(&status.traffic).into_iter().for_each(|summary| add("latency", summary));
     let oldest = status.traffic.oldest_request.as_ref().map(|it| format!("; the oldest is {it}"));
     add("in flight", format!("{}{}", status.traffic.in_flight, oldest.unwrap_or_default()));
-    add("throttled", time(writeback.throttled_ms));
-    add("write errors", writeback.errors.to_string());
-    writeback.last_error.iter().for_each(|error| add("last error", error.clone()));
     if let Value::Object(facts) = serde_json::to_value(&status.facts)? {
         facts.iter().for_each(|(name, fact)| add(name, plain(fact)));
     }

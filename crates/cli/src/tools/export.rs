@@ -31,7 +31,7 @@ pub struct Args {
     /// Write a whole image of this name, with its base and its settings, for `podman load`, `docker load` and --image
     #[arg(short, long, value_name = "NAME[:TAG]")]
     tag: Option<Name>,
-    /// [default: gzip for .gz and .tgz, zstd for .zst, else none]
+    /// How to compress it [default: gzip for .gz and .tgz, zstd for .zst, else none]
     #[arg(long, value_name = "FORMAT")]
     compression: Option<Compression>,
     #[command(flatten)]

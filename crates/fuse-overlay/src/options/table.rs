@@ -1,4 +1,4 @@
-//! Every mount option. The parser, `--help` and the test of the manual all read this table.
+//! Every mount option. The parser, `--help` and the manual all come from this table.
 
 use nix::mount::MsFlags;
 
@@ -88,7 +88,7 @@ const LAYERS: &[OptionSpec] = &[
             Ok(())
         })),
     option("lowerdir+=DIR")
-        .summary("One more lower layer, below the others")
+        .summary("One more lower layer, below the others; a colon needs no escape here")
         .action(Value(|options, value| values::path(value).map(|dir| options.lowers.push(dir)))),
     option("datadir+=DIR").summary("One more data-only layer").action(Value(|options, value| {
         values::path(value).map(|dir| options.data_lowers.push(dir))
@@ -97,10 +97,10 @@ const LAYERS: &[OptionSpec] = &[
         .summary("The layer that takes the changes; without it the mount is read-only")
         .action(Value(|options, value| values::path(value).map(|dir| options.upper = Some(dir)))),
     option("workdir=DIR")
-        .summary("A staging directory on the upper layer's filesystem")
+        .summary("A staging directory on the upper layer's filesystem, which upperdir needs")
         .action(Value(|options, value| values::path(value).map(|dir| options.work = Some(dir)))),
     option("redirect_dir=on|off|follow|nofollow")
-        .summary("Rename lower directories (on, the default), or fail with EXDEV")
+        .summary("Rename lower directories (default on), or give EXDEV; nofollow also ignores earlier renames")
         .action(Value(|options, value| {
             use RedirectDir::{Follow, NoFollow, On};
             let choices = [("on", On), ("off", Follow), ("follow", Follow), ("nofollow", NoFollow)];
@@ -118,11 +118,21 @@ const LAYERS: &[OptionSpec] = &[
 ];
 
 const WRITEBACK: &[OptionSpec] = &[
-    option("flush_inflight=SIZE").summary("The most bytes on their way to the disk").action(Budget),
-    option("flush_rate=SIZE").summary("The most bytes flushed per second").action(Budget),
-    option("flush_iops=N").summary("The most flush operations per second").action(Budget),
-    option("flush_age=TIME").summary("How long data may rest before it is flushed").action(Budget),
-    option("max_dirty=SIZE").summary("The backlog at which writers are slowed").action(Budget),
+    option("flush_inflight=SIZE")
+        .summary("The most bytes on their way to the disk (default 2M)")
+        .action(Budget),
+    option("flush_rate=SIZE")
+        .summary("The most bytes flushed per second (default off)")
+        .action(Budget),
+    option("flush_iops=N")
+        .summary("The most fsyncs and writes of 256 KiB per second (default off)")
+        .action(Budget),
+    option("flush_age=TIME")
+        .summary("How long data may rest before it is flushed (default 3s)")
+        .action(Budget),
+    option("max_dirty=SIZE")
+        .summary("The backlog at which writers are slowed (default 768M)")
+        .action(Budget),
     option("volatile")
         .summary("Flush nothing and let fsync return at once; a power cut may lose data")
         .action(Flag(|options, _| options.volatile = true)),
@@ -134,7 +144,7 @@ const WRITEBACK: &[OptionSpec] = &[
 
 const CAP: &[OptionSpec] = &[
     option("max_size=SIZE")
-        .summary("The most disk space that the upper layer may take (default off)")
+        .summary("The most disk space that the upper layer may take, from 64K up (default off)")
         .action(Value(|options, value| options.cap.set_size(&value.text()))),
     option("max_inodes=N")
         .summary("The most files and directories that it may hold (default off)")
@@ -143,7 +153,7 @@ const CAP: &[OptionSpec] = &[
 
 const OWNERS: &[OptionSpec] = &[
     option("uidmapping=DISK:SHOWN:COUNT[:...]")
-        .summary("Show ranges of user ids as other ids")
+        .summary("Show ranges of user ids as other ids, and the rest as the overflow id")
         .action(Value(|options, value| values::id_map(value).map(|map| options.uids.map = map))),
     option("gidmapping=DISK:SHOWN:COUNT[:...]")
         .summary("Show ranges of group ids as other ids")
@@ -153,7 +163,7 @@ const OWNERS: &[OptionSpec] = &[
         options.gids.squash.get_or_insert(0);
     })),
     option("squash_to_uid=ID")
-        .summary("Show this user as every file's owner")
+        .summary("Show this user as every file's owner; it wins over squash_to_root")
         .action(Value(|options, value| values::id(value).map(|id| options.uids.squash = Some(id)))),
     option("squash_to_gid=ID")
         .summary("Show this group as every file's group")
@@ -162,7 +172,7 @@ const OWNERS: &[OptionSpec] = &[
         .summary("Show owners that this user namespace cannot map as root")
         .action(Flag(|options, _| options.unmapped_to_root = true)),
     option("xattr_permissions=0|1|2")
-        .summary("Keep owners and modes in a security.* (1) or user.* (2) xattr")
+        .summary("Keep owners and modes in a security.* (1) or user.* (2) xattr, and believe all such xattrs")
         .action(Value(|options, value| {
             use OwnerOverride::{Containers, Security};
             let choices = [("0", None), ("1", Some(Security)), ("2", Some(Containers))];
@@ -195,7 +205,7 @@ const SPEED: &[OptionSpec] = &[
         .summary("Let the kernel gather small writes (default 0)")
         .action(Switch(|options, on| options.writeback_cache = on)),
     option("no_open=auto|on|off")
-        .summary("Open files without asking the daemon; auto avoids kernels that can deadlock")
+        .summary("Open files without asking the daemon; auto, the default, avoids kernels that can deadlock")
         .action(Value(|options, value| {
             let choices = [("auto", None), ("on", Some(true)), ("off", Some(false))];
             values::choice(value, &choices).map(|choice| options.no_open = choice)
@@ -230,16 +240,16 @@ const MOUNT_FLAGS: &[OptionSpec] = &[
         .summary("Mount read-only, or writable (the default with an upper layer)")
         .action(Flag(|options, name| options.read_only = name == "ro")),
     option("allow_other")
-        .summary("Let every user in (the default for uid 0)")
+        .summary("Let every user in (the default for uid 0); others need user_allow_other in /etc/fuse.conf")
         .action(Flag(|options, _| options.mount.access = Some(Access::Everyone))),
     option("allow_root")
         .summary("Let only the mount's owner and root in")
         .action(Flag(|options, _| options.mount.access = Some(Access::OwnerAndRoot))),
     option("nosuid, suid")
-        .summary("Ignore setuid bits, or honour them (the default for uid 0)")
+        .summary("Ignore setuid bits, or honour them (the default for uid 0; never through fusermount3)")
         .action(Kernel(MsFlags::MS_NOSUID)),
     option("nodev, dev")
-        .summary("Refuse to open device nodes (the default), or allow it")
+        .summary("Refuse to open device nodes (the default), or allow it (the default through mount(8))")
         .action(Kernel(MsFlags::MS_NODEV)),
     option("noexec, exec")
         .summary("Refuse to run programs, or allow it (the default)")
@@ -265,9 +275,9 @@ const MOUNT_FLAGS: &[OptionSpec] = &[
         .summary("The same for directories")
         .action(Kernel(MsFlags::MS_NODIRATIME)),
     option("context, fscontext, defcontext, rootcontext=LABEL")
-        .summary("SELinux labels; quote one that holds a comma")
+        .summary("SELinux labels; dropped with a warning without SELinux, and in a user namespace")
         .action(Context),
-    option("fsname=NAME").summary("The source that the mount table shows").action(Value(
+    option("fsname=NAME").summary("The source that the mount table shows (default tricklefs)").action(Value(
         |options, value| match value.0 {
             [] => Err("the name is empty".into()),
             _ => {
@@ -280,7 +290,7 @@ const MOUNT_FLAGS: &[OptionSpec] = &[
 
 const TROUBLESHOOTING: &[OptionSpec] = &[
     option("restart=on|off")
-        .summary("Whether another process takes over if the daemon dies (default on)")
+        .summary("Whether a supervisor replaces the server if that dies (default on)")
         .action(Switch(|options, on| options.restart = on)),
     option("log_file=FILE")
         .summary("Append the log to this file instead of sending it to syslog (default off)")
