@@ -26,7 +26,7 @@ pub struct Axis {
     pub own: fn() -> Vec<Job>,
 }
 
-/// The limits that docs/reference/performance.md states.
+/// The limits that docs/dev/measurements.md states.
 const SEARCHES_LAYERS: Growth = Growth::Limit("a new name is sought in each layer");
 pub const KNOWN_FILES: Growth = Growth::Limit("goes through the known files");
 pub const READS_UPPER: Growth = Growth::Limit("reads the whole upper");

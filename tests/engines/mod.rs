@@ -4,7 +4,7 @@ mod apptainer;
 mod buildkit;
 mod containerd;
 mod docker;
-mod podman;
+pub mod podman;
 
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
@@ -38,7 +38,7 @@ old
 const ROOT_TYPE: &str = r#"awk '$2 == "/" { print $3 }' /proc/mounts"#;
 
 /// Packs a root filesystem with a static busybox, and returns the archive.
-fn image_archive(directory: &Path) -> PathBuf {
+pub fn image_archive(directory: &Path) -> PathBuf {
     let (root, archive, busybox) =
         (directory.join("image"), directory.join("image.tar"), require_tool("busybox"));
     let data =

@@ -7,13 +7,21 @@ use super::{CHANGED, CHANGES, REPORT, ROOT_TYPE, image_archive};
 use crate::harness::*;
 
 /// A private store that holds the image `base`.
-struct Store {
+pub struct Store {
     home: PathBuf,
     is_rootless: bool,
 }
 
 impl Store {
     fn new(f: &Fixture, mount_program: &Path) -> Self {
+        let store = Self::configure(f);
+        store.set_mount_program(mount_program);
+        store.podman(&["import", image_archive(&store.home).to_str().unwrap(), "localhost/base"]);
+        store
+    }
+
+    /// Fits the engine to a sandbox, and leaves its storage as it is.
+    pub fn configure(f: &Fixture) -> Self {
         require_tool("podman");
         let store = Self { home: f.root.clone(), is_rootless: !f.can(Ability::RealRoot) };
         if !store.is_rootless {
@@ -23,7 +31,7 @@ impl Store {
         }
         let (runc, networks) = (require_tool("runc"), store.home.join("networks"));
         let engine = format!(
-            "containers = {{ default_ulimits = [], default_sysctls = [], log_driver = 'k8s-file' }}
+            "containers = {{ default_ulimits = [], default_sysctls = [], log_driver = 'k8s-file', netns = 'none', cgroups = 'no-conmon' }}
             network = {{ network_config_dir = {networks:?} }}
             [engine]
             cgroup_manager = 'cgroupfs'
@@ -31,10 +39,12 @@ impl Store {
             runtime = 'runc'
             runtimes = {{ runc = [{runc:?}] }}"
         );
-        write(store.home.join("containers.conf"), engine);
-        store.set_mount_program(mount_program);
-        store.podman(&["import", image_archive(&store.home).to_str().unwrap(), "localhost/base"]);
+        write(store.settings(), engine);
         store
+    }
+
+    pub fn settings(&self) -> PathBuf {
+        self.home.join("containers.conf")
     }
 
     /// Writes the configuration that docs/guides/engines.md gives.
@@ -53,9 +63,7 @@ impl Store {
 
     fn command(&self, engine: &str) -> Command {
         let mut command = Command::new(require_tool(engine));
-        command
-            .env("CONTAINERS_CONF", self.home.join("containers.conf"))
-            .env("BUILDAH_ISOLATION", "chroot");
+        command.env("CONTAINERS_CONF", self.settings()).env("BUILDAH_ISOLATION", "chroot");
         command.env("CONTAINERS_STORAGE_CONF", self.home.join("storage.conf"));
         command
     }
@@ -165,7 +173,7 @@ fn a_store_outlives_its_mount_program(f: &mut Fixture) {
     assert_eq!(store.restart_box(), CHANGED);
 }
 
-fn on_ext4(user: User) -> Sandbox {
+pub fn on_ext4(user: User) -> Sandbox {
     Sandbox::new().user(user).storage(Storage::Ext4).timeout(240)
 }
 

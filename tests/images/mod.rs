@@ -9,7 +9,7 @@ mod owners;
 mod podman;
 mod running;
 mod saving;
-mod sif;
+pub mod sif;
 mod sources;
 mod streams;
 

@@ -7,7 +7,7 @@ use crate::archives::squash;
 const FILESYSTEM: usize = 4096 + 201;
 
 /// A SIF with a root filesystem and the settings of an OCI image.
-fn sif(squashfs: &[u8], settings: &str) -> Vec<u8> {
+pub fn sif(squashfs: &[u8], settings: &str) -> Vec<u8> {
     let mut bytes = vec![0; 8192];
     let mut put = |at: usize, field: &[u8]| bytes[at..at + field.len()].copy_from_slice(field);
     put(32, b"SIF_MAGIC\x0001");
@@ -23,7 +23,7 @@ fn sif(squashfs: &[u8], settings: &str) -> Vec<u8> {
     [&bytes, squashfs, settings.as_bytes()].concat()
 }
 
-fn make_root(entries: &[&str]) -> Vec<u8> {
+pub fn make_root(entries: &[&str]) -> Vec<u8> {
     write("root.tar", Tar::busybox().bytes());
     sh("mkdir -p root; tar -xf root.tar --no-same-owner -C root");
     populate("root", entries);

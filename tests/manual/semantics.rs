@@ -11,13 +11,16 @@ use crate::harness::*;
 #[test]
 fn each_documented_difference_names_a_test_that_exists() {
     let listing = succeed(Command::new(std::env::current_exe().unwrap()).arg("--list"));
-    let lines: Vec<&str> = include_str!("../../docs/reference/semantics.md").lines().chain([""]).collect();
-    let is_row = |pair: &&[&str]| pair[0].starts_with("| ") && !pair[1].starts_with("|---");
+    let lines: Vec<&str> =
+        include_str!("../../docs/reference/semantics.md").lines().chain([""]).collect();
+    let is_row = |pair: &&[&str]| {
+        (pair[0].starts_with("| ") || pair[0].starts_with("- ")) && !pair[1].starts_with("|---")
+    };
     let rows: Vec<&str> = lines.windows(2).filter(is_row).map(|pair| pair[0]).collect();
     assert!(rows.len() > 20);
     for row in rows {
         let names = row.rsplit_once("<!-- ").map_or("", |(_, rest)| rest);
-        for name in names.trim_end_matches(" --> |").split(", ") {
+        for name in names.trim_end_matches([' ', '-', '>', '|']).split(", ") {
             assert!(
                 listing.contains(&format!("::{name}: test")),
                 "there is no test {name:?}, as named in {row}"

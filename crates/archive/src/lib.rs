@@ -1,7 +1,7 @@
 //! Layers that are served straight from an archive: a squashfs, the one in a SIF, or a tar.
 //!
 //! Each format says where its entries and their data are (`format.rs`), and `node.rs` makes a
-//! [`layer::Inode`] of that. Nothing in an archive is trusted. docs/reference/archives.md has the limits.
+//! [`layer::Inode`] of that. Nothing in an archive is trusted. docs/reference/images.md has the limits.
 #![allow(missing_docs, reason = "the crate is internal, and promises no stable interface")]
 
 mod cache;

@@ -1,4 +1,4 @@
-//! What an archive may ask of this machine. docs/reference/archives.md states the same figures.
+//! What an archive may ask of this machine. docs/reference/images.md states the same figures.
 
 /// Of one tar archive, without its compression.
 pub const ARCHIVE_BYTES: u64 = 64 << 30;

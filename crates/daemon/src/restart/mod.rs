@@ -1,4 +1,4 @@
-//! A mount outlives the process that serves it. docs/reference/daemon.md has the design.
+//! A mount outlives the process that serves it. docs/dev/restart.md has the design.
 //!
 //! The process that was started becomes the supervisor, and its child the server. They share one
 //! descriptor table, so all that a server had open is still open for the next.

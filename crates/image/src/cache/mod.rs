@@ -1,4 +1,4 @@
-//! The cache of layers, as docs/reference/images.md describes it.
+//! The cache of layers, as docs/dev/format.md describes it.
 //!
 //! A layer is written under `staging.1`, made durable, and only then renamed into `layers.2`. It
 //! leaves by a durable rename too, so whatever has a name there is whole. Its users hold a shared
