@@ -49,7 +49,7 @@ pub fn settings(path: &Path, text: &str, warnings: &mut Vec<Error>) -> Result<Ve
             let (origin, key) = (at(key.span().start), key.get_ref().to_string());
             let Some((_, spec)) = Options::known().find(|&(name, _)| name == key) else {
                 let hint = suggestion(&key, Options::known().map(|(name, _)| name));
-                let hint = hint.unwrap_or("`tricklefs --help` lists the options".into());
+                let hint = hint.unwrap_or("`tricklefs mount --help` lists the options".into());
                 warnings.push(failure!(Usage, "{origin}: ignoring unknown key '{key}'"; "{hint}"));
                 continue;
             };

@@ -68,7 +68,7 @@ fn inside_namespace(has_device: bool) -> Vec<Finding> {
 }
 
 fn mapper_failed() -> host::Error {
-    host::failure!(Other, "newuidmap or newgidmap failed, so chown fails inside `run`";
+    host::failure!(Other, "newuidmap or newgidmap failed, so `run` has only one id";
         "they must be setuid root, which no_new_privs and nosuid mounts undo")
 }
 
@@ -127,12 +127,12 @@ fn subordinate_ids() -> Result<String> {
     let [uids, gids] = [IdKind::User, IdKind::Group].map(|kind| {
         host::accounts::subordinate_ids(kind).iter().map(|range| range.len()).sum::<usize>()
     });
-    ensure!(uids > 0 && gids > 0, Unsupported, "you have none, so chown fails inside `run`";
+    ensure!(uids > 0 && gids > 0, Unsupported, "you have none, so `run` has only one id";
         "as root, run `usermod --add-subuids RANGE --add-subgids RANGE USER` with a free range \
          such as 100000-165535");
     ensure!(
         namespace::mapping_program(IdKind::User).and(namespace::mapping_program(IdKind::Group)).is_some(),
-        Unsupported, "newuidmap or newgidmap is missing, so chown fails inside `run`";
+        Unsupported, "newuidmap or newgidmap is missing, so `run` has only one id";
         "install the uidmap or shadow-utils package");
     Ok(format!("{uids} uids and {gids} gids"))
 }

@@ -12,7 +12,7 @@ use terminal::output;
 /// Write man pages or shell completions
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
-  tricklefs generate completions bash > ~/.local/share/bash-completion/completions/tricklefs
+  source <(tricklefs generate completions bash)
   tricklefs generate man ~/.local/share/man/man1")]
 pub struct Args {
     #[command(subcommand)]

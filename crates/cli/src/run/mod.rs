@@ -91,7 +91,7 @@ Examples:
   tricklefs run --user --no-net --overlay . --ask -- ./refactor.sh
   tricklefs run --keep changes -- make install
   tricklefs run --image docker://python:3 -- python3
-  tricklefs run --image lab.sif --bind data:/data:ro --bind results -- ./job";
+  tricklefs run --image lab.sif --bind data:/data:ro --bind .:/work --workdir /work -- ./job";
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let setup = args.options.to_setup()?;

@@ -92,7 +92,7 @@ impl Target {
             Self::Live(daemon) => {
                 ensure!(daemon.report.mount_namespace == daemon::mount_namespace(), Unsupported,
                     "the mount's layers are in another mount namespace";
-                    "run this there, or have the container's engine commit it");
+                    "run this there, as under `podman unshare`, or have the container's engine commit it");
                 Ok(self.lowers().into_iter().fold(Options::new(), Options::lower))
             }
             Self::Unmounted(unmounted) => Ok(unmounted.found.options.clone()),
