@@ -212,6 +212,21 @@ fn ones_own_command_starts_afresh_on_each_overlay_and_changes_no_original() {
 }
 
 #[test]
+fn ones_own_command_sees_its_directory_whole_or_is_not_timed_there() {
+    Sandbox::new().run(|f| {
+        std::env::set_current_dir(&f.root).unwrap();
+        populate(".", &["a:dir/", "my,pro:ject/inner/"]);
+        set_mode("my,pro:ject", 0o1770);
+        mount_tmpfs("my,pro:ject/inner", "mode=755");
+        write("my,pro:ject/inner/file", "");
+        let script = "test $(stat -c %a .) = 1770; cat inner/file";
+        let table = succeed(&mut own_command(&["--rounds=1", "--only=tricklefs,kernel"], script));
+        assert!(table.contains("kernel: it would not show what is mounted on"), "{table}");
+        assert!(!table.contains("on tricklefs:") && !table.contains("Choose"), "{table}");
+    });
+}
+
+#[test]
 fn ones_own_command_that_cannot_be_timed_gets_a_reason() {
     Sandbox::new().run(|f| {
         std::env::set_current_dir(&f.root).unwrap();

@@ -3,11 +3,12 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
+use std::os::unix::fs::{MetadataExt, chown};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use host::{Context, Result, bail, child, ensure};
+use host::{Context, OrLog, Result, bail, child, ensure, mount_table};
 use nix::mount::{MsFlags, mount};
 use nix::sched::CloneFlags;
 use terminal::output;
@@ -43,7 +44,22 @@ impl OwnCommand {
     }
 
     pub fn measure(&self, contender: &Contender) -> Result<Vec<Sample>> {
+        let is_kernel = matches!(contender.family, Family::Kernel | Family::KernelVolatile);
+        let is_inside = |path: &PathBuf| path.starts_with(&self.dir) && *path != self.dir;
+        if let Some(inner) = mount_table::read()?.into_iter().map(|it| it.path).find(is_inside) {
+            ensure!(
+                !is_kernel,
+                Unsupported,
+                "it would not show what is mounted on {}",
+                inner.display()
+            );
+        }
         let mounted = contender.mount(LOWER)?;
+        // The overlay's root has the upper's attributes.
+        let root = self.dir.metadata()?;
+        chown(&mounted.path, Some(root.uid()), Some(root.gid()))
+            .or_debug("give the root its owner");
+        std::fs::set_permissions(&mounted.path, root.permissions())?;
         if contender.family == Family::Plain {
             let copied =
                 Command::new("cp").arg("-aT").arg(&self.dir).arg(&mounted.path).status()?;
@@ -54,13 +70,17 @@ impl OwnCommand {
         let unmounted = mounted.unmount()?;
         await_daemons()?;
         let drained = ended.elapsed();
-        let durable = Value::until_durable(&unwritten_below(&mounted.upper), drained);
+        // The command may have changed only names, of which no unwritten page would tell.
+        let durable = match contender.family {
+            Family::KernelVolatile | Family::FuseOverlayfs => Value::Never,
+            _ => Value::until_durable(&unwritten_below(&mounted.upper), drained),
+        };
         let mut samples = vec![Sample::millis("command", "your command", ran)];
         if contender.family != Family::Plain {
             samples.extend([
                 Sample::millis("unmount", "the unmount after it", unmounted),
                 Sample::millis("total", "both together", ran + unmounted),
-                Sample::new("durable", "until its data is on disk", Unit::Millis, durable),
+                Sample::new("durable", "until its changes are on disk", Unit::Millis, durable),
             ]);
         }
         Ok(samples)

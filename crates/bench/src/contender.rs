@@ -28,6 +28,13 @@ pub enum Family {
     Plain,
 }
 
+impl Family {
+    /// Whether it only shows what is possible, and is nobody's choice for data that matters.
+    pub fn is_yardstick(self) -> bool {
+        matches!(self, Self::KernelVolatile | Self::Plain)
+    }
+}
+
 pub struct Contender {
     pub name: String,
     pub family: Family,

@@ -108,11 +108,9 @@ impl Results {
         &self.contenders[contender].0
     }
 
-    /// Those that the first contender is compared with. The two that are only yardsticks count
-    /// where there is no other.
+    /// Those that the first contender is compared with. A yardstick counts where there is no other.
     pub fn rivals(&self) -> impl Iterator<Item = usize> {
-        let is_choice =
-            |&it: &usize| !matches!(self.contenders[it].1, Family::KernelVolatile | Family::Plain);
+        let is_choice = |&it: &usize| !self.contenders[it].1.is_yardstick();
         let others = 1..self.contenders.len();
         let has_choices = others.clone().any(|it| is_choice(&it));
         others.filter(move |it| is_choice(it) || !has_choices)
@@ -166,6 +164,13 @@ impl Results {
                 });
             self.figures[index].samples[contender].push(value);
         }
+    }
+
+    /// A contender that has failed must not be recommended for its earlier rounds.
+    pub fn withdraw(&mut self, scenario: Scenario, contender: usize) {
+        let figures = self.figures.iter_mut().filter(|figure| figure.scenario == scenario);
+        figures.for_each(|figure| figure.samples[contender].clear());
+        self.figures.retain(|figure| figure.samples.iter().any(|all| !all.is_empty()));
     }
 
     /// The conditions of the run, in one line.

@@ -73,6 +73,7 @@ pub fn run(
                     Ok(samples) => results.record(scenario, index, samples),
                     Err(error) => {
                         failed.push((scenario, index));
+                        results.withdraw(scenario, index);
                         let what = format!("{} on {}", scenario.name(), contender.name);
                         results.skip(&what, &error.to_string());
                     }

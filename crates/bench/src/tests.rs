@@ -62,15 +62,26 @@ fn the_verdict_follows_the_figures() {
         verdict::paragraphs(&results),
         [
             "Against kernel, tricklefs wins at unmounting (50×) and sparing a neighbour (10×). \
-             It loses at small appends (10×) and creating files (2.5×).",
+             It loses at small appends (10×), creating files (2.5×) and getting data to the disk (1.5×).",
             "Against peer, tricklefs wins at creating files (2.5×). It loses at unmounting (2.0×) \
              and small appends (2.0×). It ties at sparing a neighbour.",
-            "peer left data unwritten after the unmount, which a power cut would lose.",
+            "peer did not make the changes durable, so a power cut would lose them.",
             "Choose tricklefs for containers that keep their data on a shared disk. Choose kernel \
              for builds and installs and for logs and large files. Where kernel overlay cannot be \
              mounted, choose tricklefs for builds and installs, and peer for logs and large files.",
         ]
     );
+}
+
+#[test]
+fn neither_a_yardstick_nor_an_overlay_that_has_failed_is_recommended() {
+    let mut results = results();
+    add(&mut results, Unpack, "unpack", &[10.0, 40.0, 250.0, 1.0]);
+    results.withdraw(Unpack, 0);
+    let verdict = verdict::paragraphs(&results);
+    assert_eq!(verdict[1], "Choose kernel for builds and installs.", "{verdict:?}");
+    results.contenders[1].1 = Family::KernelVolatile;
+    assert_eq!(verdict::paragraphs(&results), ["tricklefs has no figure that another has too."]);
 }
 
 /// The oracle is the order of the numbers.

@@ -10,6 +10,7 @@ type Topic = (&'static str, &'static [&'static str]);
 pub const KINDS_OF_WORK: &[Topic] = &[
     ("your command", &["command"]),
     ("unmounting", &["unmount"]),
+    ("getting data to the disk", &["durable"]),
     ("sparing a neighbour", &["neighbour_fsync"]),
     ("replacing a large file", &["rename"]),
     ("large writes", &["stream"]),
@@ -22,6 +23,8 @@ pub const KINDS_OF_WORK: &[Topic] = &[
     ("reading a squashfs", &["archive_walk", "archive_read"]),
     ("many jobs at once", &["crowd"]),
     ("mounting", &["mount_first", "mount_last"]),
+    ("tearing down idle mounts", &["teardown"]),
+    ("an idle daemon's size", &["memory"]),
     ("memory", &["container_memory"]),
 ];
 
@@ -42,18 +45,19 @@ const USES: &[Topic] = &[
 pub fn paragraphs(results: &Results) -> Vec<String> {
     let mut all: Vec<_> = results.rivals().filter_map(|rival| against(results, rival)).collect();
     if all.is_empty() {
-        return vec![
-            "No figure was measured on two overlays, so there is nothing to compare.".into(),
-        ];
+        all.push(format!("{} has no figure that another has too.", results.name(0)));
     }
     let careless = (0..results.contenders.len()).filter(|&it| !flushes(results, it));
     let careless = list(careless.map(|it| results.name(it).to_owned()), "and");
     all.extend(careless.map(|names| {
-        format!("{names} left data unwritten after the unmount, which a power cut would lose.")
+        format!("{names} did not make the changes durable, so a power cut would lose them.")
     }));
     all.extend(advice(results));
     if results.causes().next().is_some() {
         all.push("This disk has slowed some figures, as listed above.".into());
+    }
+    if !results.skipped.is_empty() {
+        all.push("What was skipped, or has failed, is no part of this verdict.".into());
     }
     if results.rounds < 3 {
         all.push(
@@ -104,7 +108,8 @@ fn flushes(results: &Results, contender: usize) -> bool {
 }
 
 fn advice(results: &Results) -> Option<String> {
-    let all: Vec<_> = std::iter::once(0).chain(results.rivals()).collect();
+    let all = (0..results.contenders.len()).filter(|&it| !results.contenders[it].1.is_yardstick());
+    let all: Vec<_> = all.collect();
     let is_kernel = |&it: &usize| results.contenders[it].1 == Family::Kernel;
     let mut text = format!("Choose {}.", choices(results, USES.iter(), &all, ". Choose ")?);
     let others: Vec<_> = all.iter().copied().filter(|it| !is_kernel(it)).collect();

@@ -3,8 +3,8 @@
 use std::io::Write;
 use std::path::Path;
 
-use host::{Context, Result, ensure};
-use image_layers::{Image, NewImage};
+use host::{Context, Result, bail, ensure};
+use image_layers::{Cache, Image, NewImage, is_cached_layer};
 
 use super::target::Target;
 
@@ -28,14 +28,19 @@ pub fn assemble(target: &Target, spool: &Path, latest_mtime: Option<i64>) -> Res
     Ok(image)
 }
 
+/// A mount knows only its layers, so its image is looked up by those.
 fn base_of(target: &Target) -> Result<Option<Image>> {
     if let Some(image) = target.image() {
         return Ok(Some(image.clone()));
     }
-    match (target.image_in_cache()?, target.lowers().last()) {
-        (None, Some(bottom)) => {
-            Ok(image_layers::load_in_place(bottom.as_ref())?.map(|it| it.image))
-        }
-        (image, _) => Ok(image),
+    let lowers = target.lowers();
+    let Some(bottom) = lowers.last() else { return Ok(None) };
+    if !is_cached_layer(bottom) {
+        return Ok(image_layers::load_in_place(bottom.as_ref())?.map(|it| it.image));
+    }
+    match &Cache::of_user()?.images_with(&lowers)?[..] {
+        [only] => Ok(Some(only.clone())),
+        _ => bail!(InvalidInput, "the cache does not tell which image these layers are from";
+            "name it with --image, and the changes with --upper"),
     }
 }

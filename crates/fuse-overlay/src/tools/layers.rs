@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use host::{Error, ErrorKind, Result, ensure, failure};
+use host::{Error, ErrorKind, Result, failure};
 use layer::format::index::is_entry_name;
 use layer::has_temporary_modes;
 
@@ -17,12 +17,11 @@ use super::flatten::flatten;
 use super::prune::remove_if_empty;
 use super::unfollowed::refuse_privileged_workdir;
 use super::{
-    Applied, Change, Context, Flattened, Outside, Problem, ProblemKind, Request, Review, Selection,
-    SharedLower, Times, Usage, apply, export, no_upper,
+    Applied, Change, Context, Flattened, Outside, Problem, Request, Review, Selection, SharedLower,
+    Times, Usage, apply, export, no_upper,
 };
 use crate::options::Options;
 use crate::overlay::Overlay;
-use crate::sys::process::Owner;
 use crate::sys::{Access, Handle, ResultExt};
 use crate::upper::{CHECKPOINTS_DIR, Index, STATE_DIR, Upper};
 
@@ -176,50 +175,22 @@ impl Layers {
         self.options.work.as_deref().map_or(Ok(Vec::new()), survey_workdir)
     }
 
-    /// For a read-only mount, which cannot recover the upper itself.
-    pub(crate) fn recover_for_reading(options: &Options) -> Result<()> {
-        let has_state = options.work.as_ref().is_some_and(|work| work.join(STATE_DIR).exists());
-        if !has_state || options.upper.is_none() {
-            return Ok(());
-        }
-        let layers = Self { options: options.clone(), times: Times::OfTheRun, outside: None };
-        layers.recover(&*layers.read_as_it_is()?).map(drop)
-    }
-
-    /// A crash, or an apply or a restore that was killed, may have left the upper showing the wrong
-    /// files, data or modes. Returns whether there was anything to recover.
-    fn recover(&self, overlay: &Overlay) -> Result<bool> {
-        let Some(state_dir) = state_dir_of(overlay)? else { return Ok(false) };
-        let is_interrupted = || {
-            let is_halfway =
-                overlay.pending_journal()?.is_some() || overlay.preserver.has_plan()?;
-            Ok(is_halfway || has_temporary_modes(&state_dir)?)
-        };
-        let is_due = is_interrupted().doing("read the workdir of", Path::new("/"))?
-            || self.leftovers()?.iter().any(|problem| problem.kind == ProblemKind::Unfinished);
-        if !is_due || self.refuse_if_served().is_err() {
-            return Ok(false);
-        }
-        let recover = || {
-            // Another user's daemon may have kept its notes where we would not look for them.
-            let owner = state_dir.stat().doing("read the workdir of", Path::new("/"))?.uid;
-            ensure!(owner == Owner::current().uid, PermissionDenied, "it is another user's");
-            Self::new(&self.options)?.write(|_, _| Ok(true))
-        };
-        recover().map_err(|error| {
-            let cause = error.into_parts().0;
-            failure!(Other, "the upper layer needs recovery, which has failed: {cause}";
-                "have its owner run `tricklefs check --repair`, or read it as it is, as the topmost lower layer")
-        })
-    }
-
-    /// Recovers the upper first, if it needs that.
+    /// First mends an upper that an interrupted apply or restore may have left showing the wrong files or modes.
     pub(crate) fn read(&self) -> Result<Arc<Overlay>> {
         let mut overlay = self.read_as_it_is()?;
-        if self.recover(&overlay)? {
+        let survey = |work: &Handle| {
+            let Some(dir) = work.open_dir(OsStr::new(STATE_DIR)).found()? else { return Ok(None) };
+            let is_unfinished =
+                overlay.pending_journal()?.is_some() || overlay.preserver.has_plan()?;
+            Ok(Some((is_unfinished || has_temporary_modes(&dir)?, dir)))
+        };
+        let state = overlay.work.as_deref().map_or(Ok(None), survey);
+        let state = state.doing("read the workdir of", Path::new("/"))?;
+        let Some((is_interrupted, state_dir)) = state else { return Ok(overlay) };
+        if is_interrupted && self.refuse_if_served().is_ok() {
+            self.write(|_, _| Ok(()))?;
             overlay = self.read_as_it_is()?;
         }
-        let Some(state_dir) = state_dir_of(&overlay)? else { return Ok(overlay) };
         // A daemon would show a mode that we widen.
         let upper = overlay.tree.upper_layer().map_err(|_| no_upper())?;
         if upper.root.place().open(Access::Read).and_then(|root| root.try_lock()) == Ok(true) {
@@ -277,11 +248,6 @@ impl Layers {
 #[doc(hidden)]
 pub fn has_checkpoints(options: &Options) -> bool {
     options.work.as_ref().is_some_and(|work| work.join(STATE_DIR).join(CHECKPOINTS_DIR).exists())
-}
-
-fn state_dir_of(overlay: &Overlay) -> Result<Option<Handle>> {
-    let open = |work: &Handle| work.open_dir(OsStr::new(STATE_DIR)).found();
-    overlay.work.as_deref().map_or(Ok(None), open).doing("read the workdir of", Path::new("/"))
 }
 
 fn sorted(mut problems: Vec<Problem>) -> Vec<Problem> {
