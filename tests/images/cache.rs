@@ -156,3 +156,33 @@ fn the_fork_of_a_live_mount_keeps_its_image() {
         assert_eq!(shown, "image\nlower\nupper\nsetting\n");
     });
 }
+
+#[test]
+fn the_fork_of_a_live_mount_finds_a_compressed_lower_again() {
+    sandbox(User::AnyRoot, |_| {
+        write("top.tar.gz", gzip(&Tar::busybox().bytes()));
+        populate("base", &["file=below"]);
+        showing("--lower top.tar.gz --lower base --upper changes", || {
+            succeed(&mut command("fork shown box"));
+        });
+        succeed(&mut command("cache prune --all"));
+        assert_eq!(succeed(&mut shell("--keep box", "/bin/cat /file")), "below");
+    });
+}
+
+#[test]
+fn a_live_mount_is_not_taken_for_an_image_with_its_layers_in_another_order() {
+    sandbox(User::AnyRoot, |_| {
+        let [a, b] = ["a", "b"].map(|text| Tar::default().file("which", text));
+        Layout::of("image", &[Tar::busybox(), a.clone(), b.clone()], json!({}));
+        showing("--image image --upper changes", || {
+            Layout::of("image", &[Tar::busybox(), b, a], json!({}));
+            assert_eq!(succeed(&mut shell("--image image", "/bin/cat /which")), "a");
+            succeed(&mut command("fork shown box"));
+            let (status, stderr) = outcome(&mut command("export shown --tag x --output x.tar"));
+            assert!(status == 1 && stderr.contains("which image"), "{stderr}");
+        });
+        succeed(&mut command("cache prune"));
+        assert_eq!(succeed(&mut shell("--keep box", "/bin/cat /which")), "b");
+    });
+}

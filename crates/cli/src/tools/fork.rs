@@ -3,8 +3,8 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use host::{Context, Result, failure};
-use image_layers::Unpacked;
+use host::{Context, Result, ensure, failure};
+use image_layers::{Cache, Unpacked};
 use sandbox::images;
 use sandbox::keep::{Fork, Origin};
 
@@ -57,9 +57,17 @@ pub fn run(mut args: Args) -> Result<()> {
     cache.map_or(Ok(()), |cache| images::hold_for(cache, &fork.keep))
 }
 
-/// Without its image, the fork could not keep the layers from being pruned.
+/// A mount knows only its layers, and without an image the fork could not keep those from being pruned.
 fn cached_image(target: &Target) -> Result<Option<Unpacked>> {
-    target.image_in_cache()?.as_ref().map(images::reload).transpose()
+    let lowers = target.lowers();
+    if !lowers.iter().any(|lower| image_layers::is_cached_layer(lower)) {
+        return Ok(None);
+    }
+    let image = images::reload(&Cache::of_user()?.image_of(&lowers)?).ok();
+    let image = image.filter(|it| !it.lowers.is_empty() && lowers.ends_with(&it.lowers));
+    ensure!(image.is_some(), Unsupported, "the layers are in an image cache that the fork could not hold them in";
+        "fork with the HOME and XDG_CACHE_HOME that the mount had");
+    Ok(image)
 }
 
 fn lowers_above(image: Option<&Unpacked>, target: &Target) -> Result<Vec<PathBuf>> {

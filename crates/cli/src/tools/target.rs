@@ -74,18 +74,6 @@ impl Target {
         }
     }
 
-    /// A mount knows only its layers, so its image is looked up by those.
-    pub fn image_in_cache(&self) -> Result<Option<Image>> {
-        let lowers = self.lowers();
-        if !lowers.last().is_some_and(|bottom| image_layers::is_cached_layer(bottom)) {
-            return Ok(None);
-        }
-        let mut images = Cache::of_user()?.images_with(&lowers)?;
-        ensure!(images.len() == 1, InvalidInput, "the cache does not tell which image these layers are from";
-            "name it with --image, and the changes with --upper");
-        Ok(images.pop())
-    }
-
     /// With which this process can read the lower layers.
     pub fn lower_options(&self) -> Result<Options> {
         match self {

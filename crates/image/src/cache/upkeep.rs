@@ -11,6 +11,7 @@ use serde::Serialize;
 
 use super::entry::{Entry, Owners};
 use super::{Cache, Facts, KEEPERS, Memo, SOURCES, read_json};
+use crate::digest::Digest;
 use crate::digest::{Chain, name_for};
 use crate::image::Image;
 use crate::limits;
@@ -77,19 +78,30 @@ impl Cache {
 
     /// The images whose layers are the cached ones among `lowers`. Those with the same settings count once.
     pub fn images_with(&self, lowers: &[PathBuf]) -> Result<Vec<Image>> {
-        let layers: HashSet<_> =
-            lowers.iter().filter_map(|it| Some(super::facts_of(it)?.digest)).collect();
+        let layers = digests_of(lowers);
         let mut images: Vec<Image> = Vec::new();
         for Memo { image, .. } in self.paths_in(SOURCES)?.iter().filter_map(|path| read_json(path))
         {
             let is_known = |it: &Image| {
                 (&it.process, &it.configuration) == (&image.process, &image.configuration)
             };
-            if layers == image.layers.iter().cloned().collect() && !images.iter().any(is_known) {
+            // A mount has a repeated layer only in its topmost place.
+            let mut seen = HashSet::new();
+            let mounted = image.layers.iter().rev().filter(|&layer| seen.insert(layer));
+            if mounted.eq(&layers) && !images.iter().any(is_known) {
                 images.push(image);
             }
         }
         Ok(images)
+    }
+
+    /// An image of the cached layers among `lowers`. It has settings only if just one known image fits.
+    pub fn image_of(&self, lowers: &[PathBuf]) -> Result<Image> {
+        let mut known = self.images_with(lowers)?;
+        let source = known.first().map(Image::reference).unwrap_or_default();
+        let layers = digests_of(lowers).into_iter().rev().collect();
+        let bare = || Image::new(source, layers, Default::default(), String::new());
+        Ok(known.pop().filter(|_| known.is_empty()).unwrap_or_else(bare))
     }
 
     /// Every layer, largest first.
@@ -190,6 +202,10 @@ impl Cache {
         }
         entries
     }
+}
+
+fn digests_of(lowers: &[PathBuf]) -> Vec<Digest> {
+    lowers.iter().filter_map(|it| Some(super::facts_of(it)?.digest)).collect()
 }
 
 /// Whether a keeper is a hard link to a file that its keep directory no longer has.
