@@ -140,6 +140,19 @@ fn volatile_flushes_nothing() {
 }
 
 #[test]
+fn a_barrier_holds_under_volatile_too() {
+    Disk::run(Storage::Ext4, |f, disk| {
+        f.lower(&[]);
+        f.option("volatile");
+        f.mount();
+        write("new", large());
+        barrier(f);
+        disk.cut_power(f);
+        assert_holds("new", &[&large()]);
+    });
+}
+
+#[test]
 fn a_replacement_that_is_moved_during_the_drain_keeps_its_record() {
     Disk::run(Storage::Ext4, |f, disk| {
         f.lower(&[]);

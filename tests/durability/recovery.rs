@@ -30,7 +30,8 @@ on_each_filesystem! {
     a_rollback_stops_at_the_last_durable_version,
     a_replacement_written_through_a_mapping_is_old_or_new,
     a_store_to_a_large_written_file_is_part_of_its_replacement,
-    a_reader_that_comes_first_after_a_power_cut_sees_old_or_new,
+    no_reader_gets_a_file_that_a_power_cut_has_left_incomplete,
+    a_kill_alone_stops_no_reader,
     a_copy_with_a_time_out_of_range_keeps_its_data,
     a_rotated_log_keeps_what_was_durable,
     a_replacement_of_an_unwritten_file_is_old_or_new,
@@ -289,26 +290,54 @@ fn a_store_to_a_large_written_file_is_part_of_its_replacement(f: &mut Fixture, _
     assert_eq!(&read(f.upper.join(TARGETS[0]))[..7], "header-");
 }
 
-fn a_reader_that_comes_first_after_a_power_cut_sees_old_or_new(f: &mut Fixture, disk: &Disk) {
+/// What `diff`, `export` and a read-only mount say on stderr, where they fail.
+fn refusals_of_readers(f: &Fixture) -> Vec<String> {
+    let (options, target) = (f.option_string(), f.mountpoint.display());
+    let readers = [
+        format!("tricklefs diff -o {options}"),
+        format!("tricklefs export -o {options} --output - >/dev/null"),
+        format!("tricklefs -o {options},ro {target} && tricklefs unmount --wait {target}"),
+    ];
+    let refusal = |script| {
+        let output = std::process::Command::new("sh").arg("-c").arg(script).output().unwrap();
+        (!output.status.success()).then(|| String::from_utf8(output.stderr).unwrap())
+    };
+    let before = tree(&f.work);
+    let refusals = readers.into_iter().filter_map(refusal).collect();
+    assert!(tree(&f.work) == before, "a reader has changed the workdir");
+    refusals
+}
+
+fn no_reader_gets_a_file_that_a_power_cut_has_left_incomplete(f: &mut Fixture, disk: &Disk) {
     mount_with_targets(f);
-    let (options, content, exported) = (f.option_string(), large(), f.root.join("exported"));
-    for is_export in [true, false] {
-        replace_targets(&content);
+    let changes: [fn(); 2] = [|| replace_targets(&large()), || set_mode("dir/copied", 0o600)];
+    for change in changes {
+        change();
         disk.commit_journal();
         disk.shut_down();
         disk.restart(f);
-        if is_export {
-            let (lower, to) = (f.lowers[0].display(), exported.display());
-            sh(&format!(
-                "cp -a {lower} {to}; tricklefs export -o {options} --output - | tar -xC {to}"
-            ));
-            assert_holds(&format!("{to}/{}", TARGETS[0]), &[&old(), &content]);
-        } else {
-            f.option("ro");
-        }
+        // This caches the zeros of missing blocks.
+        tree(&f.upper);
+        let refusals = refusals_of_readers(f);
+        assert_eq!(refusals.len(), 3, "{refusals:?}");
+        assert!(refusals.iter().all(|it| it.contains("incomplete; recover it")), "{refusals:?}");
+        let check = format!("tricklefs check -o {}", f.option_string());
+        sh(&format!("{check} || test $? = 4; {check} --repair"));
+        assert_eq!(refusals_of_readers(f), [""; 0]);
         f.mount();
-        assert_targets_hold(&[&old(), &content]);
+        assert_targets_hold(&[&old()]);
     }
+}
+
+fn a_kill_alone_stops_no_reader(f: &mut Fixture, _: &Disk) {
+    mount_with_targets(f);
+    replace_targets(&large());
+    set_mode("dir/copied", 0o600);
+    f.signal_daemon(Signal::KILL);
+    f.bury_daemon();
+    assert_eq!(refusals_of_readers(f), [""; 0]);
+    f.mount();
+    assert_targets_hold(&[&large()]);
 }
 
 fn a_copy_with_a_time_out_of_range_keeps_its_data(f: &mut Fixture, disk: &Disk) {

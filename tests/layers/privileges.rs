@@ -303,3 +303,18 @@ fn apply_does_not_follow_a_directory_out_of_the_upper() {
         assert_eq!(read(lower.join("a/b/file")), "new");
     });
 }
+
+#[test]
+fn a_user_can_read_roots_upper_although_its_workdir_is_closed() {
+    Sandbox::new().user(User::Root).option("userxattr").run(|f| {
+        f.lower(&[]);
+        f.mount();
+        write("new", "root's");
+        f.unmount();
+        let script =
+            r#"tricklefs diff -o "$1"; tricklefs -o "$1,ro" "$2"; cat "$2/new"; umount "$2""#;
+        let mut user = User::SingleId.command("sh");
+        user.args(["-ec", script, "sh", &f.option_string()]).arg(&f.mountpoint);
+        assert_eq!(succeed(&mut user), "A /new\nroot's");
+    });
+}

@@ -4,6 +4,7 @@ use std::fs;
 
 use fuse_overlay::{Layers, Mount, Options, SharedLower};
 
+/// Works in the current directory.
 pub fn main() -> Result<(), Box<dyn std::error::Error>> {
     ["lower", "upper", "work", "merged"].into_iter().try_for_each(fs::create_dir)?;
     fs::write("lower/file", "old")?;

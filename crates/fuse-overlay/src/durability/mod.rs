@@ -37,6 +37,7 @@ pub use copy::{CopyGuard, Purpose};
 pub use guarantee::Guarantee;
 use page_writes::{PageWrite, PageWrites};
 pub use records::RecordKind;
+pub use recovery::LeftRecords;
 pub use replace::ReplaceGuard;
 pub use state::Placement;
 use watermark::{Changing, Watermark};

@@ -5,6 +5,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use layer::format::names::Marker;
@@ -50,13 +51,64 @@ enum Writes {
     Failed,
 }
 
+/// The directory of each session that has records, dead or not, with those. No session is locked.
+pub struct LeftRecords(Vec<(Handle, HashSet<(RecordKind, u32)>)>);
+
+impl LeftRecords {
+    pub fn in_workdir(state_dir: &Handle) -> Result<Self> {
+        let mut all = Vec::new();
+        for entry in state_dir.entries()? {
+            if entry.name.as_encoded_bytes().first().is_some_and(u8::is_ascii_digit)
+                && let Some(dir) = state_dir.open_dir(&entry.name).found()?
+                && let Some(records) = records_in(&dir).found()?.filter(|it| !it.is_empty())
+            {
+                all.push((dir, records));
+            }
+        }
+        Ok(Self(all))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
+fn records_in(session: &Handle) -> Result<HashSet<(RecordKind, u32)>> {
+    Ok(session.entries()?.iter().filter_map(|entry| RecordKind::parse(&entry.name)).collect())
+}
+
 impl Durability {
+    /// A file that lacks data which its record promises. This changes nothing, and waits for no disk.
+    pub fn find_incomplete(&self, left: &LeftRecords) -> Result<Option<PathBuf>> {
+        for (session, records) in &left.0 {
+            for file in self.find_recorded(records)?.0.into_values().flatten() {
+                let Pending { size, record, risk, .. } = file.pending;
+                let expected = match risk {
+                    Risk::Copy { data_bytes } => data_bytes.unwrap_or(size),
+                    Risk::Replacement { data_bytes } | Risk::Uncommitted { data_bytes } => {
+                        data_bytes
+                    }
+                };
+                let dir = self.tree.upper_dir(&file.parent)?;
+                let opened = self.tree.upper_layer()?.open(dir.entry(&file.name), Access::Read)?;
+                // Zeros that were read from missing blocks would count as data.
+                opened.drop_cached_pages()?;
+                let failure = failure_name(record, self.tree.numbering.number(&file.stat));
+                if file.stat.size < size
+                    || opened.data_bytes(size)? < expected
+                    || session.entry(&failure).stat().found()?.is_some()
+                {
+                    return Ok(Some(opened.place().describe()));
+                }
+            }
+        }
+        Ok(None)
+    }
+
     /// Runs before the first request.
     pub fn recover(&self, dead: &[Session]) -> Result<()> {
         for session in dead {
-            let entries = session.dir.entries()?;
-            let records: HashSet<_> =
-                entries.iter().filter_map(|e| RecordKind::parse(&e.name)).collect();
+            let records = records_in(&session.dir)?;
             let (mut outcomes, mut judged) = (Vec::new(), HashSet::new());
             if !records.is_empty() {
                 let (files, has_read_all) = self.find_recorded(&records)?;

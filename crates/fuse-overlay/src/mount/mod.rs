@@ -157,7 +157,7 @@ impl Mount {
     ) -> Result<Self> {
         let layout = Layout::new(options, path, &Layout::current_dir());
         if options.read_only {
-            Layers::recover_for_reading(options)?;
+            Layers::refuse_if_unrecovered(options)?;
         }
         let overlay = Overlay::start(options, path, saved)?;
         let (server, device, mountpoint) = start(&overlay).inspect_err(|_| overlay.abandon())?;

@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use host::{Error, ErrorKind, Result, failure};
+use host::{Error, ErrorKind, Result, bail, ensure, failure};
 use layer::format::index::is_entry_name;
 use layer::has_temporary_modes;
 
@@ -20,10 +20,13 @@ use super::{
     Applied, Change, Context, Flattened, Outside, Problem, Request, Review, Selection, SharedLower,
     Times, Usage, apply, export, no_upper,
 };
+use crate::durability::LeftRecords;
 use crate::options::Options;
 use crate::overlay::Overlay;
 use crate::sys::{Access, Handle, ResultExt};
 use crate::upper::{CHECKPOINTS_DIR, Index, STATE_DIR, Upper};
+
+const RECOVER: &str = "recover it with `tricklefs check --repair`, or with a writable mount";
 
 /// The layers of an overlay that is not mounted. None of this needs FUSE.
 ///
@@ -175,22 +178,59 @@ impl Layers {
         self.options.work.as_deref().map_or(Ok(Vec::new()), survey_workdir)
     }
 
+    /// For a read-only mount, which mends nothing.
+    pub(crate) fn refuse_if_unrecovered(options: &Options) -> Result<()> {
+        let has_state = options.work.as_ref().is_some_and(|work| work.join(STATE_DIR).exists());
+        if !has_state || options.upper.is_none() {
+            return Ok(());
+        }
+        let layers = Self { options: options.clone(), times: Times::OfTheRun, outside: None };
+        let overlay = layers.read_as_it_is()?;
+        let Some((state_dir, is_interrupted)) = layers.survey(&overlay)? else { return Ok(()) };
+        ensure!(!is_interrupted || layers.refuse_if_served().is_err(), Conflict,
+            "an apply or a restore was interrupted, and the upper layer may show the wrong files"; "{RECOVER}");
+        layers.refuse_if_incomplete(&overlay, &state_dir)
+    }
+
+    /// Our directory in the workdir, and whether an apply or a restore has stopped half way.
+    fn survey(&self, overlay: &Overlay) -> Result<Option<(Handle, bool)>> {
+        let survey = |work: &Handle| {
+            let Some(dir) = work.open_dir(OsStr::new(STATE_DIR)).found()? else { return Ok(None) };
+            let is_interrupted = overlay.pending_journal()?.is_some()
+                || overlay.preserver.has_plan()?
+                || has_temporary_modes(&dir)?;
+            Ok(Some((dir, is_interrupted)))
+        };
+        let state = overlay.work.as_deref().map_or(Ok(None), survey);
+        state.doing("read", self.work_path())
+    }
+
+    fn work_path(&self) -> &Path {
+        self.options.work.as_deref().unwrap_or(Path::new(""))
+    }
+
+    /// Recovery is left to a writer, since with the wrong layers it would do harm.
+    fn refuse_if_incomplete(&self, overlay: &Overlay, state_dir: &Handle) -> Result<()> {
+        let records = LeftRecords::in_workdir(state_dir).doing("read", self.work_path())?;
+        if records.is_empty() || self.refuse_if_served().is_err() {
+            return Ok(());
+        }
+        let found = overlay.durability.find_incomplete(&records);
+        match found.doing("follow the records in", self.work_path())? {
+            Some(file) => bail!(Conflict, "a crash has left {file:?} incomplete"; "{RECOVER}"),
+            None => Ok(()),
+        }
+    }
+
     /// First mends an upper that an interrupted apply or restore may have left showing the wrong files or modes.
     pub(crate) fn read(&self) -> Result<Arc<Overlay>> {
         let mut overlay = self.read_as_it_is()?;
-        let survey = |work: &Handle| {
-            let Some(dir) = work.open_dir(OsStr::new(STATE_DIR)).found()? else { return Ok(None) };
-            let is_unfinished =
-                overlay.pending_journal()?.is_some() || overlay.preserver.has_plan()?;
-            Ok(Some((is_unfinished || has_temporary_modes(&dir)?, dir)))
-        };
-        let state = overlay.work.as_deref().map_or(Ok(None), survey);
-        let state = state.doing("read the workdir of", Path::new("/"))?;
-        let Some((is_interrupted, state_dir)) = state else { return Ok(overlay) };
+        let Some((state_dir, is_interrupted)) = self.survey(&overlay)? else { return Ok(overlay) };
         if is_interrupted && self.refuse_if_served().is_ok() {
             self.write(|_, _| Ok(()))?;
             overlay = self.read_as_it_is()?;
         }
+        self.refuse_if_incomplete(&overlay, &state_dir)?;
         // A daemon would show a mode that we widen.
         let upper = overlay.tree.upper_layer().map_err(|_| no_upper())?;
         if upper.root.place().open(Access::Read).and_then(|root| root.try_lock()) == Ok(true) {
@@ -202,7 +242,12 @@ impl Layers {
     fn read_as_it_is(&self) -> Result<Arc<Overlay>> {
         let mut options = self.options.clone();
         options.read_only = true;
-        options.work.take_if(|work| !work.exists());
+        // Another user's upper is read as any layer is, without what its mounts have noted.
+        let is_closed = |work: &Path| {
+            fs::read_dir(work.join(STATE_DIR))
+                .is_err_and(|it| it.kind() == io::ErrorKind::PermissionDenied)
+        };
+        options.work.take_if(|work| !work.exists() || !options.index && is_closed(work));
         Overlay::open(&options, None)
     }
 

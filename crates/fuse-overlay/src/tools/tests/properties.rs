@@ -266,7 +266,9 @@ proptest! {
         let before = world.merged();
         for moment in &moments {
             apply(&world, (calls as f64 * moment / moments.len() as f64) as u64);
-            crate::Layers::recover_for_reading(&world.options()).unwrap();
+            if crate::Layers::refuse_if_unrecovered(&world.options()).is_err() {
+                world.layers().read().unwrap();
+            }
             prop_assert_eq!(world.merged().without_directory_times(), before.without_directory_times());
         }
         world.layers().apply(SharedLower::Refuse).unwrap();
