@@ -287,6 +287,21 @@ fn the_writeback_cache_gathers_small_writes() {
 }
 
 #[test]
+fn a_large_replacement_that_no_mapping_has_changed_keeps_its_pages() {
+    Sandbox::new().user(User::Root).storage(Storage::Ext4).option("flush_age=1h").run(|f| {
+        f.lower(&["target=old"]);
+        f.mount();
+        // On a busy machine the daemon may give up looking, and drop the pages.
+        eventually("a replacement is read from the cache", || {
+            let file = open("new", OFlags::CREATE | OFlags::RDWR);
+            std::os::unix::fs::FileExt::write_all_at(&file, &vec![7; 33 << 20], 0).unwrap();
+            rename("new", "target");
+            !f.requests_during(|| drop(read_bytes("target"))).contains_key("read")
+        });
+    });
+}
+
+#[test]
 fn passthrough_without_privilege_warns_and_uses_the_default() {
     Sandbox::new().user(User::SingleId).option("io=passthrough").run(|f| {
         f.lower(&["d/file=content"]);

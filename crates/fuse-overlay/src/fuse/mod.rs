@@ -105,8 +105,13 @@ impl Server {
     ) -> io::Result<Self> {
         let (tree, transport) =
             (overlay.tree.clone(), Arc::new(Transport::new(&device, &overlay)?));
-        let page_cache =
-            PageCache::new(tree.clone(), transport.clone(), &device, root, restart.is_some());
+        let page_cache = PageCache::new(
+            tree.clone(),
+            transport.clone(),
+            &device,
+            (root, mounted.clone()),
+            restart.is_some(),
+        );
         let page_cache = Arc::new(page_cache?);
         let listener = Arc::downgrade(&page_cache);
         tree.on_renumbering(move |node| {
@@ -190,7 +195,7 @@ impl Server {
         if self.handlers.tree.is_read_only() || self.has_ended() {
             return Ok(());
         }
-        self.handlers.page_cache.flush(self.mounted.as_ref())
+        self.handlers.page_cache.flush()
     }
 
     pub fn expire(&self, stale: Vec<Stale>) -> io::Result<()> {

@@ -96,14 +96,14 @@ impl Serving<'_> {
             return job(handlers, call);
         }
         drop(entered);
-        let own = handlers.clone();
+        let (own, spares_pages) = (handlers.clone(), call.pages.spares_pages);
         let enter_and_run = move || {
             let _entered = own.tree.enter();
             job(&own, call);
         };
         match flush {
             // The flush comes before the lock, because the writes that it waits for need the lock too.
-            Some(pages) => handlers.page_cache.expire_then(pages, enter_and_run),
+            Some(pages) => handlers.page_cache.flush_then(pages, spares_pages, enter_and_run),
             None => handlers.transport.pool.run(enter_and_run),
         }
     }

@@ -88,11 +88,11 @@ impl PageCache {
             let is_dirty = write.path == WritePath::DirtyPages;
             let _under_way = is_dirty.then(|| self.dirty.write_begins(node.id));
             node.state().pages_cached(Pages::Written);
-            return Guard { flush_first: None, _under_way };
+            return Guard { _under_way, ..Guard::default() };
         }
         let _under_way = Some(self.read_ahead.direct_write_begins());
         self.read_ahead.wait_for_store_to(entered, node);
-        Guard { flush_first: self.outdated_by(node, write), _under_way }
+        Guard { flush_first: self.outdated_by(node, write), _under_way, spares_pages: false }
     }
 
     /// The pages that a direct write would leave with old data.

@@ -22,6 +22,8 @@ const MOST_SUSPECTS: usize = 1 << 16;
 const FEWEST_BACKGROUND: usize = 12;
 /// A mount that is never quiet for this long has its files looked at one by one.
 const PATIENCE: Duration = Duration::from_millis(500);
+/// The same where the other way is to drop one large file's pages.
+const BRIEF_PATIENCE: Duration = Duration::from_millis(5);
 /// Up to this many files are opened and closed as quickly as the dirty ones could be found.
 const FEW_NODES: usize = 256;
 
@@ -65,6 +67,13 @@ impl DirtyPages {
         }
     }
 
+    fn is_suspect(&self, node: u64) -> bool {
+        let suspects = self.suspects.lock();
+        suspects.contains(&node)
+            || suspects.len() >= MOST_SUSPECTS
+            || self.all_are_suspect.load(SeqCst)
+    }
+
     /// The suspects since the last call. `None` if there were too many to keep.
     pub(super) fn take_suspects(&self) -> Option<HashSet<u64>> {
         let (suspects, are_all) =
@@ -94,14 +103,15 @@ impl PageCache {
 
     /// Has the kernel send every dirty page, as of shared mappings. No request may call this, since
     /// the kernel could be waiting for that request.
-    pub fn flush(&self, mounted: Option<&Mounted>) -> io::Result<()> {
+    pub fn flush(&self) -> io::Result<()> {
+        let mounted = self.mounted.as_ref();
         let (_one_at_a_time, table) = (self.dirty.flushing.lock(), &self.tree.table);
         if table.records.has_dormant() {
             let _entered = self.tree.enter();
             self.tree.wake_all();
         }
-        let is_fetched =
-            table.len() > FEW_NODES && on_mount(mounted, |root| self.fetch(root)) == Some(true);
+        let is_fetched = table.len() > FEW_NODES
+            && on_mount(mounted, |root| self.fetch(root, PATIENCE)) == Some(true);
         let nodes = match is_fetched.then(|| self.dirty.take_suspects()).flatten() {
             Some(ids) => ids.into_iter().flat_map(|id| table.get(id)).collect(),
             None => table.nodes(),
@@ -123,14 +133,24 @@ impl PageCache {
         unclosed.try_for_each(|(id, _)| self.drop_stale(Stale::Content(id)))
     }
 
+    /// Whether the kernel is sure to have no dirty page of a file. This opens no name, so a rename can wait for it.
+    pub(super) fn is_clean(&self, node: u64) -> bool {
+        // A flush may be waiting for that rename.
+        let Some(_one_at_a_time) = self.dirty.flushing.try_lock() else { return false };
+        !self.dirty.is_suspect(node)
+            && on_mount(self.mounted.as_ref(), |root| self.fetch(root, BRIEF_PATIENCE))
+                == Some(true)
+            && !self.dirty.is_suspect(node)
+    }
+
     /// Has the kernel send all dirty pages of the mount `root`. False if some may still be missing.
-    fn fetch(&self, root: &Handle) -> Result<bool> {
+    fn fetch(&self, root: &Handle, patience: Duration) -> Result<bool> {
         let (pages, readers, started) = (&self.dirty, &self.transport.readers, Instant::now());
         pages.fetching_thread.store(rustix::thread::gettid().as_raw_pid().cast_unsigned(), SeqCst);
         let queued = root.queue_dirty_pages();
         pages.fetching_thread.store(0, SeqCst);
         queued?;
-        while started.elapsed() < PATIENCE {
+        while started.elapsed() < patience {
             let (writes, taken_up) = (pages.writes.load(SeqCst), readers.taken_up());
             if pages.unanswered.get() > 0 {
                 self.transport.held.release_all();

@@ -57,9 +57,21 @@ impl PageCache {
 
     /// Runs `then` once the kernel has sent the dirty ones among `pages`, and dropped them all.
     pub fn expire_then(self: &Arc<Self>, pages: PageRange, then: impl FnOnce() + Send + 'static) {
+        self.flush_then(pages, false, then);
+    }
+
+    /// The same, unless it `spares_pages` and finds none of them dirty.
+    pub fn flush_then(
+        self: &Arc<Self>,
+        pages: PageRange,
+        spares_pages: bool,
+        then: impl FnOnce() + Send + 'static,
+    ) {
         let cache = self.clone();
         self.notifying.run(move || {
-            cache.expire(pages);
+            if !(spares_pages && cache.is_clean(pages.0)) {
+                cache.expire(pages);
+            }
             then();
         });
     }

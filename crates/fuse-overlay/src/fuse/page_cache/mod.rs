@@ -36,10 +36,14 @@ use crate::ops;
 use crate::sync::Counted;
 use crate::tree::{Entered, Tree};
 
+/// Dropping the pages of a file up to this size takes no noticeable time.
+const QUICK_TO_DROP: u64 = 32 << 20;
+
 pub struct PageCache {
     tree: Arc<Tree>,
     transport: Arc<Transport>,
     root: Root,
+    mounted: Option<Mounted>,
     device: Arc<OwnedFd>,
     notifier: OnceLock<Notifier>,
     /// For notifications that wait for other requests, which may need the transport's pool.
@@ -74,8 +78,10 @@ pub struct PageRange(u64, u64, u64);
 #[derive(Default)]
 #[must_use]
 pub struct Guard {
-    /// The request has to wait until these are [expired](PageCache::expire_then).
+    /// The request has to wait until these are [flushed](PageCache::flush_then).
     pub flush_first: Option<PageRange>,
+    /// They are many, and most likely clean, so they are dropped only if that cannot be shown.
+    pub spares_pages: bool,
     _under_way: Option<Counted>,
 }
 
@@ -85,7 +91,7 @@ impl PageCache {
         tree: Arc<Tree>,
         transport: Arc<Transport>,
         device: &OwnedFd,
-        root: Root,
+        (root, mounted): (Root, Option<Mounted>),
         is_restart: bool,
     ) -> io::Result<Self> {
         let device = Arc::new(device.try_clone()?);
@@ -93,6 +99,7 @@ impl PageCache {
             tree,
             transport: transport.clone(),
             root,
+            mounted,
             notifier: OnceLock::new(),
             notifying: Pool::default(),
             dirty: dirty::DirtyPages::new(is_restart),
@@ -116,8 +123,10 @@ impl PageCache {
         let writeback_cache = self.tree.options().writeback_cache;
         let flush_if = |is_needed: bool| {
             let is_needed = is_needed && self.may_be_dirty(node);
-            Guard { flush_first: is_needed.then_some(PageRange(node.id, 0, 0)), _under_way: None }
+            Guard { flush_first: is_needed.then_some(PageRange(node.id, 0, 0)), ..Guard::default() }
         };
+        // Where all pages came from write(2), no store can have gone to a hole.
+        let may_be_unseen = || writeback_cache || node.state().pages() == Pages::Read;
         match intent {
             Intent::Write(write) => self.begin_write(entered, node, write),
             Intent::Truncate | Intent::ChangeData => {
@@ -130,11 +139,14 @@ impl PageCache {
             }
             // A later page would move the mtime again. The writeback cache sees to that itself.
             Intent::SetMtime => flush_if(!writeback_cache),
-            Intent::Protect | Intent::Replace => flush_if(true),
+            Intent::Protect => flush_if(true),
+            Intent::Replace => {
+                let is_large = || self.tree.getattr(node).is_ok_and(|it| it.size > QUICK_TO_DROP);
+                let spares_pages = self.may_be_dirty(node) && !may_be_unseen() && is_large();
+                Guard { spares_pages, ..flush_if(true) }
+            }
             // What looks like a hole, or like the end, may be data in a dirty page.
             Intent::Seek => {
-                // Where all pages came from write(2), no store can have gone to a hole.
-                let may_be_unseen = || writeback_cache || node.state().pages() == Pages::Read;
                 let has_holes = || writeback_cache || ops::has_holes(&self.tree, node) != Ok(false);
                 flush_if(self.may_be_dirty(node) && may_be_unseen() && has_holes())
             }

@@ -49,7 +49,7 @@ impl Bench {
             socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)
                 .unwrap();
         let transport = Arc::new(Transport::new(&device, &overlay).unwrap());
-        let cache = PageCache::new(tree, transport, &device, Root::Top, false).unwrap();
+        let cache = PageCache::new(tree, transport, &device, (Root::Top, None), false).unwrap();
         let handshake = Handshake { major: 7, minor: 38, offered: 0 };
         let session =
             workarounds::join(handshake, NoFilesystem, device.as_fd(), fuser::SessionACL::All, 1);
@@ -163,7 +163,7 @@ fn a_flush_reaches_every_file_that_has_pages() {
     drop(bench.begin(5, Intent::Write(write(WritePath::DirtyPages))));
     drop(bench.begin(3, Intent::Truncate));
     drop(bench.begin(7, Intent::Truncate));
-    bench.cache.flush(None).unwrap();
+    bench.cache.flush().unwrap();
     let mut notified = bench.notified();
     notified.sort();
     assert_eq!(notified, [(EXPIRE, 3, 0), (EXPIRE, 5, 0)]);
