@@ -48,7 +48,7 @@ impl Omissions {
             let deleted = files.iter().filter(|(_, is_deleted)| *is_deleted).count();
             let (group, all) = (escape_path(group), count(files.len() as u64, "file", "files"));
             log::warn!(
-                "not shown: changes to {group}, whose name git refuses: {all}, {deleted} deleted"
+                "not shown: changes to {group}, which no patch can hold and `apply` takes: {all}, {deleted} deleted"
             );
         }
         let mut by_kind: BTreeMap<_, Vec<_>> = BTreeMap::new();
