@@ -156,10 +156,10 @@ impl Mount {
         start: impl FnOnce(&Arc<Overlay>) -> Result<(Server, Device, Option<Mountpoint>)>,
     ) -> Result<Self> {
         let layout = Layout::new(options, path, &Layout::current_dir());
-        if options.read_only {
-            Layers::refuse_if_unrecovered(options)?;
-        }
         let overlay = Overlay::start(options, path, saved)?;
+        if options.read_only {
+            Layers::refuse_if_unrecovered(&overlay)?;
+        }
         let (server, device, mountpoint) = start(&overlay).inspect_err(|_| overlay.abandon())?;
         overlay.begin_baseline();
         if overlay.durability.awaits_predecessors() {

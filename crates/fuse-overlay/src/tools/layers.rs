@@ -178,18 +178,17 @@ impl Layers {
         self.options.work.as_deref().map_or(Ok(Vec::new()), survey_workdir)
     }
 
-    /// For a read-only mount, which mends nothing.
-    pub(crate) fn refuse_if_unrecovered(options: &Options) -> Result<()> {
-        let has_state = options.work.as_ref().is_some_and(|work| work.join(STATE_DIR).exists());
-        if !has_state || options.upper.is_none() {
+    /// For the `overlay` of a read-only mount, which mends nothing.
+    pub(crate) fn refuse_if_unrecovered(overlay: &Overlay) -> Result<()> {
+        let options = Options::clone(&overlay.options);
+        if options.upper.is_none() || has_closed_workdir(&options) {
             return Ok(());
         }
-        let layers = Self { options: options.clone(), times: Times::OfTheRun, outside: None };
-        let overlay = layers.read_as_it_is()?;
-        let Some((state_dir, is_interrupted)) = layers.survey(&overlay)? else { return Ok(()) };
+        let layers = Self { options, times: Times::OfTheRun, outside: None };
+        let Some((state_dir, is_interrupted)) = layers.survey(overlay)? else { return Ok(()) };
         ensure!(!is_interrupted || layers.refuse_if_served().is_err(), Conflict,
             "an apply or a restore was interrupted, and the upper layer may show the wrong files"; "{RECOVER}");
-        layers.refuse_if_incomplete(&overlay, &state_dir)
+        layers.refuse_if_incomplete(overlay, &state_dir)
     }
 
     /// Our directory in the workdir, and whether an apply or a restore has stopped half way.
@@ -242,12 +241,7 @@ impl Layers {
     fn read_as_it_is(&self) -> Result<Arc<Overlay>> {
         let mut options = self.options.clone();
         options.read_only = true;
-        // Another user's upper is read as any layer is, without what its mounts have noted.
-        let is_closed = |work: &Path| {
-            fs::read_dir(work.join(STATE_DIR))
-                .is_err_and(|it| it.kind() == io::ErrorKind::PermissionDenied)
-        };
-        options.work.take_if(|work| !work.exists() || !options.index && is_closed(work));
+        options.work.take_if(|work| !work.exists() || has_closed_workdir(&self.options));
         Overlay::open(&options, None)
     }
 
@@ -287,6 +281,15 @@ impl Layers {
         })?;
         Ok(outcome)
     }
+}
+
+/// Another user's upper is read as any layer is, without what its mounts have noted, unless it has an index.
+fn has_closed_workdir(options: &Options) -> bool {
+    let is_closed = |work: &PathBuf| {
+        fs::read_dir(work.join(STATE_DIR))
+            .is_err_and(|it| it.kind() == io::ErrorKind::PermissionDenied)
+    };
+    !options.index && options.work.as_ref().is_some_and(is_closed)
 }
 
 /// Whether the workdir has checkpoints. This opens no layer.

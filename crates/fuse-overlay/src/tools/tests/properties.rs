@@ -266,7 +266,9 @@ proptest! {
         let before = world.merged();
         for moment in &moments {
             apply(&world, (calls as f64 * moment / moments.len() as f64) as u64);
-            if crate::Layers::refuse_if_unrecovered(&world.options()).is_err() {
+            let mut read_only = world.options();
+            read_only.read_only = true;
+            if crate::Layers::refuse_if_unrecovered(&Overlay::open(&read_only, None).unwrap()).is_err() {
                 world.layers().read().unwrap();
             }
             prop_assert_eq!(world.merged().without_directory_times(), before.without_directory_times());
