@@ -58,7 +58,7 @@ impl LeftRecords {
     pub fn in_workdir(state_dir: &Handle) -> Result<Self> {
         let mut all = Vec::new();
         for entry in state_dir.entries()? {
-            if entry.name.as_encoded_bytes().first().is_some_and(u8::is_ascii_digit)
+            if Session::time_in(&entry.name).is_some()
                 && let Some(dir) = state_dir.open_dir(&entry.name).found()?
                 && let Some(records) = records_in(&dir).found()?.filter(|it| !it.is_empty())
             {

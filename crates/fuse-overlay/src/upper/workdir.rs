@@ -70,8 +70,7 @@ impl Predecessors {
     pub fn find(state_dir: &Arc<Handle>) -> Result<Self> {
         let mut found = Self::default();
         for entry in state_dir.entries()? {
-            let since = entry.name.to_str().and_then(|name| name.split_once('-')?.0.parse().ok());
-            let Some(named) = since else { continue };
+            let Some(named) = Session::time_in(&entry.name) else { continue };
             let watermark =
                 state_dir.entry(&entry.name).xattr(OsStr::new(WATERMARK)).ok().flatten();
             let since = watermark.and_then(|it| str::from_utf8(&it).ok()?.parse().ok());
@@ -88,6 +87,11 @@ impl Predecessors {
 }
 
 impl Session {
+    /// The time that a session's name starts with. `None` for any other entry of the workdir.
+    pub fn time_in(name: &OsStr) -> Option<i64> {
+        name.to_str()?.split_once('-')?.0.parse().ok()
+    }
+
     pub fn begin(state_dir: &Arc<Handle>, inherited: Option<i64>) -> Result<Arc<Self>> {
         let since = earliest_change(inherited);
         for _ in 0..16 {
