@@ -52,7 +52,6 @@ const PATIENCE: Duration = Duration::from_secs(20);
 pub struct Server {
     handlers: Arc<Handlers>,
     ended: Arc<OnceLock<()>>,
-    mounted: Option<Mounted>,
 }
 
 impl Server {
@@ -109,7 +108,7 @@ impl Server {
             tree.clone(),
             transport.clone(),
             &device,
-            (root, mounted.clone()),
+            (root, mounted),
             restart.is_some(),
         );
         let page_cache = Arc::new(page_cache?);
@@ -163,7 +162,7 @@ impl Server {
             signal.get_or_init(|| ());
         })?;
         drop(ManuallyDrop::into_inner(for_next_server));
-        Ok(Self { handlers, ended, mounted })
+        Ok(Self { handlers, ended })
     }
 
     /// Stops at a moment when no request is half done. After success the process has to exit, and
@@ -185,7 +184,7 @@ impl Server {
 
     /// Only a request gets a thread out of its read. If nobody reads this one, the next server does.
     fn wake_a_reader(&self) {
-        let Some((root, device)) = self.mounted.clone() else { return };
+        let Some((root, device)) = self.handlers.page_cache.mounted.clone() else { return };
         let ask = move || sys::on_own_mount(&root, device, |root| root.statvfs().map(drop));
         Builder::new().spawn(ask).or_debug("wake a reader");
     }

@@ -43,7 +43,7 @@ pub struct PageCache {
     tree: Arc<Tree>,
     transport: Arc<Transport>,
     root: Root,
-    mounted: Option<Mounted>,
+    pub mounted: Option<Mounted>,
     device: Arc<OwnedFd>,
     notifier: OnceLock<Notifier>,
     /// For notifications that wait for other requests, which may need the transport's pool.
