@@ -7,7 +7,6 @@ use std::sync::Arc;
 
 use host::Result;
 use layer::Role;
-use layer::format::names::hidden_by;
 use serde::{Deserialize, Serialize};
 
 use super::attributes::{Attributes, attributes, same_data};
@@ -16,7 +15,7 @@ use super::{Context, has_unlinked_names, is_of_one_entry, names_in, no_upper, up
 use crate::lower::{Lower, LowerEntry, Stack};
 use crate::node::Node;
 use crate::sys::{self, Errno, ResultExt, VANISHED};
-use crate::tree::{Entry, Tree, check_name};
+use crate::tree::{Entry, Tree, entry_hidden_by};
 
 /// One entry that differs between the merged tree and the lower layers alone.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -130,7 +129,7 @@ impl Earlier {
             [&later, earlier].map(|it| &it.dirs()[0]).into_iter().filter(|it| it.depth() == 0)
         {
             for (name, _) in top.stored_entries(|_| true)? {
-                names.extend(hidden_by(&name).filter(|it| check_name(it).is_ok()).map(Into::into));
+                names.extend(entry_hidden_by(&name).map(Into::into));
                 names.insert(name);
             }
         }

@@ -8,7 +8,6 @@ use std::path::Path;
 use std::sync::Arc;
 
 use host::Result;
-use layer::format::names;
 use layer::{Inode, Layer, Role};
 
 use super::changes::{Earlier, changes_since};
@@ -20,7 +19,7 @@ use crate::lower::{Caches, Lowers};
 use crate::overlay::Overlay;
 use crate::saved::Saved;
 use crate::sys::process::Owner;
-use crate::tree::{LayerSet, Top, Tree, check_name};
+use crate::tree::{LayerSet, Top, Tree, entry_hidden_by};
 
 const DESCRIPTORS: usize = 24;
 
@@ -55,9 +54,7 @@ impl Comparison {
             let path = key.path();
             for (dir, name) in path.ancestors().filter_map(|it| it.parent().zip(it.file_name())) {
                 let names = differing.entry(dir.to_owned()).or_default();
-                names.extend(
-                    names::hidden_by(name).filter(|it| check_name(it).is_ok()).map(Into::into),
-                );
+                names.extend(entry_hidden_by(name).map(Into::into));
                 if !names.insert(name.to_owned()) && dir != path.parent().unwrap_or(dir) {
                     break;
                 }

@@ -28,7 +28,7 @@ pub use preserve::times_of;
 #[cfg(test)]
 pub use readdir::DirEntry;
 pub use reload::{Paused, Reloaded, Stale};
-pub use resolve::{Entry, check_name};
+pub use resolve::{Entry, check_name, entry_hidden_by};
 pub use walk::{Unread, or_pass_over};
 use writeback::Writeback;
 

@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::sync::Arc;
 
-use layer::format::{Malformed, Redirect};
+use layer::format::{Malformed, Redirect, names};
 use layer::{Marks, Probe};
 
 use super::Tree;
@@ -32,6 +32,11 @@ pub fn check_name(name: &OsStr) -> Result<()> {
         bytes if bytes.contains(&b'/') || bytes.contains(&0) => Err(Errno::INVAL),
         _ => Ok(()),
     }
+}
+
+/// The entry that a whiteout file called `name` hides. `.wh...` hides none, as `..` is no entry.
+pub fn entry_hidden_by(name: &OsStr) -> Option<&OsStr> {
+    names::hidden_by(name).filter(|hidden| check_name(hidden).is_ok())
 }
 
 fn look_below(stack: Option<&Arc<Stack>>, name: &Name) -> Result<Option<LowerEntry>> {

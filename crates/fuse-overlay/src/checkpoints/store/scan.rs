@@ -143,7 +143,7 @@ impl<'a> Scan<'a> {
             return Ok(old.map(Into::into).chain(new.map(|entry| entry.name)).collect());
         };
         let with_markers = |name: &Name| {
-            let hidden = names::hidden_by(name).filter(|it| crate::tree::check_name(it).is_ok());
+            let hidden = crate::tree::entry_hidden_by(name);
             [Some((**name).into()), names::whiteout_file(name), hidden.map(Into::into)]
         };
         Ok(marked.iter().flat_map(with_markers).flatten().collect())

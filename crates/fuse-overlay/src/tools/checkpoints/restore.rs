@@ -16,7 +16,7 @@ use crate::node::{Locator, Node};
 use crate::overlay::Overlay;
 use crate::sys;
 use crate::tools::{Change, Context};
-use crate::tree::{Paused, Stale, check_name};
+use crate::tree::{Paused, Stale, entry_hidden_by};
 
 /// What to do about a checkpoint that would not show the tree that it did.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -159,8 +159,7 @@ pub(super) fn travel(
 
     let mut paths = BTreeSet::new();
     for path in plan.changes.keys().filter(|key| key.area() == Area::Upper).map(|key| key.path()) {
-        let hidden =
-            path.file_name().and_then(names::hidden_by).filter(|it| check_name(it).is_ok());
+        let hidden = path.file_name().and_then(entry_hidden_by);
         paths.extend(hidden.map(|name| path.with_file_name(name)));
         paths.extend(path.parent().filter(|_| path.ends_with(names::OPAQUE_FILE)).map(Into::into));
         paths.insert(path);
