@@ -13,7 +13,7 @@ use nix::mount::{MsFlags, mount};
 use nix::sched::CloneFlags;
 use terminal::output;
 
-use crate::contender::{Contender, Family, SAMPLE, await_daemons};
+use crate::contender::{Contender, Family, SAMPLE, await_daemons, mount_own_proc};
 use crate::sample::{Sample, Unit, Value};
 use crate::workload::{timed, unwritten_below};
 
@@ -44,15 +44,8 @@ impl OwnCommand {
     }
 
     pub fn measure(&self, contender: &Contender) -> Result<Vec<Sample>> {
-        let is_kernel = matches!(contender.family, Family::Kernel | Family::KernelVolatile);
-        let is_inside = |path: &PathBuf| path.starts_with(&self.dir) && *path != self.dir;
-        if let Some(inner) = mount_table::read()?.into_iter().map(|it| it.path).find(is_inside) {
-            ensure!(
-                !is_kernel,
-                Unsupported,
-                "it would not show what is mounted on {}",
-                inner.display()
-            );
+        if matches!(contender.family, Family::Kernel | Family::KernelVolatile) {
+            self.refuse_inner_mounts()?;
         }
         let mounted = contender.mount(LOWER)?;
         // The overlay's root has the upper's attributes.
@@ -66,6 +59,10 @@ impl OwnCommand {
             ensure!(copied.success(), Other, "cannot copy {}", self.dir.display());
         }
         let ran = self.run_in(&mounted.path)?;
+        let command = Sample::millis("command", "your command", ran);
+        if contender.family == Family::Plain {
+            return Ok(vec![command]);
+        }
         let ended = Instant::now();
         let unmounted = mounted.unmount()?;
         await_daemons()?;
@@ -75,15 +72,22 @@ impl OwnCommand {
             Family::KernelVolatile | Family::FuseOverlayfs => Value::Never,
             _ => Value::until_durable(&unwritten_below(&mounted.upper), drained),
         };
-        let mut samples = vec![Sample::millis("command", "your command", ran)];
-        if contender.family != Family::Plain {
-            samples.extend([
-                Sample::millis("unmount", "the unmount after it", unmounted),
-                Sample::millis("total", "both together", ran + unmounted),
-                Sample::new("durable", "until its changes are on disk", Unit::Millis, durable),
-            ]);
+        Ok(vec![
+            command,
+            Sample::millis("unmount", "the unmount after it", unmounted),
+            Sample::millis("total", "both together", ran + unmounted),
+            Sample::new("durable", "until its changes are on disk", Unit::Millis, durable),
+        ])
+    }
+
+    fn refuse_inner_mounts(&self) -> Result<()> {
+        let is_inside = |path: &PathBuf| path.starts_with(&self.dir) && *path != self.dir;
+        match mount_table::read()?.into_iter().map(|it| it.path).find(is_inside) {
+            Some(inner) => {
+                bail!(Unsupported, "it would not show what is mounted on {}", inner.display())
+            }
+            None => Ok(()),
         }
-        Ok(samples)
     }
 
     /// The command has namespaces of its own. Whatever it leaves running ends with them.
@@ -107,8 +111,7 @@ impl OwnCommand {
         // Builds use absolute paths too, which must not lead to the originals.
         mount(Some(tree), &self.dir, None::<&str>, MsFlags::MS_BIND, None::<&str>)
             .with_context(|| format!("cannot cover {}", self.dir.display()))?;
-        // Where a container forbids this, the outer /proc has to do.
-        mount(Some("proc"), "/proc", Some("proc"), MsFlags::empty(), None::<&str>).ok();
+        mount_own_proc();
         std::env::set_current_dir(&self.dir)?;
         let (name, mut command) = (output::quote(&self.words[0]), Command::new(&self.words[0]));
         command.args(&self.words[1..]).env("PWD", &self.dir);

@@ -1,7 +1,7 @@
 //! Whether one contender has beaten another, and by how much.
 
 use crate::results::Figure;
-use crate::sample::{Unit, median};
+use crate::sample::Unit;
 
 /// Ratios vary by about this much from one run to the next.
 const TIE: f64 = 1.1;
@@ -26,8 +26,8 @@ impl Comparison {
     pub fn of(figure: &Figure, us: usize, them: usize) -> Option<Self> {
         let [ours, theirs] = [us, them].map(|contender| figure.samples(contender));
         let middle =
-            |all: &[f64]| (!all.is_empty()).then(|| median(all)).filter(|it| it.is_finite());
-        let (our_median, their_median) = (middle(ours)?, middle(theirs)?);
+            |contender| Some(figure.summary(contender)?.median).filter(|it| it.is_finite());
+        let (our_median, their_median) = (middle(us)?, middle(them)?);
         let order = our_median.total_cmp(&their_median);
         let pairs = ours.iter().flat_map(|one| theirs.iter().map(|other| one.total_cmp(other)));
         let agreeing = pairs.filter(|&pair| pair == order).count();

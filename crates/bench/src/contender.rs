@@ -183,6 +183,11 @@ impl Drop for Mounted {
     }
 }
 
+/// For a new PID namespace. Where a container forbids this, the outer /proc serves as well.
+pub fn mount_own_proc() {
+    mount("proc", "/proc", "proc", MountFlags::empty(), None).ok();
+}
+
 /// Returns once the daemons of all mounts have exited.
 pub fn await_daemons() -> io::Result<()> {
     loop {

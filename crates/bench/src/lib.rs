@@ -30,7 +30,6 @@ use daemon::client;
 use host::namespace::{self, Ids};
 use host::scratch::{self, Scratch};
 use host::{Context, Result, child, ensure};
-use nix::mount::{MsFlags, mount};
 use nix::sched::CloneFlags;
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, SigmaskHow, Signal, kill};
@@ -102,8 +101,7 @@ fn check_writable(file: &Path) -> Result<()> {
 fn measure(args: &Args, command: Option<&OwnCommand>, scratch: &Path, ids: Ids) -> Result<()> {
     // Daemons become our children, so we can tell when they have finished.
     prctl::set_child_subreaper(true)?;
-    // Where a container forbids this, the outer /proc serves as well.
-    mount(Some("proc"), "/proc", Some("proc"), MsFlags::empty(), None::<&str>).ok();
+    contender::mount_own_proc();
     let mut results = results::Results::new(scratch, ids, args.scale)?;
     let candidates =
         contender::candidates(&args.only, &args.fuse_overlayfs, &args.options, ids, &mut |why| {
