@@ -11,8 +11,7 @@ use serde::Serialize;
 
 use super::entry::{Entry, Owners};
 use super::{Cache, Facts, KEEPERS, Memo, SOURCES, read_json};
-use crate::digest::Digest;
-use crate::digest::{Chain, name_for};
+use crate::digest::{Chain, Digest, name_for};
 use crate::image::Image;
 use crate::limits;
 
