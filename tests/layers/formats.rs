@@ -253,6 +253,25 @@ fn data_only_layers_are_reached_by_redirect_alone() {
 }
 
 #[test]
+fn a_fork_and_a_keep_directory_have_the_data_only_layers() {
+    as_root(|f| {
+        populate(&f.root, &["a:\"b,\\ /blob=first", "other/blob=hides", "other/more=later"]);
+        let image = crate::run::image(f);
+        metacopy(image.join("a"), 5, Some("/blob"));
+        metacopy(image.join("b"), 5, Some("/more"));
+        let script = r#"layers='a\:\"b\,\\ '
+            options="lowerdir=lower0::$layers,datadir+=other,upperdir=u,workdir=w,metacopy=on"
+            mkdir u w m; tricklefs -o "$options" m
+            tricklefs fork m live; tricklefs unmount --wait m; tricklefs fork -o "$options" unmounted
+            tricklefs fork live edited
+            printf '%s\n' "lowerdir=$PWD/lower0::$PWD/$layers" "datadir+=$PWD/other" metacopy=on >edited/options
+            top=$PWD; cd /
+            for keep in live unmounted edited edited; do tricklefs run --user --keep $top/$keep -- cat /a /b; done"#;
+        assert_eq!(sh(script), "firstlater".repeat(4));
+    });
+}
+
+#[test]
 fn the_origin_of_fuse_overlayfs_keeps_the_inode_number() {
     Sandbox::new().run(|f| {
         f.lower(&["d/file=old"]);

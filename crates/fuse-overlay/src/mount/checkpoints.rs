@@ -5,8 +5,8 @@ use std::os::fd::AsFd;
 
 use host::{Result, ensure};
 
-use super::Mount;
 use super::source::Source;
+use super::{Layout, Mount};
 use crate::sys::{Handle, OrLog};
 use crate::tools::{Change, Checkpoint, Layers, Outdated, Restored, checkpoints};
 
@@ -99,14 +99,15 @@ impl Checkpoints<'_> {
     /// Makes the directories `upper` and `work` in the open directory `dir`, with the present state or
     /// with that of the checkpoint `at`. They rely on nothing but the lower layers.
     ///
-    /// Returns the options that a mount of them needs, besides its layers, to show the same tree.
+    /// Returns the options that a mount of them needs, besides its lowers, to show the same tree.
     pub fn fork(&self, dir: impl AsFd, at: Option<&str>) -> Result<Vec<OsString>> {
         let dir = Handle::adopt(dir.as_fd().try_clone_to_owned()?)?;
-        if let Source::Layers(layers) = self.0 {
-            layers.refuse_if_served()?;
-        }
+        let here = match self.0 {
+            Source::Mount(mount) => mount.layout.here.clone(),
+            Source::Layers(layers) => layers.refuse_if_served().map(|()| Layout::current_dir())?,
+        };
         self.0.read(|overlay| {
-            checkpoints::fork(overlay, &dir, at).map(|()| overlay.options.of_layers())
+            checkpoints::fork(overlay, &dir, at).map(|()| overlay.options.of_layers(&here))
         })
     }
 }

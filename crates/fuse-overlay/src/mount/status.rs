@@ -115,6 +115,9 @@ pub struct Layout {
     pub work: Option<String>,
     /// Whether flushing is switched off.
     pub volatile: bool,
+    /// Where the options' relative paths start. A daemon has left that directory.
+    #[serde(skip)]
+    pub(super) here: PathBuf,
 }
 
 impl Layout {
@@ -134,6 +137,7 @@ impl Layout {
             upper: options.upper.as_deref().map(show),
             work: options.work.as_deref().map(show),
             volatile: options.volatile,
+            here: here.into(),
         }
     }
 }

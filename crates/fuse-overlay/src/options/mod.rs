@@ -184,6 +184,11 @@ impl Options {
         &self.lowers
     }
 
+    /// The data-only layers, in the order in which they are searched.
+    pub fn data_dirs(&self) -> &[PathBuf] {
+        &self.data_lowers
+    }
+
     /// The layer that takes the changes.
     pub fn upper_dir(&self) -> Option<&Path> {
         self.upper.as_deref()

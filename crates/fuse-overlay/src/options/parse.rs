@@ -3,6 +3,7 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::ffi::OsStringExt;
+use std::path::Path;
 
 use host::{Result, failure};
 use writeback::BudgetError;
@@ -16,8 +17,7 @@ use super::values::{self, Parsed};
 const WHITEOUT_FILES_VARIABLE: &str = "FUSE_OVERLAYFS_DISABLE_OVL_WHITEOUT";
 
 /// The options that say what the layers' entries mean.
-const OF_LAYERS: [&str; 14] = [
-    "datadir+",
+const OF_LAYERS: [&str; 13] = [
     "redirect_dir",
     "index",
     "metacopy",
@@ -34,15 +34,25 @@ const OF_LAYERS: [&str; 14] = [
 ];
 
 impl Options {
-    /// Those of the parsed options that another mount of the same layers needs too, as they were written.
-    pub(crate) fn of_layers(&self) -> Vec<OsString> {
+    /// What another mount of the same layers needs besides its lowers. Relative paths start `here`.
+    #[doc(hidden)]
+    pub fn of_layers(&self, here: &Path) -> Vec<OsString> {
         let items = self.given.iter().flat_map(|list| syntax::split(list.as_bytes())).flatten();
         let needed = items.filter(|item| OF_LAYERS.iter().any(|name| name.as_bytes() == item.name));
         let write = |item: syntax::Item| match item.value {
             Some(value) => [item.name, b"=", value.0].concat(),
             None => item.name.to_vec(),
         };
-        needed.map(write).map(OsString::from_vec).collect()
+        // Quotes keep white space in a name from being taken for the layout of a file.
+        let data_only = (self.data_lowers.iter())
+            .map(|layer| [&b"datadir+=\""[..], &Self::escape(&here.join(layer)), b"\""].concat());
+        needed.map(write).chain(data_only).map(OsString::from_vec).collect()
+    }
+
+    /// A path as the value of an option, or as one part of `lowerdir=`.
+    #[doc(hidden)]
+    pub fn escape(path: &Path) -> Vec<u8> {
+        syntax::escape(path.as_os_str().as_bytes())
     }
 
     /// Applies comma-separated mount options, as given to `-o`. A later option overrides an

@@ -40,6 +40,11 @@ impl<'a> Value<'a> {
     }
 }
 
+pub(super) fn escape(text: &[u8]) -> Vec<u8> {
+    let escaped = |byte: &u8| ESCAPABLE.contains(byte).then_some(b'\\').into_iter().chain([*byte]);
+    text.iter().flat_map(escaped).collect()
+}
+
 /// Splits at commas and drops empty options.
 pub(super) fn split(mut text: &[u8]) -> Result<Vec<Item<'_>>> {
     ensure!(!text.contains(&0), InvalidInput, "the mount options contain a NUL byte");

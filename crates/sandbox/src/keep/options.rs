@@ -13,7 +13,7 @@ use terminal::output;
 pub struct KeptOptions {
     /// Absolute, and topmost first.
     pub lowers: Vec<PathBuf>,
-    /// Every other option, as it was written.
+    /// Every other option, as it was written, after a `datadir+` for each `::` of `lowerdir=`.
     others: Vec<OsString>,
     /// The user's comment lines, with their line ends.
     comments: Vec<u8>,
@@ -43,8 +43,9 @@ impl KeptOptions {
             "a keep directory has its own upper and work directory";
             "remove upperdir= and workdir=");
         let lowers = layers.lower_dirs().to_vec();
-        ensure!(lowers.iter().all(|it| it.is_absolute()), InvalidInput,
+        ensure!(lowers.iter().chain(layers.data_dirs()).all(|it| it.is_absolute()), InvalidInput,
             "lowerdir= needs absolute paths here"; "start each with /");
+        others.splice(..0, layers.of_layers(Path::new("/")));
         Ok(Self { lowers, others, comments })
     }
 
@@ -63,7 +64,8 @@ impl KeptOptions {
     }
 
     pub fn to_line(&self) -> Vec<u8> {
-        let lowers = self.lowers.iter().map(|it| escape(it)).collect::<Vec<_>>().join(&b':');
+        let lowers =
+            self.lowers.iter().map(|it| Options::escape(it)).collect::<Vec<_>>().join(&b':');
         let lowers = (!lowers.is_empty()).then(|| [b"lowerdir=", &lowers[..]].concat());
         let others = self.others.iter().map(|item| item.as_bytes().to_vec());
         let line = lowers.into_iter().chain(others).collect::<Vec<_>>().join(&b',');
@@ -124,12 +126,7 @@ fn names_lowers(item: &[u8]) -> bool {
     let mut options = Options::new();
     item.starts_with(b"lowerdir=")
         && options.parse(OsStr::from_bytes(item)).is_ok()
-        && options.lower_dirs().iter().all(|lower| lower.exists())
-}
-
-fn escape(path: &Path) -> Vec<u8> {
-    let escaped = |&byte: &u8| b",:\\\"".contains(&byte).then_some(b'\\').into_iter().chain([byte]);
-    path.as_os_str().as_bytes().iter().flat_map(escaped).collect()
+        && options.lower_dirs().iter().chain(options.data_dirs()).all(|layer| layer.exists())
 }
 
 #[cfg(test)]
