@@ -71,6 +71,44 @@ fn a_sif_runs_with_its_environment_and_its_runscript_and_needs_no_cache() {
     }
 }
 
+/// The oracle is the SIF itself.
+#[test]
+fn given_variables_win_over_the_scripts_of_a_saved_sif_too() {
+    for shell_of_host in [None, Some("bash"), Some("dash")] {
+        sandbox(User::AnyRoot, |_| {
+            if let Some(name) = shell_of_host {
+                let program = require_tool(name).display().to_string();
+                sh(&format!(
+                    "mkdir -p root/bin; cp {program} root/bin/bash
+                    cp -L --parents $(ldd {program} | grep -o '/[^ ]*') root"
+                ));
+                if name == "dash" {
+                    sh("mv root/bin/bash root/dash");
+                }
+            }
+            let script = "export A=script B=\"$B+\" HOME=/own PATH=/opt:$PATH";
+            make_root(&[&format!(".singularity.d/env/90-all.sh={script}")]);
+            sh("[ ! -e root/dash ] || ln -sf /dash root/bin/sh; rm root.sqsh");
+            squash("root", "root.sqsh", "-comp lz4 -all-root");
+            let settings = r#"{"Env": ["B=it's \"$odd\"\n", "C=same", "odd.name=1"]}"#;
+            write("lab.sif", sif(&read_bytes("root.sqsh"), settings));
+            succeed(&mut shell("--image lab.sif --keep box", "true"));
+            succeed(&mut command("export box --tag lab --output lab.tar"));
+            for given in
+                ["", " -e A=mine", " -e A= -e B=a'\"$b\n\\ -e a-b=1", " -e PATH=/bin -e C=1"]
+            {
+                let [original, saved] = ["lab.sif", "lab.tar"].map(|image| {
+                    let show = r#"printf '<%s>' "$A" "$B" "$C" "$HOME" "$PATH""#;
+                    let output = shell(&format!("--image {image}{given}"), show).output().unwrap();
+                    [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap())
+                });
+                assert!(original[0].contains("</own>"), "{original:?}");
+                assert_eq!(saved, original, "{given} in {shell_of_host:?}");
+            }
+        });
+    }
+}
+
 #[test]
 fn a_sif_without_scripts_has_the_settings_of_its_oci_image() {
     sandbox(User::AnyRoot, |_| {

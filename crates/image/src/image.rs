@@ -113,14 +113,23 @@ impl Image {
 }
 
 impl Process {
-    /// What goes before a command, so that `shell` reads the `environment_scripts` and then runs
-    /// the lines `then`. Empty if there are no scripts.
-    pub fn launcher(&self, shell: &[&str], then: &str) -> Vec<String> {
+    /// What engines set for an image that has no `PATH`.
+    pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+    /// Whether a shell can name this variable.
+    pub fn is_shell_variable(name: &str) -> bool {
+        name.starts_with(|it: char| !it.is_ascii_digit())
+            && name.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'_')
+    }
+
+    /// What goes before a command, so that `shell` runs the lines `first`, reads the
+    /// `environment_scripts`, and runs the lines `then`. Empty if there are no scripts.
+    pub fn launcher(&self, shell: &[&str], first: &str, then: &str) -> Vec<String> {
         // Apptainer reads them with a shell of its own that has much of bash, and goes on after an error.
         const READ: &str = r#"alias source='command .'
 read_all() { for script in "$1"/*.sh; do [ ! -f "$script" ] || command . "$script"; done; }
 read_all "$1"; shift"#;
-        let script = format!("{READ}\n{then}exec \"$@\"");
+        let script = format!("{first}{READ}\n{then}exec \"$@\"");
         let words =
             shell.iter().copied().chain(["-c", &script, "tricklefs", &self.environment_scripts]);
         words.filter(|_| !self.environment_scripts.is_empty()).map(Into::into).collect()

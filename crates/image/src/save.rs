@@ -1,6 +1,6 @@
 //! Writing a whole image as one archive, which is both an OCI layout and what `docker save` writes.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Seek, Write};
 use std::path::PathBuf;
@@ -11,7 +11,7 @@ use serde_json::{Map, Value, json};
 
 use crate::cache;
 use crate::digest::{Digest, Digesting};
-use crate::image::Image;
+use crate::image::{Image, Process};
 use crate::name::Name;
 use crate::source::Platform;
 
@@ -25,6 +25,23 @@ const BEST_SHELL: [&str; 4] = [
     r#"[ ! -x /bin/bash ] || exec /bin/bash --norc "$@"; exec /bin/sh "$@""#,
     "sh",
 ];
+
+/// Reads a SIF's scripts, and lets the variables that the user gave win over them. No engine says
+/// which those are, so they are all that neither the image nor an engine would have set.
+fn launcher(process: &Process) -> Vec<String> {
+    let own = process.environment.iter().filter_map(|entry| entry.split_once('='));
+    let mut first = String::from("tricklefs_given=$(\nunset HOME HOSTNAME TERM PWD OLDPWD SHLVL\n");
+    for (name, value) in
+        BTreeMap::from_iter([("PATH", Process::DEFAULT_PATH)].into_iter().chain(own))
+    {
+        if Process::is_shell_variable(name) {
+            let value = value.replace('\'', r"'\''");
+            first += &format!("[ \"${name}\" != '{value}' ] || unset {name}\n");
+        }
+    }
+    first += "export -p)\n";
+    process.launcher(&BEST_SHELL, &first, "command eval \"$tricklefs_given\" 2>/dev/null\n")
+}
 
 /// A plain tar, which is the first `size` bytes of its file.
 struct Layer {
@@ -114,7 +131,7 @@ impl NewImage {
         let mut all = into_object(crate::json::parse(text.as_bytes()).unwrap_or_default());
         let mut settings = into_object(take(&mut all, "config"));
         let process = self.base.as_ref().map(|it| it.process.clone()).unwrap_or_default();
-        let mut entrypoint = process.launcher(&BEST_SHELL, "");
+        let mut entrypoint = launcher(&process);
         entrypoint
             .extend(process.entrypoint.iter().filter(|_| process.entrypoint != [""]).cloned());
         for (key, value) in [

@@ -16,7 +16,6 @@ use serde::{Deserialize, Serialize};
 use super::account::{Account, Caller};
 use super::job::Job;
 
-const ROOTS_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// What an image gets of the caller's environment: how to reach the terminal and the network.
 const PASSED_ON: [&str; 7] =
     ["TERM", "http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"];
@@ -120,7 +119,7 @@ impl Program {
         let mut environment = Environment(self.inherited.iter().cloned().collect());
         match (&self.image, account) {
             (Some(image), Some(account)) => {
-                environment.set("PATH", ROOTS_PATH);
+                environment.set("PATH", Process::DEFAULT_PATH);
                 environment.set("HOME", &account.home);
                 let own = image.environment.iter().filter_map(|entry| entry.split_once('='));
                 own.for_each(|(name, value)| environment.set(name, value));
@@ -206,14 +205,14 @@ impl Program {
         // `--env` wins over the scripts. Its values may be secrets, so they stay out of the arguments.
         let mut then = String::new();
         for (name, value) in &self.given {
-            let is_plain =
-                |name: &&str| name.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'_');
-            let Some(name) = name.to_str().filter(is_plain) else { continue };
+            let Some(name) = name.to_str().filter(|it| Process::is_shell_variable(it)) else {
+                continue;
+            };
             environment.set(format!("GIVEN_{name}_"), value);
             if !then.contains(&format!(" {name}=")) {
                 then += &format!("command export {name}=\"$GIVEN_{name}_\"; unset GIVEN_{name}_\n");
             }
         }
-        image.launcher(shell, &then).into_iter().map(Into::into).collect()
+        image.launcher(shell, "", &then).into_iter().map(Into::into).collect()
     }
 }
