@@ -270,6 +270,32 @@ fn an_interrupt_leaves_no_file_and_no_daemon() {
 }
 
 #[test]
+fn the_next_benchmark_removes_what_a_killed_one_left_and_nothing_else() {
+    Sandbox::new().run(|f| {
+        let start = || {
+            let mut command =
+                own_command(&["--only", "tricklefs"], "touch new \"$0/ready\"; sleep 1000");
+            let child = command.arg(&f.root).stderr(Stdio::piped()).spawn().unwrap();
+            eventually("the command runs", || std::fs::remove_file("ready").is_ok());
+            child
+        };
+        std::env::set_current_dir(&f.root).unwrap();
+        populate(".", &["my,pro:ject/file=1", "a:dir/tricklefs-bench.backup/file=2"]);
+        set_mode("a:dir/tricklefs-bench.backup", 0o700);
+        let living = start();
+        let before = list("a:dir");
+        let mut killed = start();
+        killed.kill().unwrap();
+        killed.wait_with_output().unwrap();
+        assert_eq!(list("a:dir").len(), 3);
+        succeed(&mut bench(f, &["--only", "tricklefs", "--rounds", "1", "unpack"]));
+        assert_eq!((list("a:dir"), tree("my,pro:ject")), (before, vec!["file=1".into()]));
+        kill_process(Pid::from_child(&living), Signal::INT).unwrap();
+        living.wait_with_output().unwrap();
+    });
+}
+
+#[test]
 fn bad_input_is_refused_before_anything_is_measured() {
     Sandbox::new().run(|f| {
         for (arguments, complaint) in [

@@ -1,6 +1,6 @@
 //! Directories that are removed again: temporary ones, and those made for something that then fails.
 
-use std::fs::{self, DirBuilder};
+use std::fs::{self, DirBuilder, File};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
@@ -8,30 +8,59 @@ use std::path::{Path, PathBuf};
 use crate::fs::remove_tree;
 use crate::{Context, OrLog, Result};
 
-/// A private directory, removed on drop.
-pub struct Scratch(PathBuf);
+/// Made once a temporary directory is locked, so with it an unlocked one is known to be abandoned.
+const LOCKED: &str = ".locked";
+
+/// A private directory, removed on drop. After a kill, the next one of its kind removes it.
+pub struct Scratch {
+    path: PathBuf,
+    lock: Option<File>,
+}
 
 impl Scratch {
     /// Makes `parent/PREFIX.XXXXXX`.
     pub fn new(parent: &Path, prefix: &str) -> Result<Self> {
+        remove_abandoned(parent, prefix);
         let make = || {
-            Ok::<_, io::Error>(nix::unistd::mkdtemp(
-                &parent.canonicalize()?.join(format!("{prefix}.XXXXXX")),
-            )?)
+            let template = parent.canonicalize()?.join(format!("{prefix}.XXXXXX"));
+            let mut scratch = Self { path: nix::unistd::mkdtemp(&template)?, lock: None };
+            let lock = scratch.lock.insert(File::open(&scratch.path)?);
+            // The lock waits for a process that is just looking for abandoned directories.
+            if lock.lock().or_debug(format_args!("lock {}", scratch.path.display())).is_some() {
+                File::create_new(scratch.path.join(LOCKED))?;
+            }
+            io::Result::Ok(scratch)
         };
-        make()
-            .map(Self)
-            .with_context(|| format!("cannot make a temporary directory in {}", parent.display()))
+        make().with_context(|| format!("cannot make a temporary directory in {}", parent.display()))
     }
 
     pub fn path(&self) -> &Path {
-        &self.0
+        &self.path
     }
 }
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        remove_tree(&self.0).or_log(format_args!("remove {}", self.0.display()));
+        remove_tree(&self.path).or_log(format_args!("remove {}", self.path.display()));
+    }
+}
+
+/// Removes the temporary directories of this user's processes that were killed.
+fn remove_abandoned(parent: &Path, prefix: &str) {
+    let remove = |dir: &Path| {
+        if crate::privacy::is_private(dir) && dir.join(LOCKED).try_exists()? {
+            let lock = File::open(dir)?;
+            lock.try_lock()?;
+            remove_tree(dir)?;
+        }
+        io::Result::Ok(())
+    };
+    for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
+        let name = entry.file_name();
+        let random = name.to_str().and_then(|name| name.strip_prefix(prefix)?.strip_prefix('.'));
+        if random.is_some_and(|random| random.len() == 6) {
+            remove(&entry.path()).or_debug(format_args!("remove {}", entry.path().display()));
+        }
     }
 }
 
@@ -69,7 +98,7 @@ impl NewDirs {
 
     /// Makes their names durable.
     pub fn sync(&self) -> std::io::Result<()> {
-        self.0.iter().try_for_each(|made| fs::File::open(made.join(".."))?.sync_all())
+        self.0.iter().try_for_each(|made| File::open(made.join(".."))?.sync_all())
     }
 
     pub fn keep(&mut self) {

@@ -1,8 +1,7 @@
 //! The directories of one run: where they come from, and what is left of them afterwards.
 
 use std::collections::HashSet;
-use std::fs::{self, File, Permissions};
-use std::io;
+use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
@@ -26,8 +25,6 @@ use super::resolver;
 use super::root::MOUNT_POINTS;
 use crate::{images, keep};
 
-const PREFIX: &str = "tricklefs-run";
-/// Made once the temporary directory is locked, so with it an unlocked one is known to be abandoned.
 const MOUNTPOINT: &str = "root";
 /// Has the mountpoint, the upper and the workdir of the overlay for /tmp and the caches.
 const CACHES: &str = "caches";
@@ -38,7 +35,6 @@ pub struct Layers {
     /// What init has made in the overlay, for a mount or a home.
     mountpoints: Vec<PathBuf>,
     records_owners: bool,
-    _lock: File,
 }
 
 impl Layers {
@@ -46,15 +42,9 @@ impl Layers {
         if ids != Ids::All {
             base.options.require("unmapped_to_root");
         }
-        let parent = scratch::default_parent();
-        remove_abandoned(&parent);
-        let scratch = Scratch::new(&parent, PREFIX)?;
+        let scratch = Scratch::new(&scratch::default_parent(), "tricklefs-run")?;
         host::fs::disinherit(scratch.path());
-        let lock = File::open(scratch.path())?;
-        // The lock waits for a run that is just looking for abandoned directories.
-        lock.lock().or_debug(format_args!("lock {}", scratch.path().display()));
-        let mut layers =
-            Self { base, scratch, mountpoints: Vec::new(), records_owners: false, _lock: lock };
+        let mut layers = Self { base, scratch, mountpoints: Vec::new(), records_owners: false };
         fs::create_dir(layers.mountpoint())?;
         if layers.base.kept.is_none() {
             [layers.upper(), layers.work()].iter().try_for_each(fs::create_dir)?;
@@ -256,26 +246,5 @@ impl Layers {
         }
         changes.retain(|change| !unused.contains(&*change.path));
         Ok(changes)
-    }
-}
-
-/// Removes the temporary directories of this user's runs that were killed.
-fn remove_abandoned(parent: &Path) {
-    let remove = |dir: &Path| {
-        if host::privacy::is_private(dir) && dir.join(MOUNTPOINT).try_exists()? {
-            let lock = File::open(dir)?;
-            lock.try_lock()?;
-            host::fs::remove_tree(dir)?;
-        }
-        io::Result::Ok(())
-    };
-    for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
-        let name = entry.file_name();
-        let random = name.to_str().and_then(|name| name.strip_prefix(PREFIX)?.strip_prefix('.'));
-        if random.is_some_and(|random| random.len() == 6)
-            && let Err(error) = remove(&entry.path())
-        {
-            log::debug!("leaving {}: {error}", entry.path().display());
-        }
     }
 }
