@@ -77,6 +77,33 @@ fn the_mountpoints_of_a_killed_run_are_no_change_either() {
     });
 }
 
+/// The oracle is the same keep directory once the run has ended.
+#[test]
+fn nor_are_those_of_a_run_that_is_still_going() {
+    for user in EVERY_USER {
+        Sandbox::new().user(user).run(|f| {
+            image(f);
+            succeed(&mut run(&["--lower", "lower0", "--keep", "box"], "rm -r /var/log"));
+            sh("tricklefs fork box other");
+            let binds = "lower0:/var/log/deep,lower0/etc/motd:/new/motd,lower0:/etc/in/here";
+            let script = "touch /new/mine; echo ready; read line || true";
+            let mut running = started(run(&["--keep", "box", "-B", binds], script));
+            let views = || {
+                let lines = ["box", "--stat box", "--since 1 box", "box other", "other box"];
+                let diffs = lines.map(|line| sh(&format!("tricklefs diff {line}")));
+                (diffs, sh("tricklefs export box --output - | tar t"))
+            };
+            eventually("the run has noted its mountpoints", || {
+                Path::new("box/mountpoints").exists()
+            });
+            let during = views();
+            assert!(running.wait().unwrap().success());
+            assert_eq!(during, views());
+            assert_eq!(diff(), "A /new\nA /new/mine\nC /var\nD /var/log\n");
+        });
+    }
+}
+
 #[test]
 fn a_bad_bind_gets_one_line_and_changes_nothing() {
     Sandbox::new().run(|f| {

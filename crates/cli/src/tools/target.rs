@@ -43,8 +43,8 @@ impl Unmounted {
     pub fn new(found: Found, outside: Option<Outside>) -> Result<Box<Self>> {
         let mut layers = outside.into_iter().fold(Layers::new(&found.options)?, Layers::helped_by);
         // The user may have built in the real tree since the run.
-        if found.keep.is_some() {
-            layers = layers.renewing_times();
+        if let Some(keep) = &found.keep {
+            layers = layers.renewing_times().with_placeholders(keep.mountpoints()?);
         }
         Ok(Box::new(Self { layers, found, earlier: None }))
     }

@@ -10,6 +10,7 @@ use layer::Role;
 use serde::{Deserialize, Serialize};
 
 use super::attributes::{Attributes, attributes, same_data};
+use super::prune::empty_placeholders;
 use super::unfollowed::refuse_unfollowed_redirect;
 use super::{Context, has_unlinked_names, is_of_one_entry, names_in, no_upper, upper_names};
 use crate::lower::{Lower, LowerEntry, Stack};
@@ -100,6 +101,8 @@ pub(crate) struct Earlier {
     pub root: Arc<Stack>,
     /// Where the two uppers differ, with the directories above. `None` if that is not known.
     pub differing: Option<Names>,
+    /// What counts as missing from it.
+    pub absent: HashSet<PathBuf>,
 }
 
 impl Earlier {
@@ -176,23 +179,24 @@ pub fn changed_nodes(tree: &Tree, unchanged: Option<&HashSet<PathBuf>>) -> Resul
     tree.upper_layer().map_err(|_| no_upper())?;
     let everywhere = has_unlinked_names(tree).doing("read the index of", Path::new("/"))?;
     let names = |visit: &Visit, _: &Path| candidates(tree, visit, everywhere, unchanged.is_some());
-    walk(tree, tree.layers.lowers.root(), unchanged, names)
+    walk(tree, (tree.layers.lowers.root(), &HashSet::new()), unchanged, names)
 }
 
 /// Like [`changed_nodes`], for a tree whose topmost lower layer stands for an upper.
 pub(super) fn changes_since(tree: &Tree, earlier: &Earlier) -> Result<Vec<Changed>> {
     let names = |visit: &Visit, path: &Path| earlier.candidates(tree, visit, path);
-    walk(tree, earlier.root.clone(), Some(&HashSet::new()), names)
+    walk(tree, (earlier.root.clone(), &earlier.absent), Some(&HashSet::new()), names)
 }
 
 fn walk(
     tree: &Tree,
-    base: Arc<Stack>,
+    (base, absent_before): (Arc<Stack>, &HashSet<PathBuf>),
     unchanged: Option<&HashSet<PathBuf>>,
     candidates: impl Fn(&Visit, &Path) -> sys::Result<BTreeSet<OsString>>,
 ) -> Result<Vec<Changed>> {
     let (root, mut compared) = (Path::new("/"), Vec::<Compared>::new());
     let (dir, base) = (tree.root.clone(), Some(base));
+    let absent_now = empty_placeholders(tree)?;
     let mut waiting = vec![Visit { dir, base, position: None }];
     while let Some(visit) = waiting.pop() {
         let _entered = tree.enter();
@@ -204,7 +208,8 @@ fn walk(
         let names = candidates(&visit, &dir_path);
         for name in names.unless(VANISHED).doing("list", &dir_path)?.unwrap_or_default() {
             let path = dir_path.join(&name);
-            let mut outcome = compare(tree, &visit, &name);
+            let absent = [absent_before, &absent_now].map(|it| it.contains(&path));
+            let mut outcome = compare(tree, &visit, &name, absent);
             let unreadable = outcome.as_ref().err().copied();
             let unreadable = unreadable.filter(|&it| unchanged.is_some() && is_of_one_entry(it));
             if unreadable.is_some() && !is_dir(tree, &visit.dir, &name) {
@@ -282,9 +287,15 @@ fn is_dir(tree: &Tree, dir: &Node, name: &OsStr) -> bool {
     stat().map_or(true, |stat| stat.is_dir())
 }
 
-fn compare(tree: &Tree, visit: &Visit, name: &OsStr) -> sys::Result<Outcome> {
-    let now = tree.lookup(&visit.dir, name)?;
-    let before = visit.base.as_ref().map(|base| base.lookup(&name.into())).transpose()?.flatten();
+fn compare(
+    tree: &Tree,
+    visit: &Visit,
+    name: &OsStr,
+    [was_absent, is_absent]: [bool; 2],
+) -> sys::Result<Outcome> {
+    let now = tree.lookup(&visit.dir, name)?.filter(|_| !is_absent);
+    let base = visit.base.as_ref().filter(|_| !was_absent);
+    let before = base.map(|base| base.lookup(&name.into())).transpose()?.flatten();
     let kind = match (&now, &before) {
         (None, None) => None,
         (None, Some(_)) => Some(ChangeKind::Deleted),

@@ -3,7 +3,7 @@
 //! The later one is a read-only tree of its own, and the earlier one takes the place of the lower
 //! layers. So a review of the two reads as one of a mount does, and holds up no request.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -11,6 +11,7 @@ use host::Result;
 use layer::{Inode, Layer, Role};
 
 use super::changes::{Earlier, changes_since};
+use super::prune::empty_placeholders;
 use super::{Change, Context, no_upper};
 use crate::checkpoints::{Area, Contents, State};
 use crate::ids::Ids;
@@ -41,7 +42,9 @@ impl Comparison {
         let side = |it: &'_ Overlay| {
             it.tree.upper_layer().map(|it| it.root.clone()).map_err(|_| no_upper())
         };
-        Self::new([(earlier, side(earlier)?), (later, side(later)?)], None)
+        let mut sides = Self::new([(earlier, side(earlier)?), (later, side(later)?)], None)?;
+        sides.earlier.absent = empty_placeholders(&earlier.tree)?;
+        Ok(sides)
     }
 
     pub fn of_states(
@@ -70,7 +73,8 @@ impl Comparison {
     ) -> Result<Self> {
         let (saved, options) = (Saved::default(), &overlay.options);
         let caches = Arc::new(Caches::new(DESCRIPTORS, &saved));
-        let earlier = Earlier { root: stack(old, earlier, &caches)?.root(), differing };
+        let root = stack(old, earlier, &caches)?.root();
+        let earlier = Earlier { root, differing, absent: HashSet::new() };
         let lowers = stack(overlay, later, &caches)?;
         let roots = Vec::from_iter(lowers.roots().iter().map(|root| root.layer().root_stat));
         let reading = overlay.tree.layers.reading.clone();

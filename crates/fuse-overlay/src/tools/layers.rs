@@ -75,6 +75,14 @@ impl Layers {
         Self { outside: Some(Arc::new(outside)), ..self }
     }
 
+    /// Has changes and exports read as if [`Self::remove_if_empty`] had been called with the `paths`.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_placeholders(mut self, paths: Vec<PathBuf>) -> Self {
+        self.options.placeholders = paths;
+        self
+    }
+
     fn request<'a>(&'a self, selection: &'a Selection, shared: SharedLower) -> Request<'a> {
         let (times, outside) = (self.times, self.outside.as_deref());
         Request { times, outside, ..Request::new(selection, shared, Usage::Unmounted) }

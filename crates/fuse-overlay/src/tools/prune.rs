@@ -1,18 +1,36 @@
-//! Removing entries that were made only to be mounted on.
+//! Entries that were made only to be mounted on: finding those that are still empty, and removing them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use host::Result;
 
-use super::{Context, find};
+use super::{Context, find, names_in};
 use crate::node::Node;
 use crate::ops::{Caller, SetAttr};
 use crate::overlay::Overlay;
 use crate::sys::process::Owner;
-use crate::sys::{self, Errno, ResultExt};
+use crate::sys::{self, Errno, ResultExt, VANISHED};
+use crate::tree::Tree;
+
+/// The placeholders that [`remove_if_empty`] would remove.
+pub fn empty_placeholders(tree: &Tree) -> Result<HashSet<PathBuf>> {
+    let mut empty = HashSet::new();
+    for path in BTreeSet::from_iter(&tree.options().placeholders).into_iter().rev() {
+        let _entered = tree.enter();
+        let Some(node) = find(tree, path)? else { continue };
+        let is_empty = || match node.is_dir() {
+            true => Ok(names_in(&*tree.listing(&node)?).all(|it| empty.contains(&path.join(it)))),
+            false => Ok(node.is_file() && tree.getattr(&node)?.size == 0),
+        };
+        if is_empty().unless(VANISHED).doing("read", path)? == Some(true) {
+            empty.insert(path.clone());
+        }
+    }
+    Ok(empty)
+}
 
 pub fn remove_if_empty(overlay: &Overlay, paths: &[PathBuf]) -> Result<()> {
     for path in BTreeSet::from_iter(paths).into_iter().rev() {

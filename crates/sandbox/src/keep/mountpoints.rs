@@ -19,6 +19,11 @@ impl Keep {
             .with_context(|| format!("cannot write to {}", self.name.display()))
     }
 
+    /// Those of a run that is still going.
+    pub fn mountpoints(&self) -> Result<Vec<PathBuf>> {
+        Ok(paths_in(&self.read(MOUNTPOINTS)?.unwrap_or_default()))
+    }
+
     /// One that has got entries stays. Call it after `namespace::enter`, with all layers in `options`.
     pub fn remove_mountpoints(&self, options: &Options) -> Result<()> {
         let Some(list) = self.read(MOUNTPOINTS)? else { return Ok(()) };

@@ -235,16 +235,8 @@ impl Layers {
         if self.is_upper_empty() {
             return Ok(Vec::new());
         }
-        let mut changes = fuse_overlay::Layers::new(options)?.direct_changes()?;
-        if self.base.kept.is_some() {
-            return Ok(changes);
-        }
         // An upper that is discarded still has its mountpoints.
-        let mut unused: HashSet<&Path> = self.mountpoints.iter().map(|it| &**it).collect();
-        for change in changes.iter().filter(|it| !self.mountpoints.contains(&it.path)) {
-            unused.retain(|dir| !change.path.starts_with(dir));
-        }
-        changes.retain(|change| !unused.contains(&*change.path));
-        Ok(changes)
+        let layers = fuse_overlay::Layers::new(options)?;
+        layers.with_placeholders(self.mountpoints.clone()).direct_changes()
     }
 }
