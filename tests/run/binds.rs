@@ -90,7 +90,7 @@ fn nor_are_those_of_a_run_that_is_still_going() {
             let mut running = started(run(&["--keep", "box", "-B", binds], script));
             let views = || {
                 let lines = ["box", "--stat box", "--since 1 box", "box other", "other box"];
-                let diffs = lines.map(|line| sh(&format!("tricklefs diff {line}")));
+                let diffs = lines.map(|line| sh(&format!("tricklefs diff {line} 2>&1")));
                 (diffs, sh("tricklefs export box --output - | tar t"))
             };
             eventually("the run has noted its mountpoints", || {
@@ -100,6 +100,32 @@ fn nor_are_those_of_a_run_that_is_still_going() {
             assert!(running.wait().unwrap().success());
             assert_eq!(during, views());
             assert_eq!(diff(), "A /new\nA /new/mine\nC /var\nD /var/log\n");
+        });
+    }
+}
+
+#[test]
+fn a_name_that_the_lower_gets_under_a_mountpoint_is_not_deleted() {
+    for user in EVERY_USER {
+        Sandbox::new().user(user).run(|f| {
+            image(f);
+            populate("lower0", &["gone/old=1", "lost=1"]);
+            succeed(&mut run(&["--lower", "lower0", "--keep", "box"], "rm -r /gone /lost"));
+            let binds =
+                ["/empty", "/full", "/deep/er", "/kind", "/gone"].map(|it| format!("lower0:{it}"));
+            let binds = binds.join(",") + ",lower0/etc/motd:/file,lower0/etc/motd:/lost";
+            let script = "echo ready; read line || true";
+            let mut running = started(run(&["--keep", "box", "-B", &binds], script));
+            eventually("the mountpoints are noted", || Path::new("box/mountpoints").exists());
+            populate(
+                "lower0",
+                &["empty/", "full/a=1", "deep/er/b=2", "kind=3", "file=4", "gone/new=5"],
+            );
+            let during = diff();
+            assert!(running.wait().unwrap().success());
+            assert_eq!([during, diff()], ["D /gone\nD /lost\n"; 2]);
+            let script = "test -d /empty; cat /full/a /deep/er/b /kind /file";
+            assert_eq!(succeed(&mut run(&["--keep", "box"], script)), "1234");
         });
     }
 }

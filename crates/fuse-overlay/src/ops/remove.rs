@@ -31,6 +31,15 @@ impl Overlay {
         self.remove(parent, name, true)
     }
 
+    /// Takes an empty file or directory out of the upper, and leaves no whiteout. What the lower
+    /// layers have there shows only in an overlay that is opened later.
+    pub fn uncover(&self, parent: &Arc<Node>, name: &OsStr, node: &Arc<Node>) -> Result<()> {
+        self.prepare_to_lose_name(node, parent, name)?;
+        let _change = self.quota.begin_change(parent);
+        let _entries = lock_entries([parent, node]);
+        self.remove_locked(parent, name, node, true)
+    }
+
     fn remove(&self, parent: &Arc<Node>, name: &OsStr, wants_dir: bool) -> Result<()> {
         self.tree.writable()?;
         let mut retried = false;
@@ -94,7 +103,7 @@ impl Overlay {
             && !self.tree.lower_has(parent, name)?)
     }
 
-    /// The caller holds the entries locks of `parent` and `node`.
+    /// The caller holds the entries locks of `parent` and `node`. A bare node needs no whiteout.
     fn remove_locked(
         &self,
         parent: &Arc<Node>,
@@ -117,14 +126,14 @@ impl Overlay {
             self.tree.keep_dir_number(node).or_log("store a directory's number");
         }
 
-        let recording = self.record_removal(node);
+        let recording = if is_bare { None } else { self.record_removal(node) };
         let step = removal_step(node, parent, name, unlinking.as_ref());
         let _noted = self.tree.begin_name_change(step, None);
         let mut state = node.state();
         let mut remains = None;
         match &unlinking {
             None => upper.hide(slot)?,
-            Some(_) if is_bare => upper.rmdir(slot)?,
+            Some(_) if is_bare && node.is_dir() => upper.rmdir(slot)?,
             Some(_) if node.is_dir() => remains = upper.remove_dir(slot, hide)?,
             Some(_) => upper.remove_file(slot, hide)?,
         }

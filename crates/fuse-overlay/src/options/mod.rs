@@ -42,8 +42,6 @@ pub struct Options {
     pub(crate) work: Option<PathBuf>,
     /// Directories that no lower layer shows.
     pub(crate) hidden: Vec<PathBuf>,
-    /// Entries that were made only to be mounted on. While they are empty, they are no change.
-    pub(crate) placeholders: Vec<PathBuf>,
     pub(crate) read_only: bool,
     pub(crate) volatile: bool,
     pub(crate) budget: writeback::Budget,
@@ -104,7 +102,6 @@ impl Default for Options {
             upper: None,
             work: None,
             hidden: Vec::new(),
-            placeholders: Vec::new(),
             read_only: false,
             volatile: false,
             budget: writeback::Budget::default(),

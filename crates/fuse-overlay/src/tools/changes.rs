@@ -10,13 +10,12 @@ use layer::Role;
 use serde::{Deserialize, Serialize};
 
 use super::attributes::{Attributes, attributes, same_data};
-use super::prune::empty_placeholders;
 use super::unfollowed::refuse_unfollowed_redirect;
 use super::{Context, has_unlinked_names, is_of_one_entry, names_in, no_upper, upper_names};
 use crate::lower::{Lower, LowerEntry, Stack};
 use crate::node::Node;
 use crate::sys::{self, Errno, ResultExt, VANISHED};
-use crate::tree::{Entry, Tree, entry_hidden_by};
+use crate::tree::{Beneath, Entry, Tree, entry_hidden_by};
 
 /// One entry that differs between the merged tree and the lower layers alone.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -196,7 +195,6 @@ fn walk(
 ) -> Result<Vec<Changed>> {
     let (root, mut compared) = (Path::new("/"), Vec::<Compared>::new());
     let (dir, base) = (tree.root.clone(), Some(base));
-    let absent_now = empty_placeholders(tree)?;
     let mut waiting = vec![Visit { dir, base, position: None }];
     while let Some(visit) = waiting.pop() {
         let _entered = tree.enter();
@@ -208,7 +206,11 @@ fn walk(
         let names = candidates(&visit, &dir_path);
         for name in names.unless(VANISHED).doing("list", &dir_path)?.unwrap_or_default() {
             let path = dir_path.join(&name);
-            let absent = [absent_before, &absent_now].map(|it| it.contains(&path));
+            let beneath = tree.beneath(&path);
+            if beneath == Some(Beneath::Lower) {
+                continue;
+            }
+            let absent = [absent_before.contains(&path), beneath.is_some()];
             let mut outcome = compare(tree, &visit, &name, absent);
             let unreadable = outcome.as_ref().err().copied();
             let unreadable = unreadable.filter(|&it| unchanged.is_some() && is_of_one_entry(it));

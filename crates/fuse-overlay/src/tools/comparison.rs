@@ -4,14 +4,13 @@
 //! layers. So a review of the two reads as one of a mount does, and holds up no request.
 
 use std::collections::{HashMap, HashSet};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use host::Result;
 use layer::{Inode, Layer, Role};
 
 use super::changes::{Earlier, changes_since};
-use super::prune::empty_placeholders;
 use super::{Change, Context, no_upper};
 use crate::checkpoints::{Area, Contents, State};
 use crate::ids::Ids;
@@ -20,7 +19,7 @@ use crate::lower::{Caches, Lowers};
 use crate::overlay::Overlay;
 use crate::saved::Saved;
 use crate::sys::process::Owner;
-use crate::tree::{LayerSet, Top, Tree, entry_hidden_by};
+use crate::tree::{Beneath, LayerSet, Top, Tree, entry_hidden_by};
 
 const DESCRIPTORS: usize = 24;
 
@@ -37,13 +36,17 @@ fn stack(overlay: &Overlay, root: Arc<dyn Inode>, caches: &Arc<Caches>) -> Resul
     Ok(overlay.tree.layers.lowers.below((layer.into(), root), caches))
 }
 
+fn placeholders(overlay: &Overlay) -> HashMap<PathBuf, Beneath> {
+    overlay.tree.placeholders.get().cloned().unwrap_or_default()
+}
+
 impl Comparison {
     pub fn of_overlays(earlier: &Overlay, later: &Overlay) -> Result<Self> {
         let side = |it: &'_ Overlay| {
             it.tree.upper_layer().map(|it| it.root.clone()).map_err(|_| no_upper())
         };
         let mut sides = Self::new([(earlier, side(earlier)?), (later, side(later)?)], None)?;
-        sides.earlier.absent = empty_placeholders(&earlier.tree)?;
+        sides.earlier.absent = placeholders(earlier).into_keys().collect();
         Ok(sides)
     }
 
@@ -87,6 +90,7 @@ impl Comparison {
             overlay.durability.writeback().clone(),
             &saved,
         );
+        tree.placeholders.get_or_init(|| placeholders(overlay));
         Ok(Self { tree, earlier })
     }
 

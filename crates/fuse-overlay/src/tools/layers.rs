@@ -14,7 +14,7 @@ use super::changes::{changes, direct_changes};
 use super::check::{Dangling, check, survey_workdir};
 use super::checkpoints::verify;
 use super::flatten::flatten;
-use super::prune::remove_if_empty;
+use super::prune::{empty_placeholders, remove_if_empty};
 use super::unfollowed::refuse_privileged_workdir;
 use super::{
     Applied, Change, Context, Flattened, Outside, Problem, Request, Review, Selection, SharedLower,
@@ -48,6 +48,7 @@ pub struct Layers {
     options: Options,
     times: Times,
     outside: Option<Arc<Outside>>,
+    placeholders: Vec<PathBuf>,
 }
 
 impl Layers {
@@ -59,7 +60,11 @@ impl Layers {
         let index = options.work.as_ref().and_then(|work| fs::read_dir(work.join(Index::DIR)).ok());
         options.index |=
             index.into_iter().flatten().flatten().any(|entry| is_entry_name(&entry.file_name()));
-        Ok(Self { options, times: Times::OfTheRun, outside: None })
+        Ok(Self::of(options))
+    }
+
+    fn of(options: Options) -> Self {
+        Self { options, times: Times::OfTheRun, outside: None, placeholders: Vec::new() }
     }
 
     /// Makes an apply give the files that the run wrote the present time, in the order that they
@@ -75,12 +80,11 @@ impl Layers {
         Self { outside: Some(Arc::new(outside)), ..self }
     }
 
-    /// Has changes and exports read as if [`Self::remove_if_empty`] had been called with the `paths`.
+    /// Has changes and exports read as if [`Self::remove_if_empty`] had been called with these.
     #[doc(hidden)]
     #[must_use]
-    pub fn with_placeholders(mut self, paths: Vec<PathBuf>) -> Self {
-        self.options.placeholders = paths;
-        self
+    pub fn with_placeholders(self, placeholders: Vec<PathBuf>) -> Self {
+        Self { placeholders, ..self }
     }
 
     fn request<'a>(&'a self, selection: &'a Selection, shared: SharedLower) -> Request<'a> {
@@ -192,7 +196,7 @@ impl Layers {
         if options.upper.is_none() || has_closed_workdir(&options) {
             return Ok(());
         }
-        let layers = Self { options, times: Times::OfTheRun, outside: None };
+        let layers = Self::of(options);
         let Some((state_dir, is_interrupted)) = layers.survey(overlay)? else { return Ok(()) };
         ensure!(!is_interrupted || layers.refuse_if_served().is_err(), Conflict,
             "an apply or a restore was interrupted, and the upper layer may show the wrong files"; "{RECOVER}");
@@ -229,8 +233,15 @@ impl Layers {
         }
     }
 
-    /// First mends an upper that an interrupted apply or restore may have left showing the wrong files or modes.
     pub(crate) fn read(&self) -> Result<Arc<Overlay>> {
+        let overlay = self.read_mended()?;
+        let empty = empty_placeholders(&overlay, &self.placeholders)?;
+        overlay.tree.placeholders.get_or_init(|| empty.into_iter().collect());
+        Ok(overlay)
+    }
+
+    /// First mends an upper that an interrupted apply or restore may have left showing the wrong files or modes.
+    fn read_mended(&self) -> Result<Arc<Overlay>> {
         let mut overlay = self.read_as_it_is()?;
         let Some((state_dir, is_interrupted)) = self.survey(&overlay)? else { return Ok(overlay) };
         if is_interrupted && self.refuse_if_served().is_ok() {

@@ -1,61 +1,77 @@
 //! Entries that were made only to be mounted on: finding those that are still empty, and removing them.
 
-use std::collections::{BTreeSet, HashSet};
-use std::ffi::OsStr;
-use std::path::PathBuf;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use host::Result;
 
-use super::{Context, find, names_in};
+use super::merge::Bases;
+use super::{Context, find, upper_names};
 use crate::node::Node;
 use crate::ops::{Caller, SetAttr};
 use crate::overlay::Overlay;
 use crate::sys::process::Owner;
-use crate::sys::{self, Errno, ResultExt, VANISHED};
-use crate::tree::Tree;
+use crate::sys::{Errno, ResultExt, VANISHED};
+use crate::tree::{Beneath, Tree};
 
-/// The placeholders that [`remove_if_empty`] would remove.
-pub fn empty_placeholders(tree: &Tree) -> Result<HashSet<PathBuf>> {
-    let mut empty = HashSet::new();
-    for path in BTreeSet::from_iter(&tree.options().placeholders).into_iter().rev() {
+/// Those of the `paths` that are an empty file or directory of the upper, or hold only others of them.
+pub fn empty_placeholders(
+    overlay: &Overlay,
+    paths: &[PathBuf],
+) -> Result<BTreeMap<PathBuf, Beneath>> {
+    let (tree, mut empty, mut bases) = (&overlay.tree, BTreeMap::new(), None);
+    for path in BTreeSet::from_iter(paths).into_iter().rev() {
         let _entered = tree.enter();
-        let Some(node) = find(tree, path)? else { continue };
-        let is_empty = || match node.is_dir() {
-            true => Ok(names_in(&*tree.listing(&node)?).all(|it| empty.contains(&path.join(it)))),
-            false => Ok(node.is_file() && tree.getattr(&node)?.size == 0),
+        let Some((dir, node)) = find_with_dir(tree, path)? else { continue };
+        let mut judge = || {
+            let stat = tree.getattr(&node)?;
+            let is_empty = match node.is_dir() {
+                true => {
+                    upper_names(tree, &node)?.iter().all(|it| empty.contains_key(&path.join(it)))
+                }
+                false => node.is_file() && stat.size == 0,
+            };
+            if !is_empty || !node.is_upper() {
+                return Ok(None);
+            }
+            let real = dir.stack().zip(path.file_name()).map(|(it, name)| it.lookup(&name.into()));
+            let Some(real) = real.transpose()?.flatten() else { return Ok(Some(Beneath::Nothing)) };
+            let bases = match &mut bases {
+                Some(bases) => bases,
+                none => none.insert(Bases::read(overlay, tree.upper_layer()?)?),
+            };
+            let was_deleted = node.stack().is_none() && bases.was_deleted(&real, &stat)?;
+            Ok(Some(if was_deleted { Beneath::Nothing } else { Beneath::Lower }))
         };
-        if is_empty().unless(VANISHED).doing("read", path)? == Some(true) {
-            empty.insert(path.clone());
-        }
+        let beneath = judge().unless(VANISHED).doing("read", path)?.flatten();
+        empty.extend(beneath.map(|beneath| (path.clone(), beneath)));
     }
     Ok(empty)
 }
 
-pub fn remove_if_empty(overlay: &Overlay, paths: &[PathBuf]) -> Result<()> {
-    for path in BTreeSet::from_iter(paths).into_iter().rev() {
-        let Some((dir, name)) = path.parent().zip(path.file_name()) else { continue };
-        if let Some((dir, node)) = find(&overlay.tree, dir)?.zip(find(&overlay.tree, path)?) {
-            remove(overlay, &dir, name, &node).doing("remove", path)?;
-        }
-    }
-    Ok(())
+/// A run that ends meanwhile takes its placeholders away.
+fn find_with_dir(tree: &Tree, path: &Path) -> Result<Option<(Arc<Node>, Arc<Node>)>> {
+    let Some(dir) = path.parent() else { return Ok(None) };
+    let both = || Ok(find(tree, dir)?.zip(find(tree, path)?));
+    both().or_else(|_: host::Error| both())
 }
 
-fn remove(overlay: &Overlay, dir: &Arc<Node>, name: &OsStr, node: &Arc<Node>) -> sys::Result<()> {
-    let tree = &overlay.tree;
-    let before = tree.getattr(dir)?;
-    let removed = match node.is_dir() {
-        _ if !node.is_upper() => None,
-        true => overlay.rmdir(dir, name).unless(&[Errno::NOTEMPTY])?,
-        false if node.is_file() && tree.getattr(node)?.size == 0 => {
-            Some(overlay.unlink(dir, name)?)
-        }
-        false => None,
-    };
-    if removed.is_some() {
-        let times = SetAttr { mtime: Some(before.mtime), ..SetAttr::default() };
-        overlay.setattr(dir, &times, &Caller { owner: Some(Owner::current()), pid: 0 })?;
+pub fn remove_if_empty(overlay: &Overlay, paths: &[PathBuf]) -> Result<()> {
+    for (path, beneath) in empty_placeholders(overlay, paths)?.into_iter().rev() {
+        let found = find_with_dir(&overlay.tree, &path)?.zip(path.file_name());
+        let Some(((dir, node), name)) = found else { continue };
+        let remove = || {
+            let times =
+                SetAttr { mtime: Some(overlay.tree.getattr(&dir)?.mtime), ..SetAttr::default() };
+            match beneath {
+                Beneath::Lower => overlay.uncover(&dir, name, &node),
+                Beneath::Nothing if node.is_dir() => overlay.rmdir(&dir, name),
+                Beneath::Nothing => overlay.unlink(&dir, name),
+            }?;
+            overlay.setattr(&dir, &times, &Caller { owner: Some(Owner::current()), pid: 0 })
+        };
+        remove().unless(&[Errno::NOTEMPTY]).doing("remove", &path)?;
     }
     Ok(())
 }

@@ -124,6 +124,7 @@ impl<'a> Review<'a> {
             Some(merge) => details::of_merge(merge),
             None => details::of_choices(self.tree, &self.choices),
         }?;
+        details.retain(|(path, _)| self.tree.beneath(path).is_none());
         details.sort_unstable();
         Ok(details)
     }

@@ -16,9 +16,11 @@ mod restored;
 mod versions;
 mod walk;
 
+use std::collections::HashMap;
 use std::ffi::OsStr;
-use std::sync::Arc;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 pub use knowledge::Changing;
 use layer::{DirLayer, Reading};
@@ -67,12 +69,22 @@ pub struct Tree {
     pub numbering: Numbering,
     pub ids: Ids,
     pub list_ahead: list_ahead::ListAhead,
+    /// Empty entries that were made only to be mounted on, for a review to look through.
+    pub placeholders: OnceLock<HashMap<PathBuf, Beneath>>,
     options: Arc<Options>,
     on_renumbering: parking_lot::RwLock<Option<Listener>>,
     pause: RwLock<()>,
     pauses: AtomicU64,
     /// Held for work that follows a restart. It is taken before the pause lock.
     catching_up: parking_lot::Mutex<()>,
+}
+
+/// What the merged tree would have in a placeholder's place.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Beneath {
+    Nothing,
+    /// An entry that a lower layer has got since.
+    Lower,
 }
 
 /// Holds the pause lock, shared.
@@ -118,12 +130,18 @@ impl Tree {
             numbering,
             ids,
             list_ahead,
+            placeholders: OnceLock::new(),
             options,
             on_renumbering,
             pause,
             pauses,
             catching_up,
         })
+    }
+
+    /// `None` unless `path` is an empty placeholder.
+    pub fn beneath(&self, path: &Path) -> Option<Beneath> {
+        self.placeholders.get()?.get(path).copied()
     }
 
     /// Takes the pause lock, shared. A request holds it so that `refresh` and `apply` wait.

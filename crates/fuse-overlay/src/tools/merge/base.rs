@@ -52,7 +52,7 @@ pub(super) fn birth(stat: &Stat) -> i64 {
 }
 
 impl Bases {
-    pub(super) fn read(overlay: &Overlay, upper: &DirLayer) -> Result<Self> {
+    pub fn read(overlay: &Overlay, upper: &DirLayer) -> Result<Self> {
         let contents = overlay.baseline.read(upper, overlay.work.as_deref())?;
         let mut by_key: HashMap<_, SmallVec<_>> = HashMap::default();
         for (at, record) in contents.records.iter().enumerate() {
@@ -154,6 +154,13 @@ impl Bases {
             && (is_dir || record.trust == Trust::Certain)
             && !real.map_or(Ok(false), |real| self.was_edited_in_disguise(record, real))?;
         Ok(Base { record: Some(*record), is_same, trust: record.trust })
+    }
+
+    /// Whether the upper had deleted `real` before it got the entry `since` in its place.
+    pub fn was_deleted(&self, real: &LowerEntry, since: &Stat) -> Result<bool> {
+        let around = Surroundings { is_same: true, ctime: i64::MAX, hidden_at: Some(birth(since)) };
+        let base = self.judge(real.lower.key(), Some(real), around)?;
+        Ok(base.record.map_or(base.is_same, |record| record.lower.is_some()))
     }
 
     fn judge_by_times(&self, real: &Stat, around: Surroundings) -> Base {
