@@ -205,6 +205,20 @@ fn it_logs_to_a_file_or_to_syslog() {
     });
 }
 
+/// Its reader may be the very program that waits for an answer.
+#[test]
+fn a_stderr_that_nobody_reads_holds_up_no_request() {
+    in_layers(Sandbox::new(), || {
+        let mut daemon = command(&format!("-d -o {LAYERS} merged"));
+        let daemon = daemon.stderr(std::process::Stdio::piped()).spawn().unwrap();
+        eventually("it is mounted", || is_mounted(absolute("merged")));
+        (0..3000).for_each(|number| assert_missing(format!("merged/absent{number}.")));
+        unmount("merged");
+        let log = String::from_utf8(daemon.wait_with_output().unwrap().stderr).unwrap();
+        assert!(log.contains("absent2999.") && log.ends_with("unmounted and drained\n"));
+    });
+}
+
 #[test]
 fn the_daemon_takes_no_limit_from_the_mounters_shell() {
     in_layers(Sandbox::new(), || {

@@ -13,6 +13,7 @@ pub mod logging;
 mod restart;
 mod server;
 mod settings;
+mod stderr_queue;
 mod sys;
 
 pub use control::protocol::{mount_namespace, receive, send};

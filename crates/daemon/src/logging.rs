@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 use terminal::output;
 
 use crate::settings::Setup;
+use crate::stderr_queue;
 
 /// Where the log goes while it has no file.
 pub enum Sink {
@@ -163,21 +164,13 @@ impl Log for Logger {
             None if is_syslog => {
                 to_syslog(&format!("<{}>tricklefs[{pid}]: {message}", priority(level)))
             }
-            None => return to_stderr(level, &message),
+            None => return stderr_queue::write(level, message),
         };
         // A log that cannot be written must not stop the filesystem.
         written.ok();
     }
 
     fn flush(&self) {}
-}
-
-fn to_stderr(level: Level, message: &str) {
-    match level {
-        Level::Error => output::error(message),
-        Level::Warn => output::warn(message),
-        _ => output::note(message),
-    }
 }
 
 /// syslog(3) would block when the log's reader stalls, and every request behind it.
