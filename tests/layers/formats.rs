@@ -260,10 +260,10 @@ fn a_fork_and_a_keep_directory_have_the_data_only_layers() {
         metacopy(image.join("a"), 5, Some("/blob"));
         metacopy(image.join("b"), 5, Some("/more"));
         let script = r#"layers='a\:\"b\,\\ '
-            options="lowerdir=lower0::$layers,datadir+=other,upperdir=u,workdir=w,metacopy=on"
-            mkdir u w m; tricklefs -o "$options" m
+            options="lowerdir=lower0::$layers,datadir+=via/../other,upperdir=u,workdir=w,metacopy=on"
+            mkdir u w m via; tricklefs -o "$options" m
             tricklefs fork m live; tricklefs unmount --wait m; tricklefs fork -o "$options" unmounted
-            tricklefs fork live edited
+            rmdir via; tricklefs fork live edited
             printf '%s\n' "lowerdir=$PWD/lower0::$PWD/$layers" "datadir+=$PWD/other" metacopy=on >edited/options
             top=$PWD; cd /
             for keep in live unmounted edited edited; do tricklefs run --user --keep $top/$keep -- cat /a /b; done"#;

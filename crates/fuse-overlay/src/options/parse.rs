@@ -43,9 +43,14 @@ impl Options {
             Some(value) => [item.name, b"=", value.0].concat(),
             None => item.name.to_vec(),
         };
+        // A relative path may lead through `..`, and so through a directory that will not last.
+        let resolve = |layer: &Path| {
+            let whole = here.join(layer);
+            layer.is_relative().then(|| whole.canonicalize().ok()).flatten().unwrap_or(whole)
+        };
         // Quotes keep white space in a name from being taken for the layout of a file.
         let data_only = (self.data_lowers.iter())
-            .map(|layer| [&b"datadir+=\""[..], &Self::escape(&here.join(layer)), b"\""].concat());
+            .map(|layer| [&b"datadir+=\""[..], &Self::escape(&resolve(layer)), b"\""].concat());
         needed.map(write).chain(data_only).map(OsString::from_vec).collect()
     }
 
