@@ -86,7 +86,7 @@ fn given_variables_win_over_the_scripts_of_a_saved_sif_too() {
                     sh("mv root/bin/bash root/dash");
                 }
             }
-            let script = "export A=script B=\"$B+\" HOME=/own PATH=/opt:$PATH";
+            let script = "export A=script B=\"$B+\" HOME=/own PATH=/opt:$PATH; readonly AB=1";
             make_root(&[&format!(".singularity.d/env/90-all.sh={script}")]);
             sh("[ ! -e root/dash ] || ln -sf /dash root/bin/sh; rm root.sqsh");
             squash("root", "root.sqsh", "-comp lz4 -all-root");
@@ -94,16 +94,21 @@ fn given_variables_win_over_the_scripts_of_a_saved_sif_too() {
             write("lab.sif", sif(&read_bytes("root.sqsh"), settings));
             succeed(&mut shell("--image lab.sif --keep box", "true"));
             succeed(&mut command("export box --tag lab --output lab.tar"));
-            for given in
-                ["", " -e A=mine", " -e A= -e B=a'\"$b\n\\ -e a-b=1", " -e PATH=/bin -e C=1"]
-            {
+            for given in [
+                "",
+                " -e A=mine",
+                " -e A= -e B=a'\"$b\n\\ -e a-b=1",
+                " -e PATH=/bin -e C=1",
+                " -e AB=2 -e B=3",
+            ] {
                 let [original, saved] = ["lab.sif", "lab.tar"].map(|image| {
                     let show = r#"printf '<%s>' "$A" "$B" "$C" "$HOME" "$PATH""#;
                     let output = shell(&format!("--image {image}{given}"), show).output().unwrap();
                     [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap())
                 });
                 assert!(original[0].contains("</own>"), "{original:?}");
-                assert_eq!(saved, original, "{given} in {shell_of_host:?}");
+                let expected = [&original[0], "tricklefs: nothing changed\n"];
+                assert_eq!(saved, expected, "{given} in {shell_of_host:?}");
             }
         });
     }

@@ -29,8 +29,12 @@ const BEST_SHELL: [&str; 4] = [
 /// Reads a SIF's scripts, and lets the variables that the user gave win over them. No engine says
 /// which those are, so they are all that neither the image nor an engine would have set.
 fn launcher(process: &Process) -> Vec<String> {
+    // Without the alias, a variable that a script has made read-only would stop the others.
+    const THEN: &str =
+        "alias export='command export'\ncommand eval \"$tricklefs_given\" 2>/dev/null\n";
     let own = process.environment.iter().filter_map(|entry| entry.split_once('='));
-    let mut first = String::from("tricklefs_given=$(\nunset HOME HOSTNAME TERM PWD OLDPWD SHLVL\n");
+    let mut first =
+        String::from("tricklefs_given=$(\nunset container HOME HOSTNAME TERM PWD OLDPWD SHLVL\n");
     for (name, value) in
         BTreeMap::from_iter([("PATH", Process::DEFAULT_PATH)].into_iter().chain(own))
     {
@@ -40,7 +44,7 @@ fn launcher(process: &Process) -> Vec<String> {
         }
     }
     first += "export -p)\n";
-    process.launcher(&BEST_SHELL, &first, "command eval \"$tricklefs_given\" 2>/dev/null\n")
+    process.launcher(&BEST_SHELL, &first, THEN)
 }
 
 /// A plain tar, which is the first `size` bytes of its file.
