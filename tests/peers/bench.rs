@@ -288,6 +288,11 @@ fn the_next_benchmark_removes_what_a_killed_one_left_and_nothing_else() {
         killed.kill().unwrap();
         killed.wait_with_output().unwrap();
         assert_eq!(list("a:dir").len(), 3);
+        // An overlay does not show the locks of its lower layer.
+        sh("mkdir m; tricklefs mount --lower a:dir --upper u m");
+        sh("tricklefs bench --dir m --only tricklefs --scale 0.005 --rounds 1 unpack >/dev/null 2>&1 || true");
+        assert_eq!(list("m"), list("a:dir"));
+        sh("tricklefs unmount --wait m");
         succeed(&mut bench(f, &["--only", "tricklefs", "--rounds", "1", "unpack"]));
         assert_eq!((list("a:dir"), tree("my,pro:ject")), (before, vec!["file=1".into()]));
         kill_process(Pid::from_child(&living), Signal::INT).unwrap();

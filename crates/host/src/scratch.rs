@@ -8,8 +8,20 @@ use std::path::{Path, PathBuf};
 use crate::fs::remove_tree;
 use crate::{Context, OrLog, Result};
 
-/// Made once a temporary directory is locked, so with it an unlocked one is known to be abandoned.
-const LOCKED: &str = ".locked";
+/// The file that is made in `dir` once that is locked, so with it an unlocked one is known to be abandoned.
+/// Its name has the kind of filesystem, since an overlay shows a lower layer's files without their locks.
+fn marker(dir: &Path) -> io::Result<PathBuf> {
+    Ok(dir.join(format!(".locked.{:x}", rustix::fs::statfs(dir)?.f_type as u32)))
+}
+
+/// The marker goes last, so that a removal that is cut short is finished later.
+fn remove(dir: &Path) -> io::Result<()> {
+    let marker = marker(dir);
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path());
+    let mut others = entries.filter(|path| marker.as_ref().is_ok_and(|marker| marker != path));
+    others.try_for_each(|path| remove_tree(&path))?;
+    remove_tree(dir)
+}
 
 /// A private directory, removed on drop. After a kill, the next one of its kind removes it.
 pub struct Scratch {
@@ -27,7 +39,7 @@ impl Scratch {
             let lock = scratch.lock.insert(File::open(&scratch.path)?);
             // The lock waits for a process that is just looking for abandoned directories.
             if lock.lock().or_debug(format_args!("lock {}", scratch.path.display())).is_some() {
-                File::create_new(scratch.path.join(LOCKED))?;
+                File::create_new(marker(&scratch.path)?)?;
             }
             io::Result::Ok(scratch)
         };
@@ -41,17 +53,17 @@ impl Scratch {
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        remove_tree(&self.path).or_log(format_args!("remove {}", self.path.display()));
+        remove(&self.path).or_log(format_args!("remove {}", self.path.display()));
     }
 }
 
 /// Removes the temporary directories of this user's processes that were killed.
 fn remove_abandoned(parent: &Path, prefix: &str) {
-    let remove = |dir: &Path| {
-        if crate::privacy::is_private(dir) && dir.join(LOCKED).try_exists()? {
+    let sweep = |dir: &Path| {
+        if crate::privacy::is_private(dir) && marker(dir)?.try_exists()? {
             let lock = File::open(dir)?;
             lock.try_lock()?;
-            remove_tree(dir)?;
+            remove(dir)?;
         }
         io::Result::Ok(())
     };
@@ -59,7 +71,7 @@ fn remove_abandoned(parent: &Path, prefix: &str) {
         let name = entry.file_name();
         let random = name.to_str().and_then(|name| name.strip_prefix(prefix)?.strip_prefix('.'));
         if random.is_some_and(|random| random.len() == 6) {
-            remove(&entry.path()).or_debug(format_args!("remove {}", entry.path().display()));
+            sweep(&entry.path()).or_debug(format_args!("remove {}", entry.path().display()));
         }
     }
 }
