@@ -74,6 +74,15 @@ fn the_verdict_follows_the_figures() {
 }
 
 #[test]
+fn a_tie_goes_to_the_overlay_that_flushes() {
+    let mut results = results();
+    add(&mut results, Storm, "durable", &[300.0, 200.0, NEVER]);
+    add(&mut results, Unpack, "unpack", &[100.0, 400.0, 100.0]);
+    let verdict = verdict::paragraphs(&results);
+    assert_eq!(verdict.last().unwrap(), "Choose tricklefs for builds and installs.");
+}
+
+#[test]
 fn neither_a_yardstick_nor_an_overlay_that_has_failed_is_recommended() {
     let mut results = results();
     add(&mut results, Unpack, "unpack", &[10.0, 40.0, 250.0, 1.0]);

@@ -145,7 +145,8 @@ fn choices<'a>(
     clauses.reduce(|text, clause| text + separator + &clause)
 }
 
-/// Those that no other has beaten. None if the figures of this use are missing, or lack a second contender.
+/// Those that no other has beaten, and in a tie those that flush.
+/// None if the figures of this use are missing, or lack a second contender.
 fn best_for(results: &Results, topic: &Topic, candidates: &[usize]) -> Vec<usize> {
     let figures = figures(results, topic);
     let is_measured = |it: usize| figures.iter().all(|figure| figure.summary(it).is_some());
@@ -159,5 +160,7 @@ fn best_for(results: &Results, topic: &Topic, candidates: &[usize]) -> Vec<usize
     let loses = |us, them| {
         Comparison::of_all(&figures, us, them).and_then(Comparison::outcome) == Some(Outcome::Loss)
     };
-    fit().filter(|&us| !fit().any(|them| loses(us, them))).collect()
+    let best = fit().filter(|&us| !fit().any(|them| loses(us, them)));
+    let (flushing, others): (Vec<_>, _) = best.partition(|&it| flushes(results, it));
+    if flushing.is_empty() { others } else { flushing }
 }
