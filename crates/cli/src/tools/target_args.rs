@@ -130,7 +130,7 @@ impl TargetArgs {
                 }
                 bail!(NotFound,
                     "{} is neither a tricklefs mount nor a directory of `tricklefs run --keep`",
-                    path.display(); "name other layers with --lower and --upper")
+                    path.display(); "a container has to be running; name other layers with --lower and --upper")
             }
         }
     }
