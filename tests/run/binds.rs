@@ -109,11 +109,16 @@ fn a_name_that_the_lower_gets_under_a_mountpoint_is_not_deleted() {
     for user in EVERY_USER {
         Sandbox::new().user(user).run(|f| {
             image(f);
-            populate("lower0", &["gone/old=1", "lost=1"]);
+            populate(".", &["lower0/gone/old=1", "lower0/lost=1", "moved/in=6"]);
             succeed(&mut run(&["--lower", "lower0", "--keep", "box"], "rm -r /gone /lost"));
+            succeed(&mut run(&["--keep", "box"], "echo 1 >/late"));
+            write("lower0/late", "2");
+            succeed(&mut run(&["--keep", "box"], "rm /late"));
             let binds =
                 ["/empty", "/full", "/deep/er", "/kind", "/gone"].map(|it| format!("lower0:{it}"));
-            let binds = binds.join(",") + ",lower0/etc/motd:/file,lower0/etc/motd:/lost";
+            let binds = binds.join(",")
+                + ",lower0/etc/motd:/file,lower0/etc/motd:/lost"
+                + ",lower0/etc/motd:/late,lower0/etc/motd:/moved/in";
             let script = "echo ready; read line || true";
             let mut running = started(run(&["--keep", "box", "-B", &binds], script));
             eventually("the mountpoints are noted", || Path::new("box/mountpoints").exists());
@@ -121,11 +126,13 @@ fn a_name_that_the_lower_gets_under_a_mountpoint_is_not_deleted() {
                 "lower0",
                 &["empty/", "full/a=1", "deep/er/b=2", "kind=3", "file=4", "gone/new=5"],
             );
+            rename("moved", "lower0/moved");
+            let diff = || sh("tricklefs diff box 2>&1 | grep -v 'conflict: /\\(gone\\|late\\)'");
             let during = diff();
             assert!(running.wait().unwrap().success());
-            assert_eq!([during, diff()], ["D /gone\nD /lost\n"; 2]);
-            let script = "test -d /empty; cat /full/a /deep/er/b /kind /file";
-            assert_eq!(succeed(&mut run(&["--keep", "box"], script)), "1234");
+            assert_eq!([during, diff()], ["D /gone\nD /late\nD /lost\n"; 2]);
+            let script = "test -d /empty; cat /full/a /deep/er/b /kind /file /moved/in";
+            assert_eq!(succeed(&mut run(&["--keep", "box"], script)), "12346");
         });
     }
 }

@@ -21,7 +21,8 @@ pub fn empty_placeholders(
     paths: &[PathBuf],
 ) -> Result<BTreeMap<PathBuf, Beneath>> {
     let (tree, mut empty, mut bases) = (&overlay.tree, BTreeMap::new(), None);
-    for path in BTreeSet::from_iter(paths).into_iter().rev() {
+    let all = BTreeSet::from_iter(paths.iter().map(PathBuf::as_path));
+    for &path in all.iter().rev() {
         let _entered = tree.enter();
         let Some((dir, node)) = find_with_dir(tree, path)? else { continue };
         let mut judge = || {
@@ -41,11 +42,13 @@ pub fn empty_placeholders(
                 Some(bases) => bases,
                 none => none.insert(Bases::read(overlay, tree.upper_layer()?)?),
             };
-            let was_deleted = node.stack().is_none() && bases.was_deleted(&real, &stat)?;
+            // A placeholder that covers a whiteout is opaque, and holds no whiteout itself.
+            let is_new = node.stack().is_some() || path.parent().is_some_and(|it| all.contains(it));
+            let was_deleted = !is_new && bases.was_deleted(&real, &stat)?;
             Ok(Some(if was_deleted { Beneath::Nothing } else { Beneath::Lower }))
         };
         let beneath = judge().unless(VANISHED).doing("read", path)?.flatten();
-        empty.extend(beneath.map(|beneath| (path.clone(), beneath)));
+        empty.extend(beneath.map(|beneath| (path.to_owned(), beneath)));
     }
     Ok(empty)
 }

@@ -16,7 +16,7 @@ use super::{Change, ChangeKind, Comparison, Context, FileVersion, find};
 use crate::lower::Stack;
 use crate::overlay::Overlay;
 use crate::sys::ResultExt;
-use crate::tree::Tree;
+use crate::tree::{Beneath, Tree};
 
 /// A change, or an entry that goes with a deleted directory.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -106,7 +106,8 @@ impl<'a> Review<'a> {
     /// Where the lower layers have changed since the run began, and an apply would write or delete.
     /// A git repository counts as one entry, its `.git`.
     pub fn conflicts(&self) -> Vec<PathBuf> {
-        self.merge.iter().flat_map(Merge::conflicts).collect()
+        let all = self.merge.iter().flat_map(Merge::conflicts);
+        all.filter(|path| self.tree.beneath(path) != Some(Beneath::Lower)).collect()
     }
 
     /// Shows `visit` each changed regular file and symlink, sorted by the bytes of the path: as the

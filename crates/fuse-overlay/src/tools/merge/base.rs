@@ -158,6 +158,9 @@ impl Bases {
 
     /// Whether the upper had deleted `real` before it got the entry `since` in its place.
     pub fn was_deleted(&self, real: &LowerEntry, since: &Stat) -> Result<bool> {
+        if !has_changed_since(real.stat.ctime, birth(since)) {
+            return Ok(true);
+        }
         let around = Surroundings { is_same: true, ctime: i64::MAX, hidden_at: Some(birth(since)) };
         let base = self.judge(real.lower.key(), Some(real), around)?;
         Ok(base.record.map_or(base.is_same, |record| record.lower.is_some()))
