@@ -209,13 +209,27 @@ fn it_logs_to_a_file_or_to_syslog() {
 #[test]
 fn a_stderr_that_nobody_reads_holds_up_no_request() {
     in_layers(Sandbox::new(), || {
-        let mut daemon = command(&format!("-d -o {LAYERS} merged"));
-        let daemon = daemon.stderr(std::process::Stdio::piped()).spawn().unwrap();
-        eventually("it is mounted", || is_mounted(absolute("merged")));
-        (0..3000).for_each(|number| assert_missing(format!("merged/absent{number}.")));
-        unmount("merged");
-        let log = String::from_utf8(daemon.wait_with_output().unwrap().stderr).unwrap();
-        assert!(log.contains("absent2999.") && log.ends_with("unmounted and drained\n"));
+        let start = || {
+            let mut daemon = command(&format!("-d -o {LAYERS} merged"));
+            let daemon = daemon.stderr(std::process::Stdio::piped()).spawn().unwrap();
+            eventually("it is mounted", || is_mounted(absolute("merged")));
+            (0..3000).for_each(|number| assert_missing(format!("merged/absent{number}.")));
+            daemon
+        };
+        let daemon = start();
+        let reader = std::thread::spawn(|| daemon.wait_with_output().unwrap().stderr);
+        ok("unmount --wait merged");
+        let log = String::from_utf8(reader.join().unwrap()).unwrap();
+        assert!(log.contains("absent2999.") && log.contains("unmounted and drained"));
+
+        let mut daemon = start();
+        sh("timeout -s KILL 20 tricklefs upgrade merged; timeout -s KILL 20 cat merged/file");
+        if kernel_is_at_least(6, 9) {
+            signal(pid_of(&status("merged")), "KILL");
+            sh("timeout -s KILL 20 ls merged");
+        }
+        signal(daemon.id(), "TERM");
+        eventually("it has exited", || daemon.try_wait().unwrap().is_some());
     });
 }
 

@@ -4,47 +4,67 @@
 //! lock, as `cat` does in sendfile(2).
 
 use std::collections::VecDeque;
-use std::thread::{Builder, JoinHandle};
+use std::thread::Builder;
+use std::time::Duration;
 
 use host::OrLog;
 use log::Level;
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use terminal::output;
+
+use crate::logging;
+use crate::settings::Stop;
 
 /// Further lines are only counted.
 const MOST_LINES: usize = 100_000;
+/// How long a reader that has stalled can put off an exit or an upgrade.
+const PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 struct Queue {
     lines: VecDeque<(Level, String)>,
     dropped: u64,
-    is_closing: bool,
+    is_writing: bool,
 }
 
 /// `None` while there is no [`Writer`].
 static QUEUE: Mutex<Option<Queue>> = Mutex::new(None);
 static CHANGED: Condvar = Condvar::new();
 
-/// Dropping it waits until all lines are written.
-pub struct Writer(Option<JoinHandle<()>>);
+/// Dropping it waits for the lines to be written.
+pub struct Writer(Option<Duration>);
 
 impl Writer {
-    pub fn start() -> Option<Self> {
-        let mut queue = QUEUE.lock();
-        let thread = Builder::new().name("log".into()).spawn(write_queued);
-        *queue = thread.is_ok().then(Queue::default);
-        drop(queue);
-        thread.or_log("start the log's thread").map(|thread| Self(Some(thread)))
+    /// For a process that will not fork again. `None` for one that logs to syslog.
+    pub fn start(stop: Stop) -> Option<Self> {
+        if logging::falls_back_on_syslog() {
+            return None;
+        }
+        Builder::new().name("log".into()).spawn(write_queued).or_log("start the log's thread")?;
+        *QUEUE.lock() = Some(Queue::default());
+        // The warnings of a run are part of its output, which waits for a pager.
+        Some(Self((stop == Stop::OnSignal).then_some(PATIENCE)))
     }
 }
 
 impl Drop for Writer {
     fn drop(&mut self) {
-        QUEUE.lock().iter_mut().for_each(|queue| queue.is_closing = true);
-        CHANGED.notify_one();
-        // A panic has been printed already.
-        self.0.take().map(JoinHandle::join);
+        wait_until_written(self.0).take();
     }
+}
+
+/// For a server that leaves without dropping its [`Writer`].
+pub fn flush() {
+    drop(wait_until_written(Some(PATIENCE)));
+}
+
+fn wait_until_written(limit: Option<Duration>) -> MutexGuard<'static, Option<Queue>> {
+    let is_busy = |it: &mut Option<Queue>| {
+        it.as_ref().is_some_and(|it| it.is_writing || !it.lines.is_empty())
+    };
+    let mut queue = QUEUE.lock();
+    CHANGED.wait_while_for(&mut queue, is_busy, limit.unwrap_or(Duration::MAX));
+    queue
 }
 
 pub fn write(level: Level, message: String) {
@@ -57,24 +77,26 @@ pub fn write(level: Level, message: String) {
             return print(level, &message);
         }
     }
-    CHANGED.notify_one();
+    CHANGED.notify_all();
 }
 
 fn write_queued() {
     let mut guard = QUEUE.lock();
-    while let Some(queue) = &mut *guard {
-        let (lines, dropped) =
-            (std::mem::take(&mut queue.lines), std::mem::take(&mut queue.dropped));
-        match lines.is_empty() {
-            true if queue.is_closing => *guard = None,
-            true => CHANGED.wait(&mut guard),
-            false => parking_lot::MutexGuard::unlocked(&mut guard, || {
-                lines.iter().for_each(|(level, message)| print(*level, message));
-                if dropped > 0 {
-                    output::warn(format!("stderr was not read in time; lines lost: {dropped}"));
-                }
-            }),
-        }
+    loop {
+        let Some(queue) = guard.as_mut().filter(|queue| !queue.lines.is_empty()) else {
+            CHANGED.notify_all();
+            CHANGED.wait(&mut guard);
+            continue;
+        };
+        let Queue { lines, dropped, .. } =
+            std::mem::replace(queue, Queue { is_writing: true, ..Queue::default() });
+        MutexGuard::unlocked(&mut guard, || {
+            lines.iter().for_each(|(level, message)| print(*level, message));
+            if dropped > 0 {
+                output::warn(format!("stderr was not read in time; lines lost: {dropped}"));
+            }
+        });
+        guard.iter_mut().for_each(|queue| queue.is_writing = false);
     }
 }
 

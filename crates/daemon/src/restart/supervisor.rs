@@ -17,9 +17,9 @@ use terminal::exit;
 use super::manifest::command;
 use super::server_exit::{self, Exit};
 use super::shared::{SharedState, Stage, Supervised};
-use crate::logging;
 use crate::settings::{History, Settings};
 use crate::sys::{self, Watch};
+use crate::{logging, stderr_queue};
 
 /// After this many early deaths in a row, the mount ends.
 const MOST_EARLY_DEATHS: u32 = 30;
@@ -36,6 +36,8 @@ pub(super) struct Supervisor {
     history: History,
     restore: Restore,
     early_deaths: u32,
+    /// For the next server to log. Stderr may be full until a server answers a request.
+    last_death: Option<String>,
 }
 
 /// Serves a mount in place of the last server, and returns the exit status.
@@ -59,7 +61,14 @@ pub fn start(settings: Arc<Settings>, restore: Restore) -> io::Result<Supervised
 
 impl Supervisor {
     pub fn new(settings: Arc<Settings>, history: History, restore: Restore) -> io::Result<Self> {
-        Ok(Self { watch: Watch::new()?, settings, history, restore, early_deaths: 0 })
+        Ok(Self {
+            watch: Watch::new()?,
+            settings,
+            history,
+            restore,
+            early_deaths: 0,
+            last_death: None,
+        })
     }
 
     fn fork(&self) -> io::Result<Forked> {
@@ -96,8 +105,9 @@ impl Supervisor {
     }
 
     /// Returns once the server has died and may be replaced. Exits if the mount is over.
-    fn outlive(&self, server: Pid) -> RestartCause {
+    fn outlive(&mut self, server: Pid) -> RestartCause {
         let shared = &self.watch.shared;
+        self.last_death = None;
         self.watch.wait(server);
         if shared.is_at(Stage::Finished) {
             sys::leave_descriptor_table();
@@ -125,7 +135,7 @@ impl Supervisor {
                 log::error!("{died}, and that ends the mount: a restart needs Linux 6.9 or later");
                 self.end_mount(signal)
             }
-            _ => log::warn!("{died}; starting another"),
+            _ => self.last_death = Some(died),
         }
         if signal == Signal::SIGKILL { RestartCause::Killed } else { RestartCause::Fault }
     }
@@ -156,6 +166,8 @@ impl Supervisor {
         let common: Vec<_> = self.settings.descriptors().chain(logging::descriptor()).collect();
         child::exit_with(|| {
             let descriptors = take_descriptors(|number, _| common.contains(&number));
+            let _writer = stderr_queue::Writer::start(self.settings.stop);
+            self.last_death.iter().for_each(|died| log::warn!("{died}; starting another"));
             let restart =
                 Restart { descriptors, state: self.watch.shared.state.load(SeqCst), cause };
             (self.restore)(self.settings.clone(), supervised, restart)

@@ -20,7 +20,7 @@ use super::shared::{Stage, Supervised};
 use super::supervisor::{Restore, Supervisor};
 use crate::logging::{self, Sink};
 use crate::settings::{History, Settings, Setup};
-use crate::sys;
+use crate::{stderr_queue, sys};
 
 const TRIAL: &str = "trial";
 const TRIAL_PASSED: &str = "can resume";
@@ -70,6 +70,7 @@ impl<'a> Upgrade<'a> {
 
     /// Ends this process, so the mount must have stopped serving.
     pub fn hand_over(self) -> ! {
+        stderr_queue::flush();
         let shared = &self.supervised.watch.shared;
         shared.binary.store(self.binary.as_raw_fd(), SeqCst);
         shared.manifest.store(self.manifest.as_raw_fd(), SeqCst);

@@ -22,7 +22,7 @@ use super::state::Server;
 use super::threads::on_thread;
 use crate::restart::Supervised;
 use crate::settings::{Patience, Settings, Stop};
-use crate::{logging, stderr_queue, sys};
+use crate::{logging, sys};
 
 /// How long a daemon that must exit soon goes on flushing.
 const GRACE: Duration = Duration::from_secs(1);
@@ -63,7 +63,6 @@ impl Service {
         let (mount, Settings { patience, stop, .. }) = (&server.mount, &*server.settings);
         let name =
             mount.mountpoint().map_or("the mount".into(), |at| at.path().display().to_string());
-        let _writer = (!logging::falls_back_on_syslog()).then(stderr_queue::Writer::start);
         let outcome = runtime.block_on(async {
             let control = Listener::start(&server, socket);
             // A mount that has been reported must survive a kill.
