@@ -22,7 +22,7 @@ use crate::logging::{self, Sink};
 use crate::restart::{self, Supervised};
 use crate::server::{Server, Service};
 use crate::settings::{Patience, Settings, Setup, Stop};
-use crate::{abort, stderr_queue, sys};
+use crate::{abort, sys};
 
 /// What a new daemon tells its caller, unless it has an error to tell.
 const MOUNTED: u8 = 0;
@@ -160,7 +160,7 @@ fn live(
         warnings.push(format!("this mount cannot outlive its daemon: {error}"));
         None
     });
-    let _writer = stderr_queue::Writer::start(settings.stop);
+    let _writer = logging::queue_stderr(settings.stop);
     let service = Service::new().context("cannot set up the daemon")?;
     let mount = match (mounted_device, supervised.is_some()) {
         (Some(device), true) => Mount::restartable(options, Target::Device(device)),

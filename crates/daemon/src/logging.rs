@@ -17,8 +17,8 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use terminal::output;
 
-use crate::settings::Setup;
-use crate::stderr_queue;
+use crate::settings::{Setup, Stop};
+use crate::stderr_queue::{self, Writer};
 
 /// Where the log goes while it has no file.
 pub enum Sink {
@@ -90,6 +90,11 @@ pub fn is_to_stderr() -> bool {
 
 pub fn falls_back_on_syslog() -> bool {
     matches!(LOGGER.0.lock().0, Sink::Syslog)
+}
+
+/// Only for a server: a supervisor forks, and a fork does not copy the writer's thread.
+pub fn queue_stderr(stop: Stop) -> Option<Writer> {
+    if falls_back_on_syslog() { None } else { Writer::start(stop) }
 }
 
 pub fn is_debug() -> bool {

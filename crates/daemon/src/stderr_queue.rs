@@ -12,7 +12,6 @@ use log::Level;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use terminal::output;
 
-use crate::logging;
 use crate::settings::Stop;
 
 /// Further lines are only counted.
@@ -35,11 +34,7 @@ static CHANGED: Condvar = Condvar::new();
 pub struct Writer(Option<Duration>);
 
 impl Writer {
-    /// For a process that will not fork again. `None` for one that logs to syslog.
     pub fn start(stop: Stop) -> Option<Self> {
-        if logging::falls_back_on_syslog() {
-            return None;
-        }
         Builder::new().name("log".into()).spawn(write_queued).or_log("start the log's thread")?;
         *QUEUE.lock() = Some(Queue::default());
         // The warnings of a run are part of its output, which waits for a pager.

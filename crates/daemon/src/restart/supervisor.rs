@@ -17,9 +17,9 @@ use terminal::exit;
 use super::manifest::command;
 use super::server_exit::{self, Exit};
 use super::shared::{SharedState, Stage, Supervised};
+use crate::logging;
 use crate::settings::{History, Settings};
 use crate::sys::{self, Watch};
-use crate::{logging, stderr_queue};
 
 /// After this many early deaths in a row, the mount ends.
 const MOST_EARLY_DEATHS: u32 = 30;
@@ -166,7 +166,7 @@ impl Supervisor {
         let common: Vec<_> = self.settings.descriptors().chain(logging::descriptor()).collect();
         child::exit_with(|| {
             let descriptors = take_descriptors(|number, _| common.contains(&number));
-            let _writer = stderr_queue::Writer::start(self.settings.stop);
+            let _writer = logging::queue_stderr(self.settings.stop);
             self.last_death.iter().for_each(|died| log::warn!("{died}; starting another"));
             let restart =
                 Restart { descriptors, state: self.watch.shared.state.load(SeqCst), cause };
