@@ -1,11 +1,12 @@
 //! A lower layer that changes under the mount.
 
 use std::io::Read;
+use std::num::NonZeroU64;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 
-use rustix::fs::OFlags;
+use rustix::fs::{Advice, OFlags, fadvise};
 
 use crate::harness::*;
 
@@ -77,14 +78,33 @@ fn a_file_that_was_only_listed_is_read_as_it_was_saved() {
 
 #[test]
 fn a_file_that_was_read_is_read_again_as_one_version() {
-    for mode in MODES {
+    // The kernel may evict any page at any time. Here: none, all, the head and the tail.
+    let ranges = [(1 << 30, 0), (0, 0), (0, 65_536), (65_536, 0)];
+    for (mode, (start, length)) in MODES.into_iter().flat_map(|it| ranges.map(|range| (it, range)))
+    {
         Sandbox::new().option(mode).run(|f| {
+            let mut whole = 0;
             for_each_save(f, |name, [old, new], save| {
                 assert!(read(name).as_bytes() == old);
+                let length = NonZeroU64::new(length);
+                fadvise(open(name, OFlags::RDONLY), start, length, Advice::DontNeed).unwrap();
                 save();
-                let again = sh(&format!("cat {name}")).into_bytes();
-                assert!(again == new || again == old && mode == MODES[0], "{name}");
+                let cat = Command::new("cat").arg(name).env("LC_ALL", "C").output().unwrap();
+                let (again, error) = (cat.stdout, String::from_utf8(cat.stderr).unwrap());
+                if cat.status.success() {
+                    assert!(
+                        again == new || again == old && mode == MODES[0],
+                        "{name} from {start}"
+                    );
+                    whole += 1;
+                } else {
+                    assert!(error.contains("Stale") && mode == MODES[0], "{error}");
+                    assert!(old.starts_with(&again), "{name} gave new bytes from {start}");
+                    assert!(read(name).as_bytes() == new, "{name} stays old from {start}");
+                }
             });
+            // Without an eviction of our own, only a chance one takes a version away.
+            assert!(start != ranges[0].0 || whole >= 70, "only {whole} of 75 were read whole");
         });
     }
 }
