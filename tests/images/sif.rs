@@ -109,6 +109,8 @@ fn given_variables_win_over_the_scripts_of_a_saved_sif_too() {
                 assert!(original[0].contains("</own>"), "{original:?}");
                 let expected = [&original[0], "tricklefs: nothing changed\n"];
                 assert_eq!(saved, expected, "{given} in {shell_of_host:?}");
+                // Only the original complains of a read-only variable.
+                assert!(saved == original || given.contains("AB="), "{given}: {original:?}");
             }
         });
     }

@@ -7,6 +7,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use rustix::fs::{Advice, OFlags, fadvise};
+use rustix::pipe::{SpliceFlags, fcntl_setpipe_size, splice};
 
 use crate::harness::*;
 
@@ -76,17 +77,38 @@ fn a_file_that_was_only_listed_is_read_as_it_was_saved() {
     }
 }
 
+/// The kernel cannot evict the file's pages while they are in the pipe.
+fn pin_pages(name: &str) -> impl Sized + use<> {
+    let (file, (reader, writer)) = (open(name, OFlags::RDONLY), std::io::pipe().unwrap());
+    let room = fcntl_setpipe_size(&writer, 1 << 20).unwrap();
+    while splice(&file, None, &writer, None, room, SpliceFlags::NONBLOCK).unwrap() > 0 {}
+    reader
+}
+
 #[test]
 fn a_file_that_was_read_is_read_again_as_one_version() {
-    // The kernel may evict any page at any time. Here: none, all, the head and the tail.
-    let ranges = [(1 << 30, 0), (0, 0), (0, 65_536), (65_536, 0)];
+    for mode in MODES {
+        Sandbox::new().option(mode).run(|f| {
+            for_each_save(f, |name, [old, new], save| {
+                assert!(read(name).as_bytes() == old);
+                let _pinned = pin_pages(name);
+                save();
+                let again = sh(&format!("cat {name}")).into_bytes();
+                assert!(again == new || again == old && mode == MODES[0], "{name}");
+            });
+        });
+    }
+}
+
+#[test]
+fn a_file_whose_pages_were_evicted_gives_one_version_or_estale() {
+    // All pages, the head and the tail.
+    let ranges = [(0, None), (0, NonZeroU64::new(65_536)), (65_536, None)];
     for (mode, (start, length)) in MODES.into_iter().flat_map(|it| ranges.map(|range| (it, range)))
     {
         Sandbox::new().option(mode).run(|f| {
-            let mut whole = 0;
             for_each_save(f, |name, [old, new], save| {
                 assert!(read(name).as_bytes() == old);
-                let length = NonZeroU64::new(length);
                 fadvise(open(name, OFlags::RDONLY), start, length, Advice::DontNeed).unwrap();
                 save();
                 let cat = Command::new("cat").arg(name).env("LC_ALL", "C").output().unwrap();
@@ -96,15 +118,12 @@ fn a_file_that_was_read_is_read_again_as_one_version() {
                         again == new || again == old && mode == MODES[0],
                         "{name} from {start}"
                     );
-                    whole += 1;
                 } else {
                     assert!(error.contains("Stale") && mode == MODES[0], "{error}");
                     assert!(old.starts_with(&again), "{name} gave new bytes from {start}");
                     assert!(read(name).as_bytes() == new, "{name} stays old from {start}");
                 }
             });
-            // Without an eviction of our own, only a chance one takes a version away.
-            assert!(start != ranges[0].0 || whole >= 70, "only {whole} of 75 were read whole");
         });
     }
 }
